@@ -1,0 +1,1 @@
+"""Bit-exact, compressed, fast experience replay for Gymnasium."""
