@@ -1,0 +1,67 @@
+"""Copying and patching the values that environments exchange, batched or not."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+_IMMUTABLE = (int, float, str, np.number, np.bool_)
+
+
+def as_array(value: Any) -> np.ndarray:
+    """`value` as a NumPy array, which may share its memory; tensors come from any device."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+    return np.asarray(value)
+
+
+def private_copy(value: Any) -> Any:
+    """A copy that neither the environment nor its caller can change. Tensors become arrays."""
+    kind = type(value)
+    if kind is np.ndarray and value.dtype != object:
+        return value.copy()
+    if isinstance(value, _IMMUTABLE):
+        return value
+    if isinstance(value, dict):
+        return {key: private_copy(item) for key, item in value.items()}
+    if kind is tuple or kind is list:
+        return kind(map(private_copy, value))
+    if hasattr(value, "detach"):
+        return as_array(value).copy()
+    return copy.deepcopy(value)
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether two values of one space are equal, NaN included."""
+    if isinstance(first, dict):
+        return all(same(item, second[key]) for key, item in first.items())
+    if isinstance(first, tuple | list):
+        return len(first) == len(second) and all(map(same, first, second))
+    first, second = np.asarray(first), np.asarray(second)
+    return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
+
+
+def with_rows(space: Space, batch: Any, rows: Mapping[int, Any]) -> Any:
+    """A copy of `batch`, a batch of values of `space`, with the given rows replaced."""
+    if isinstance(space, spaces.Dict):
+        return {key: with_rows(space[key], batch[key], _part(rows, key)) for key in space}
+    if isinstance(space, spaces.Tuple):
+        return tuple(with_rows(sub, batch[i], _part(rows, i)) for i, sub in enumerate(space))
+    if space.shape is None:  # Text, Graph, Sequence and OneOf batch as tuples
+        return tuple(private_copy(rows.get(row, item)) for row, item in enumerate(batch))
+    patched = as_array(batch).copy()
+    for row, value in rows.items():
+        value = as_array(value)
+        if value.shape != patched.shape[1:]:
+            raise ValueError(
+                f"the final observation of environment {row} has shape {value.shape}, not "
+                f"{patched.shape[1:]}: a wrapper that changes observations must change it too"
+            )
+        patched[row] = value
+    return patched
+
+
+def _part(rows: Mapping[int, Any], key: Any) -> dict[int, Any]:
+    return {row: value[key] for row, value in rows.items()}
