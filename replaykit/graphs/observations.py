@@ -1,0 +1,74 @@
+"""Gymnasium `Graph` observations as PyTorch Geometric graphs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Graph, GraphInstance
+
+from replaykit._optional import require
+
+pyg = require("torch_geometric.data", "graphs")
+
+
+def to_data(observation: GraphInstance, *, space: Graph | None = None) -> Any:
+    """One observation as a `Data` with `x`, `edge_index` (2, E) and `edge_attr`.
+
+    Features keep their dtype and shape. Without edges there is no `edge_attr`, unless `space`
+    says what an empty one looks like.
+    """
+    if not isinstance(observation, GraphInstance):
+        raise TypeError(f"expected a GraphInstance, not {type(observation).__name__}")
+    nodes, edges, links = observation
+    if edges is None and links is None and space is not None and space.edge_space is not None:
+        edges = np.zeros((0, *space.edge_space.shape), space.edge_space.dtype)
+    return pyg.Data(
+        x=_tensor(nodes),
+        edge_index=_edge_index(links, len(nodes)),
+        edge_attr=None if edges is None else _tensor(edges),
+        num_nodes=len(nodes),
+    )
+
+
+def to_batch(observations: Iterable[GraphInstance], *, space: Graph | None = None) -> Any:
+    """Observations as one `Batch`: a sampled `obs`, a vector environment's, or a single one."""
+    if isinstance(observations, GraphInstance):  # itself a tuple
+        observations = [observations]
+    return join([to_data(observation, space=space) for observation in observations])
+
+
+def join(graphs: list[Any]) -> Any:
+    """A `Batch` of `Data` objects, of which those without edges may lack `edge_attr`."""
+    if not graphs:
+        raise ValueError("cannot batch no graphs")
+    features = [getattr(graph, "edge_attr", None) for graph in graphs]
+    example = next((found for found in features if found is not None), None)
+    if example is not None:
+        graphs = [
+            _with_no_edge_features(graph, example) if found is None else graph
+            for graph, found in zip(graphs, features, strict=True)
+        ]
+    return pyg.Batch.from_data_list(graphs)
+
+
+def _with_no_edge_features(graph: Any, example: torch.Tensor) -> Any:
+    if graph.num_edges:
+        raise ValueError("cannot batch graphs of which only some have edge features")
+    return graph.clone().update({"edge_attr": example[:0]})
+
+
+def _edge_index(links: Any, n_nodes: int) -> torch.Tensor:
+    if links is None or len(links) == 0:
+        return torch.zeros((2, 0), dtype=torch.int64)
+    links = np.asarray(links)
+    if links.ndim != 2 or links.shape[1] != 2:
+        raise ValueError(f"edge_links must have shape (E, 2), not {links.shape}")
+    # In a batch, such a link would quietly join two different graphs.
+    if links.min() < 0 or links.max() >= n_nodes:
+        raise ValueError(f"edge_links names a node outside its graph of {n_nodes} nodes")
+    return _tensor(links.T).long()
+
+
+def _tensor(value: Any) -> torch.Tensor:
+    return torch.from_numpy(np.array(value, order="C"))

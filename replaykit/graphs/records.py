@@ -1,0 +1,41 @@
+"""A stored step on a graph, and the items of datasets. Saved buffers name this module."""
+
+from typing import Any, NamedTuple
+
+from replaykit.snapshot import storable
+
+
+@storable
+class GraphRecord(NamedTuple):
+    """One step as it is stored: its graph is only an index, so each graph is held once."""
+
+    graph_index: int
+    labels: Any  # per node, before the step
+    next_labels: Any  # per node, after the step
+    nodes: Any  # the chosen node, or several
+    reward: float
+    terminated: bool = False
+    context: Any = None  # per graph
+
+
+class GraphTransition(NamedTuple):
+    """A sampled `GraphRecord` with its graph, its id in the buffer and its importance weight."""
+
+    graph: Any
+    labels: Any
+    next_labels: Any
+    nodes: Any
+    reward: Any
+    terminated: Any = False
+    context: Any = None
+    id: Any = None
+    weight: Any = None
+
+
+class LabelledGraph(NamedTuple):
+    """An item of a `GraphDataset`."""
+
+    graph: Any
+    label: Any
+    node_labels: Any
+    graph_index: Any
