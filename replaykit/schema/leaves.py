@@ -1,0 +1,120 @@
+"""Fixed-size values: what can be stored faithfully in a dtype and shape, and what cannot."""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_INTEGERS = frozenset({int, np.int64, np.int32})
+
+
+def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    """An argument that must be a whole number in [low, high]; 1e6 counts as one."""
+    if isinstance(value, np.ndarray) or hasattr(value, "detach"):
+        value = as_array(name, value)[()]
+    whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not whole or not low <= value <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
+        raise ValueError(f"{name} must be an integer {bounds}, got {reprlib.repr(value)}")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float, high: float) -> float:
+    """An argument that must be a real number in [low, high]."""
+    if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        raise ValueError(f"{name} must be a number from {low} to {high}, got {reprlib.repr(value)}")
+    return float(value)
+
+
+def as_array(name: str, value: Any) -> np.ndarray:
+    """Real numbers from an array, a list, a scalar or a tensor on any device."""
+    try:
+        array = np.asarray(_without_tensors(value))
+        if array.dtype == object:
+            array = np.asarray(array.tolist())
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{name} is not an array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, got {reprlib.repr(value)}")
+    return array
+
+
+def _without_tensors(value: Any) -> Any:
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        return [_without_tensors(part) for part in value]
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+
+
+class ArrayLeaf:
+    """An array of one dtype and shape. `bounds` are inclusive, and only discrete spaces have them."""
+
+    def __init__(
+        self,
+        name: str,
+        dtype: Any,
+        shape: tuple[int, ...],
+        bounds: tuple[Any, Any] | None = None,
+        finite: bool = False,
+    ) -> None:
+        self.name, self.shape, self.bounds, self.finite = name, shape, bounds, finite
+        self.dtype: np.dtype = np.dtype(dtype).newbyteorder("=")
+        self.nbytes = self.dtype.itemsize * math.prod(shape)
+
+    def check(self, value: Any, rows: int | None = None) -> np.ndarray:
+        """`value` in this dtype, with a leading axis of `rows` if that is given."""
+        array = value
+        if type(value) is not np.ndarray or value.dtype != self.dtype:
+            array = as_array(self.name, value)
+        shape = self.shape if rows is None else (rows, *self.shape)
+        if array.shape != shape:
+            if rows != 0 or array.shape != (0,):
+                raise ValueError(f"{self.name} has shape {array.shape}, expected {shape}")
+            array = array.reshape(shape)
+        if array.dtype != self.dtype:
+            array = self._cast(array)
+        if self.bounds is not None:
+            low, high = self.bounds
+            self._refuse(array, (array < low) | (array > high), f"is outside {low} to {high}")
+        if self.finite:
+            self._refuse(array, ~np.isfinite(array), "is not finite")
+        return array
+
+    def writer(self, target: np.ndarray) -> Callable[[Any], None]:
+        """A function that checks one value into `target`, quickly for the usual types."""
+        dtype, shape, check = self.dtype, self.shape, self.check
+        low, high = (1, 0) if self.bounds is None or shape else map(int, self.bounds)
+
+        def write_array(value: Any) -> None:
+            usual = type(value) is np.ndarray and value.dtype == dtype and value.shape == shape
+            target[...] = value if usual else check(value)
+
+        def write_discrete(value: Any) -> None:
+            target[...] = (
+                value if type(value) in _INTEGERS and low <= value <= high else check(value)
+            )
+
+        return write_array if self.bounds is None else write_discrete
+
+    def _cast(self, array: np.ndarray) -> np.ndarray:
+        if np.can_cast(array.dtype, self.dtype):
+            return array.astype(self.dtype)
+        with np.errstate(all="ignore"):
+            cast = array.astype(self.dtype)
+            if self.dtype.kind == "f":  # rounding is expected of floats; overflow is not
+                lost = np.isinf(cast) & np.isfinite(array)
+            else:
+                lost = cast != array
+                if array.dtype.kind == "f" and self.dtype.kind != "b":
+                    lost |= array >= np.float64(np.iinfo(self.dtype).max + 1)
+        self._refuse(array, lost, f"does not fit {self.dtype}")
+        return cast
+
+    def _refuse(self, array: np.ndarray, bad: np.ndarray, reason: str) -> None:
+        if np.count_nonzero(bad):
+            raise ValueError(f"{self.name} holds {array[bad].flat[0]}, which {reason}")

@@ -1,0 +1,113 @@
+"""All the fields of a step, from given spaces or from a first example."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from replaykit.schema.fields import MAX_NESTING, Field
+from replaykit.schema.leaves import ArrayLeaf, as_array
+
+MAX_STEP_BYTES = 2**26
+MAX_LEAVES = 1024
+
+REWARD = ArrayLeaf("reward", np.float32, (), finite=True)
+TERMINATED = ArrayLeaf("terminated", bool, ())
+TRUNCATED = ArrayLeaf("truncated", bool, ())
+
+
+class Schema:
+    """`leaves` lists those of `obs`, `next_obs`, `action` and the extras, in that order."""
+
+    def __init__(
+        self, observation_space: spaces.Space, action_space: spaces.Space, extras: dict[str, Any]
+    ) -> None:
+        self.obs = Field("obs", observation_space)
+        self.next_obs = Field("next_obs", observation_space)
+        self.action = Field("action", action_space)
+        self.defaults = extras
+        extra_spaces = [(name, infer_space(name, value)) for name, value in extras.items()]
+        self.extras = Field("extras", spaces.Dict(extra_spaces))
+        self.fields = self.obs, self.next_obs, self.action, self.extras
+        self.leaves = [leaf for field in self.fields for leaf in field.leaves]
+        once = self.leaves[len(self.obs.leaves) :]
+        if len(once) > MAX_LEAVES:
+            raise ValueError(f"a step has {len(once):,} leaves; the limit is {MAX_LEAVES:,}")
+        nbytes = sum(leaf.nbytes for leaf in once if isinstance(leaf, ArrayLeaf))
+        if nbytes > MAX_STEP_BYTES:
+            raise ValueError(f"a step takes {nbytes:,} bytes; the limit is {MAX_STEP_BYTES:,}")
+
+    def with_defaults(self, extras: Any, rows: int | None = None) -> dict[str, Any]:
+        """`extras` with every declared name, for one step or for `rows` of them."""
+        given = {} if extras is None else extras
+        if not isinstance(given, Mapping):
+            raise ValueError(f"extras must be a dict, got {reprlib.repr(extras)}")
+        for name in given:
+            if name not in self.defaults:
+                raise ValueError(f"extras has {name!r}, but the buffer declares {[*self.defaults]}")
+        return {
+            name: given[name] if name in given else _repeated(default, rows)
+            for name, default in self.defaults.items()
+        }
+
+
+def _repeated(default: Any, rows: int | None) -> Any:
+    if rows is None:
+        return default
+    if isinstance(default, str):
+        return [default] * rows
+    return np.broadcast_to(default, (rows, *default.shape))
+
+
+def extra_defaults(extras: Any) -> dict[str, Any]:
+    """Private, read-only copies of the declared defaults: arrays and strings."""
+    if extras is None:
+        return {}
+    if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
+        raise ValueError(f"extras must map names to default values, got {reprlib.repr(extras)}")
+    defaults = {}
+    for name, value in extras.items():
+        if not isinstance(value, str):
+            value = as_array(f"extras[{name!r}]", value).copy()
+            value.flags.writeable = False
+        defaults[name] = value
+    return defaults
+
+
+def infer_space(name: str, value: Any, batched: bool = False, depth: int = 0) -> spaces.Space:
+    """The widest space with the structure, shapes and dtypes of `value`, or of its first row."""
+    if depth > MAX_NESTING:
+        raise ValueError(f"{name} nests values more than {MAX_NESTING} deep")
+
+    def inner(key: Any, part: Any) -> spaces.Space:
+        return infer_space(f"{name}[{key!r}]", part, batched, depth + 1)
+
+    if isinstance(value, Mapping):
+        return spaces.Dict([(key, inner(key, part)) for key, part in value.items()])
+    if isinstance(value, spaces.GraphInstance):
+        edges = None if value.edges is None else infer_space(name, value.edges, True, depth + 1)
+        return spaces.Graph(infer_space(name, value.nodes, True, depth + 1), edges)
+    if batched and not _is_tuple_of_batches(value):
+        try:
+            return infer_space(name, next(row for row in value if row is not None), False, depth)
+        except (TypeError, StopIteration):
+            raise ValueError(f"{name} must have a row for each step") from None
+    if isinstance(value, tuple):
+        return spaces.Tuple([inner(index, part) for index, part in enumerate(value)])
+    if isinstance(value, str):
+        return spaces.Text(2**31 - 1, min_length=0)
+    array = as_array(name, value)
+    dtype: Any = array.dtype.newbyteorder("=")
+    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return spaces.Box(low, high, array.shape, dtype.type)
+
+
+def _is_tuple_of_batches(value: Any) -> bool:
+    """Gymnasium batches a Tuple as a tuple of batches, and Text or a Graph as a tuple of rows."""
+    return isinstance(value, tuple) and not any(
+        np.isscalar(part) or isinstance(part, spaces.GraphInstance) for part in value
+    )
