@@ -1,0 +1,102 @@
+"""A frame as what changed since another frame.
+
+A delta is a list of 16-bit tokens, then the bytes that they paint. A token skips up to 1023
+unchanged bytes and paints 1 to 32: either that many stored bytes, or one stored byte repeated.
+Tokens come first and together so that decoding never waits for a length to find the next one.
+"""
+
+from replaykit._jit import helper, inline
+from replaykit._jit.memory import (
+    WIDTH,
+    Span,
+    at,
+    copy,
+    copy_vector,
+    differences,
+    lowest_bit,
+    paint,
+    read_u16,
+    write_u16,
+)
+
+_LENGTH = WIDTH - 1
+_RUN = 1 << 5
+_SKIP_SHIFT = 6
+_MAX_SKIP = 1023
+
+
+@inline
+def _choose_token(frame: Span, reference: Span, start: int, room: int) -> tuple[int, int]:
+    """The length of the token that paints from the changed byte `start`, and its run bit."""
+    inside = (1 << min(room, WIDTH)) - 1
+    unchanged = ~(differences(frame, start, reference, start) & inside)
+    # A new token costs two bytes, so a shorter gap is painted over.
+    literal = lowest_bit(unchanged & (unchanged >> 1) & (unchanged >> 2))
+    repeats = ~differences(frame, start, frame, start + 1) & (inside >> 1)
+    run = lowest_bit(~repeats) + 1
+    if run >= min(literal, 3):
+        return run, _RUN
+    # Stop where five equal bytes begin: from there on a run is cheaper.
+    pairs = repeats & (repeats >> 1)
+    return min(literal, lowest_bit(pairs & (pairs >> 2))), 0
+
+
+@helper
+def encode(
+    out: Span, frame: Span, reference: Span, size: int, limit: int, scratch: Span
+) -> tuple[int, int]:
+    """Write the delta to `out`. Returns (tokens, bytes); bytes is -1 if it would pass `limit`."""
+    tokens = painted = done = start = 0
+    while start < size:
+        changed = differences(frame, start, reference, start)
+        if changed == 0:
+            start += WIDTH
+            continue
+        start += lowest_bit(changed)
+        if start >= size:
+            break
+        if start - done > _MAX_SKIP:
+            start, length, run = done + _MAX_SKIP, 1, 0
+        else:
+            length, run = _choose_token(frame, reference, start, size - start)
+        write_u16(out, 2 * tokens, (start - done) << _SKIP_SHIFT | run | (length - 1))
+        copy_vector(scratch, painted, frame, start)
+        tokens += 1
+        painted += 1 if run else length
+        start = done = start + length
+        if 2 * tokens + painted > limit:
+            return 0, -1
+    copy(at(out, 2 * tokens), scratch, painted)
+    return tokens, 2 * tokens + painted
+
+
+@inline
+def _unpack(token: int) -> tuple[int, int, int, int]:
+    """(bytes skipped, bytes painted, bytes stored, run bit)."""
+    extra, run = token & _LENGTH, token & _RUN
+    return token >> _SKIP_SHIFT, extra + 1, (extra & ((run >> 5) - 1)) + 1, run
+
+
+@inline
+def apply(frame: Span, delta: Span, tokens: int) -> None:
+    """Turn the reference, held in `frame`, into the frame that was encoded."""
+    source, position = 2 * tokens, 0
+    for index in range(tokens):
+        skip, length, stored, run = _unpack(read_u16(delta, 2 * index))
+        position += skip
+        paint(frame, position, delta, source, length, run)
+        position += length
+        source += stored
+
+
+@inline
+def is_sound(delta: Span, available: int, tokens: int, size: int) -> bool:
+    """Whether `apply` would stay within `available` bytes of delta and a frame of `size`."""
+    source, position = 2 * tokens, 0
+    if source > available:
+        return False
+    for index in range(tokens):
+        skip, length, stored, _ = _unpack(read_u16(delta, 2 * index))
+        position += skip + length
+        source += stored
+    return position <= size and source <= available

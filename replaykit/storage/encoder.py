@@ -1,0 +1,159 @@
+"""Writing the frames of one image leaf of one stream. Nothing is assumed: bytes are compared."""
+
+from typing import Any
+
+from replaykit._jit import helper, inline
+from replaykit._jit.memory import (
+    PAD,
+    Span,
+    at,
+    copy,
+    read_u8,
+    same,
+    write_u32,
+)
+from replaykit.storage import delta
+from replaykit.storage.layouts import Layout, frame_of, is_shift
+from replaykit.storage.log import TAIL, commit, locate, reserve
+from replaykit.storage.records import (
+    DELTA,
+    FILL,
+    HEADER,
+    KEY,
+    KEY_HEADER,
+    LAYOUT_BITS,
+    RAW,
+    layout_at,
+)
+
+# A cursor is a stream's place in the log, for one leaf.
+NEWEST, LAYOUT, MISSES, DELTAS, BASE, BASE_STEP, BASE_FRAMES, KEYS, KEY_BYTES = range(9)
+CURSOR = 9
+NONE = -1
+
+_KEY_EVERY = 8  # fewer would decode faster; more would be smaller
+_BASE_FRAMES = 2048  # an old base keeps every block after it from being freed
+_PATIENCE = 8  # steps that try to find a layout, before trying only now and then
+_RETRY_EVERY = 64
+
+
+@inline
+def _base_is_worn(cursor: Any, key_bytes: int, size: int) -> bool:
+    """A new base pays once a key frame costs well over the mean so far, the old base included."""
+    return 4 * key_bytes * cursor[KEYS] > 5 * (size + cursor[KEY_BYTES])
+
+
+@inline
+def _write_body(
+    log: Any, cursor: Any, position: int, frame: Span, before: Span, size: int, scratch: Span
+) -> tuple[int, int, int]:
+    """Write the cheapest body at hand. Returns (kind, count, bytes with the header)."""
+    record, limit = locate(log, position), size - size // 4
+    if same(frame, at(frame, 1), size - 1):
+        return FILL, read_u8(frame, 0), HEADER
+    tried_base = False
+    if cursor[NEWEST] != NONE and cursor[DELTAS] < _KEY_EVERY - 1:
+        tokens, used = delta.encode(at(record, HEADER), frame, before, size, limit, scratch)
+        if used >= 0:
+            return DELTA, tokens, HEADER + used
+        tried_base = cursor[NEWEST] == cursor[BASE]
+    if cursor[BASE] != NONE and not tried_base:
+        base = at(locate(log, cursor[BASE]), HEADER)
+        tokens, used = delta.encode(at(record, KEY_HEADER), frame, base, size, limit, scratch)
+        if used >= 0 and not _base_is_worn(cursor, used, size):
+            write_u32(record, HEADER, position - cursor[BASE])
+            cursor[KEYS] += 1
+            cursor[KEY_BYTES] += used
+            return KEY, tokens, KEY_HEADER + used
+    copy(at(record, HEADER), frame, size)
+    return RAW, 0, HEADER + size
+
+
+@helper
+def _write_frames(
+    log: Any,
+    cursor: Any,
+    stack: Span,
+    layout: Layout,
+    skip: int,
+    prior: Span,
+    step: int,
+    work: Span,
+) -> None:
+    """Append the frames of `stack` from `skip` on. `prior` is the stack that the cursor ends on."""
+    outer, depth, inner = layout
+    size = outer * inner
+    room = size + PAD
+    before = frame_of(prior, layout, depth - 1, at(work, room * ((skip + 1) & 1)))
+    for index in range(skip, depth):
+        frame = frame_of(stack, layout, index, at(work, room * (index & 1)))
+        position = reserve(log, KEY_HEADER + size)
+        kind, count, used = _write_body(
+            log, cursor, position, frame, before, size, at(work, 2 * room)
+        )
+        record = locate(log, position)
+        write_u32(record, 0, 0 if cursor[NEWEST] == NONE else position - cursor[NEWEST])
+        write_u32(record, 4, count << 2 | kind)
+        commit(log, position, used)
+        cursor[NEWEST] = position
+        cursor[BASE_FRAMES] += 1
+        # After padding, the base is a far better reference than the frame before.
+        cursor[DELTAS] = cursor[DELTAS] + 1 if kind == DELTA else _KEY_EVERY * (kind == FILL)
+        if kind == RAW:
+            cursor[BASE], cursor[BASE_STEP] = position, step
+            cursor[BASE_FRAMES] = cursor[KEYS] = cursor[KEY_BYTES] = 0
+        before = frame
+
+
+@inline
+def _choose_layout(
+    cursor: Any, layouts: Any, obs: Span, next_obs: Span, nbytes: int
+) -> tuple[int, bool]:
+    """The layout for this step, and whether `next_obs` is `obs` shifted under it."""
+    current = cursor[LAYOUT]
+    layout = layout_at(layouts, current)
+    shifted = is_shift(obs, next_obs, layout)
+    if len(layouts) == 1 or (shifted and current != 0):
+        cursor[MISSES] = 0
+        return current, shifted
+    if cursor[MISSES] <= _PATIENCE or cursor[MISSES] % _RETRY_EVERY == 0:
+        if same(obs, next_obs, nbytes):  # a still picture says nothing about the layout
+            return current, shifted
+        for index in range(1, len(layouts)):
+            if is_shift(obs, next_obs, layout_at(layouts, index)):
+                cursor[MISSES] = 0
+                return index, True
+    cursor[MISSES] += 1
+    if cursor[MISSES] > _PATIENCE:
+        return 0, True
+    return current, shifted
+
+
+@inline
+def write_step(
+    log: Any,
+    cursor: Any,
+    layouts: Any,
+    obs: Span,
+    next_obs: Span,
+    step: int,
+    oldest_base: int,
+    work: Span,
+) -> tuple[int, int, bool]:
+    """Store one step. Returns the references of its two stacks, and whether they overlap.
+
+    Unless NEWEST is NONE, the cursor ends on `obs`, which is then not stored again.
+    """
+    outer, depth, inner = layout_at(layouts, 0)
+    index, shifted = _choose_layout(cursor, layouts, obs, next_obs, outer * depth * inner)
+    too_far = log[TAIL] - cursor[BASE if cursor[BASE] != NONE else NEWEST] > 1 << 30
+    if index != cursor[LAYOUT] or too_far:  # records hold distances in 32 bits
+        cursor[LAYOUT], cursor[NEWEST], cursor[BASE] = index, NONE, NONE
+    if cursor[BASE_STEP] < oldest_base or cursor[BASE_FRAMES] > _BASE_FRAMES:
+        cursor[BASE] = NONE
+    layout = layout_at(layouts, index)
+    first = NONE
+    for side in range(0 if cursor[NEWEST] == NONE else 1, 2):
+        first, skip = cursor[NEWEST], (layout[1] - 1) if side and shifted else 0
+        _write_frames(log, cursor, next_obs if side else obs, layout, skip, obs, step, work)
+    return first << LAYOUT_BITS | index, cursor[NEWEST] << LAYOUT_BITS | index, shifted

@@ -1,0 +1,137 @@
+"""An append-only log of bytes, in blocks that are freed from the oldest end.
+
+A position is block number * block size + offset. Each stored step pins the oldest block that it
+needs with its id, and a block goes once the steps that pinned it or any older one are evicted.
+"""
+
+import contextlib
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replaykit._jit import inline
+from replaykit._jit.memory import PAD, Span, at
+
+# One int64 array holds the header and a ring of block entries, so that it is replaced in one go.
+TAIL, SHIFT, MASK, OLDEST, END = range(5)
+_HEADER = 8
+ADDRESS, SIZE, USED, PIN = range(4)
+_ENTRY = 4
+
+MAX_SHIFT = 30
+MAX_POSITION = 2**54
+_HUGE_PAGE = 2**21
+
+
+class Log:
+    def __init__(self, shift: int, oldest: int = 0, blocks: Sequence[Any] = ()) -> None:
+        """Blocks of 2**shift bytes. Stored `blocks` are adopted without a copy, read-only."""
+        self.table = np.zeros(_HEADER + _ENTRY, np.int64)
+        self.table[: END + 1] = (oldest + len(blocks)) << shift, shift, 0, oldest, oldest
+        self._blocks: dict[int, np.ndarray] = {}
+        for block in blocks:
+            self._attach(np.frombuffer(block, np.uint8), used=len(block) - PAD)
+
+    @property
+    def shift(self) -> int:
+        return int(self.table[SHIFT])
+
+    @property
+    def oldest(self) -> int:
+        return int(self.table[OLDEST])
+
+    @property
+    def nbytes(self) -> int:
+        """Memory in use: the system commits a block's pages as they are first written."""
+        entries = self.table[_HEADER:].reshape(-1, _ENTRY)
+        live = entries[np.arange(self.oldest, self.table[END]) & self.table[MASK]]
+        page = _HUGE_PAGE if 1 << self.shift == _HUGE_PAGE else mmap.PAGESIZE
+        touched = np.minimum(-(-live[:, USED] // page) * page, live[:, SIZE])
+        return self.table.nbytes + int(touched.sum())
+
+    def make_room(self, size: int) -> None:
+        while (self.table[END] << self.shift) - self.table[TAIL] < size:
+            # Mapped memory goes back to the system when freed, which malloc does not promise.
+            block = mmap.mmap(-1, 1 << self.shift, access=mmap.ACCESS_COPY)
+            if len(block) == _HUGE_PAGE:
+                with contextlib.suppress(AttributeError, OSError):
+                    block.madvise(mmap.MADV_HUGEPAGE)  # random reads miss the TLB far less
+            self._attach(np.frombuffer(block, np.uint8), used=0)
+
+    def trim(self, first_id: int) -> None:
+        """Free the blocks that no step from `first_id` on needs."""
+        while can_trim(self.table, first_id):
+            self.table[OLDEST] += 1
+        while self._blocks and (number := next(iter(self._blocks))) < self.oldest:
+            del self._blocks[number]
+
+    def blocks(self) -> list[np.ndarray]:
+        """The written part of each block, padded. Later writes never change what is returned."""
+        written = []
+        writing = int(self.table[TAIL]) >> self.shift
+        for number in range(self.oldest, min(writing + 1, int(self.table[END]))):
+            block = self._blocks[number][: self.table[entry_of(self.table, number) + USED] + PAD]
+            written.append(block.copy() if number == writing else block)
+        return written
+
+    def _attach(self, block: np.ndarray, used: int) -> None:
+        number = int(self.table[END])
+        if number - self.oldest > self.table[MASK]:
+            self._widen()
+        self._blocks[number] = block
+        entry = entry_of(self.table, number)
+        self.table[entry : entry + _ENTRY] = block.ctypes.data, block.size, used, -1
+        self.table[END] = number + 1
+
+    def _widen(self) -> None:
+        # Two copies side by side put every live entry where the wider mask looks for it.
+        table = np.concatenate([self.table, self.table[_HEADER:]])
+        table[MASK] = 2 * table[MASK] + 1
+        self.table = table
+
+
+@inline
+def entry_of(log: Any, number: int) -> int:
+    return _HEADER + _ENTRY * (number & log[MASK])
+
+
+@inline
+def can_trim(log: Any, first_id: int) -> bool:
+    oldest = log[OLDEST]
+    return oldest < log[TAIL] >> log[SHIFT] and log[entry_of(log, oldest) + PIN] < first_id
+
+
+@inline
+def locate(log: Any, position: int) -> Span:
+    entry = entry_of(log, position >> log[SHIFT])
+    return at((log[entry + ADDRESS], log[entry + SIZE]), position & ((1 << log[SHIFT]) - 1))
+
+
+@inline
+def available(log: Any, position: int) -> int:
+    """How many written bytes follow any `position` in its block; negative if it is in none."""
+    number = position >> log[SHIFT]
+    if not log[OLDEST] <= number < log[END]:
+        return -1
+    return log[entry_of(log, number) + USED] - (position - (number << log[SHIFT]))
+
+
+@inline
+def reserve(log: Any, size: int) -> int:
+    """The position for a record of at most `size` bytes; no record straddles two blocks."""
+    next_block = ((log[TAIL] >> log[SHIFT]) + 1) << log[SHIFT]
+    return next_block if log[TAIL] + size + PAD > next_block else log[TAIL]
+
+
+@inline
+def commit(log: Any, position: int, size: int) -> None:
+    number = position >> log[SHIFT]
+    log[TAIL] = position + size
+    log[entry_of(log, number) + USED] = position + size - (number << log[SHIFT])
+
+
+@inline
+def pin(log: Any, position: int, step: int) -> None:
+    log[entry_of(log, position >> log[SHIFT]) + PIN] = step

@@ -1,0 +1,132 @@
+"""Where each leaf of a schema goes: into the row, the flat channel, a channel of frames, or a blob."""
+
+import reprlib
+from typing import Any, Literal
+
+import numpy as np
+
+from replaykit._jit.memory import PAD
+from replaykit.schema import ArrayLeaf, BlobLeaf, Schema, integer
+from replaykit.storage import decoder, layouts, records
+from replaykit.storage import rows as r
+from replaykit.storage.layouts import Stacking
+from replaykit.storage.log import MAX_SHIFT
+
+Frames = Literal["auto"] | Stacking | None
+
+_MIN_IMAGE = 256  # bytes; below this, whole values are as small and faster
+
+
+def aligned(size: int, unit: int = 64) -> int:
+    return -(-size // unit) * unit
+
+
+def check_frames(frames: Any) -> Frames:
+    if frames is None or (isinstance(frames, str) and frames == "auto"):
+        return frames  # type: ignore[return-value]
+    if not isinstance(frames, tuple | list) or len(frames) != 2:
+        raise ValueError(
+            f'frames must be "auto", None or (axis, depth), got {reprlib.repr(frames)}'
+        )
+    axis = integer("the axis in frames", frames[0], -32, 31)
+    return axis, integer("the depth in frames", frames[1], 1, layouts.MAX_DEPTH)
+
+
+def choose_stackings(schema: Schema, frames: Frames) -> list[list[Stacking]]:
+    """For each observation leaf, the stackings that it may have; none if it is not an image."""
+    chosen, stated = [], False
+    for leaf in schema.obs.leaves:
+        options: list[Stacking] = []
+        if isinstance(leaf, ArrayLeaf):
+            if leaf.nbytes >= _MIN_IMAGE and (len(leaf.shape) > 1 or leaf.dtype.itemsize == 1):
+                whole = [layouts.WHOLE]
+                options = whole if frames is None else layouts.candidates(leaf.shape, leaf.nbytes)
+            if isinstance(frames, tuple) and layouts.fits(leaf.shape, frames):
+                stated = True
+                if leaf.nbytes // frames[1] >= layouts.MIN_FRAME:
+                    options = [(frames[0] % len(leaf.shape), frames[1])]
+        chosen.append(options)
+    if isinstance(frames, tuple) and not stated:
+        raise ValueError(
+            f"frames={frames} fits no part of the observation space {schema.obs.space}"
+        )
+    return chosen
+
+
+class Plan:
+    """Leaves are numbered as in `schema.leaves`, so `next_obs` leaf i is `obs` leaf i + `width`."""
+
+    def __init__(self, schema: Schema, stackings: list[list[Stacking]]) -> None:
+        self.schema, self.stackings = schema, stackings
+        self.width = len(schema.obs.leaves)
+        leaves = dict(enumerate(schema.leaves))
+        self.arrays = {i: leaf for i, leaf in leaves.items() if isinstance(leaf, ArrayLeaf)}
+        self.blobs = {i: leaf for i, leaf in leaves.items() if isinstance(leaf, BlobLeaf)}
+        self.flat = [i for i in self.arrays if i < self.width and not stackings[i]]
+        self.images = [i for i in self.arrays if i < self.width and stackings[i]]
+        self.columns = [i for i in self.arrays if i >= 2 * self.width]
+        # Offsets within the observation, or within the row's columns.
+        self.offsets: dict[int, int] = {}
+        self.flat_bytes = self._place(self.flat, 0)
+        self.obs_bytes = self._place(self.images, self.flat_bytes)
+        self.first_image = 1 + (self.flat_bytes > 0)  # its row in the table
+        self.channels = self.first_image - 1 + len(self.images)
+        self.columns_at = r.REFS + 16 * self.channels
+        self.row_bytes = self.columns_at + self._place(self.columns, 0)
+
+        self.staged_obs = aligned(r.S_COLUMNS + self.row_bytes - self.columns_at)
+        self.staged_next = self.staged_obs + aligned(self.obs_bytes)
+        self.staged_bytes = self.staged_next + aligned(self.obs_bytes)
+        largest = max((self.arrays[i].nbytes for i in self.images), default=0)
+        self.largest_record = max(largest + records.KEY_HEADER, self.flat_bytes) + PAD
+        self.work_bytes = decoder.WORK_HEADER + 3 * (largest + PAD) + PAD
+        headers = len(self.images) * layouts.MAX_DEPTH * records.KEY_HEADER
+        # Two whole observations, and the end of a block that a record did not fit.
+        self.worst_step = 3 * (self.obs_bytes + headers) + self.largest_record
+        self.table, self.layouts = self._tables()
+
+    def block_shift(self, capacity: int) -> int:
+        """Blocks hold many records, yet one block is a small part of a full buffer."""
+        expected = capacity * (self.flat_bytes + (self.obs_bytes - self.flat_bytes) // 128)
+        size = max(8 * self.largest_record, min(expected // 64, 2**21), 2**14)
+        return min((size - 1).bit_length(), MAX_SHIFT)
+
+    def row_dtype(self) -> np.dtype:
+        """A row as NumPy sees it; the field of the column for leaf i is named str(i)."""
+        fields: dict[str, Any] = dict(r.FIELDS)
+        for i in self.columns:
+            leaf = self.arrays[i]
+            fields[str(i)] = (leaf.dtype, leaf.shape), self.columns_at + self.offsets[i]
+        for channel in range(self.first_image, self.channels + 1):
+            fields[f"layout{channel}"] = "u1", int(self.table[channel, r.REFS_AT])
+        formats, offsets = zip(*fields.values(), strict=True)
+        return np.dtype(
+            {"names": [*fields], "formats": formats, "offsets": offsets, "itemsize": self.row_bytes}
+        )
+
+    def staged_offset(self, index: int) -> int:
+        if index >= 2 * self.width:
+            return r.S_COLUMNS + self.offsets[index]
+        side, leaf = divmod(index, self.width)
+        return (self.staged_next if side else self.staged_obs) + self.offsets[leaf]
+
+    def _place(self, indices: list[int], offset: int) -> int:
+        for index in indices:
+            self.offsets[index] = offset
+            offset += self.arrays[index].nbytes
+        return offset
+
+    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+        table = np.zeros((1 + self.channels, r.PLAN_WIDTH), np.int64)
+        table[0] = (
+            self.row_bytes, self.columns_at, self.obs_bytes,
+            self.staged_bytes, self.staged_obs, self.staged_next, self.worst_step,
+        )  # fmt: skip
+        table[1:, r.REFS_AT] = r.REFS + 16 * np.arange(self.channels)
+        table[1 : self.first_image, r.NBYTES] = self.flat_bytes
+        found: list[layouts.Layout] = []
+        for channel, index in enumerate(self.images, self.first_image):
+            leaf, options = self.arrays[index], self.stackings[index]
+            table[channel, : r.REFS_AT] = self.offsets[index], leaf.nbytes, len(found), len(options)
+            found += [layouts.layout_of(leaf.shape, leaf.nbytes, option) for option in options]
+        return table, np.array(found, np.int64).reshape(-1, 3)

@@ -1,0 +1,59 @@
+"""Frame records in the log, and the references that name a stack of them.
+
+    u32  distance back to the record of the frame before, or 0
+    u32  count << 2 | kind
+    RAW    the frame; it is also the base of later key frames
+    FILL   nothing: every byte is `count`
+    KEY    u32 distance back to a RAW base, then a delta of `count` tokens from that base
+    DELTA  a delta of `count` tokens from the frame before
+
+A stack is a reference, position << 8 | layout, to the record of its newest frame.
+"""
+
+from typing import Any
+
+from replaykit._jit import helper, inline
+from replaykit._jit.memory import Span, read_u32
+from replaykit.storage.layouts import MAX_DEPTH, Layout
+from replaykit.storage.log import locate
+
+RAW, FILL, KEY, DELTA = range(4)
+HEADER = 8
+KEY_HEADER = 12
+
+MAX_DELTAS = 32  # the format allows this many deltas in a row
+MAX_CHAIN = MAX_DEPTH + MAX_DELTAS
+
+LAYOUT_BITS = 8
+LAYOUT_MASK = (1 << LAYOUT_BITS) - 1
+
+
+@inline
+def header_of(record: Span) -> tuple[int, int, int]:
+    """(distance back, kind, count)."""
+    word = read_u32(record, 4)
+    return read_u32(record, 0), word & 3, word >> 2
+
+
+@inline
+def base_of(record: Span, position: int) -> int:
+    return position - read_u32(record, HEADER)
+
+
+@inline
+def layout_at(layouts: Any, index: int) -> Layout:
+    return layouts[index, 0], layouts[index, 1], layouts[index, 2]
+
+
+@helper
+def oldest_needed(log: Any, position: int, depth: int) -> int:
+    """The lowest position that decoding a stack reads."""
+    oldest = position
+    while True:
+        record = locate(log, position)
+        back, kind, _ = header_of(record)
+        oldest = min(oldest, base_of(record, position) if kind == KEY else position)
+        depth -= 1
+        if depth <= 0 and kind != DELTA:
+            return oldest
+        position -= back

@@ -1,0 +1,104 @@
+"""Steps that are checked and copied, but not yet stored. A bad input never gets further."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replaykit._jit.memory import PAD
+from replaykit.schema import Field, as_array, steps
+from replaykit.storage.plan import Plan
+from replaykit.storage.rows import STAGED_FIELDS
+
+_pack_fields = struct.Struct("<fHH????").pack_into
+_NUMBERS = frozenset({float, int, np.float32, np.float64, np.int32, np.int64})
+_FLAGS = frozenset({bool, np.bool_})
+_LARGEST_REWARD = 3.4e38
+
+
+class Stage:
+    """Room for `size` steps, with a view of each array leaf and a list of each step's blobs."""
+
+    def __init__(self, plan: Plan, size: int) -> None:
+        self.size = size
+        self.memory = np.zeros(size * plan.staged_bytes + PAD, np.uint8)
+        self.fields = np.ndarray((size,), STAGED_FIELDS, self.memory, 0, (plan.staged_bytes,))
+        self.blobs: list[dict[int, bytes]] = [{} for _ in range(size if plan.blobs else 0)]
+        self.views: dict[int, np.ndarray] = {}
+        for index, leaf in plan.arrays.items():
+            start = plan.staged_offset(index)
+            rows = self.memory[:-PAD].reshape(size, -1)[:, start : start + leaf.nbytes]
+            self.views[index] = rows.view(leaf.dtype).reshape(size, *leaf.shape)
+
+    def put(self, leaves: list[Any], fields: dict[str, Any], rows: slice) -> None:
+        """Copy in `rows` of checked leaves and fields."""
+        count = rows.stop - rows.start
+        for name, values in fields.items():
+            self.fields[name][:count] = values[rows]
+        for index, values in enumerate(leaves):
+            if index in self.views:
+                self.views[index][:count] = values[rows]
+            else:
+                for blobs, blob in zip(self.blobs, values[rows], strict=False):
+                    blobs[index] = blob
+
+
+class SingleStage(Stage):
+    """One step, checked and copied with as few Python calls as can be."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan, 1)
+        self._schema = plan.schema
+        self._cells = self.memory.data
+        writers = (
+            leaf.writer(self.views[index][0, ...])
+            if (leaf := plan.arrays.get(index))
+            else _blob_writer(self.blobs[0], index, plan.blobs[index].check)
+            for index in range(len(plan.schema.leaves))
+        )
+        self._obs, self._next_obs, self._action, self._extras = (
+            _field_writer(field, [next(writers) for _ in field.leaves])
+            for field in plan.schema.fields
+        )
+
+    def put_one(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        extras: Any,
+        lane: int,
+        stream: int,
+    ) -> None:
+        self._obs(obs)
+        self._action(action)
+        self._next_obs(next_obs)
+        if extras is not None or self._schema.defaults:
+            self._extras(self._schema.with_defaults(extras))
+        if type(reward) not in _NUMBERS or not -_LARGEST_REWARD < reward < _LARGEST_REWARD:
+            reward = as_array("reward", reward)
+            # Some environments compute the reward from an action of shape (1,).
+            reward = steps.REWARD.check(reward[0] if reward.shape == (1,) else reward)
+        if type(terminated) not in _FLAGS:
+            terminated = steps.TERMINATED.check(terminated)
+        if type(truncated) not in _FLAGS:
+            truncated = steps.TRUNCATED.check(truncated)
+        _pack_fields(self._cells, 0, reward, lane, stream, terminated, truncated, False, False)
+
+
+def _blob_writer(
+    blobs: dict[int, bytes], index: int, check: Callable[[Any], bytes]
+) -> Callable[[Any], None]:
+    return lambda value: blobs.__setitem__(index, check(value))
+
+
+def _field_writer(field: Field, writers: list[Callable[[Any], None]]) -> Callable[[Any], None]:
+    def write(value: Any) -> None:
+        for writer, part in zip(writers, field.flatten(value), strict=True):
+            writer(part)
+
+    return write if field.is_nested else writers[0]
