@@ -1,0 +1,64 @@
+"""Every live id alike."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from replaykit._jit import FLOATS, INT, INTS, kernel
+from replaykit.sampling import generator
+from replaykit.sampling.generator import uniform
+
+WEIGHTS = types.float32[::1]
+
+Window = list[int]
+
+
+class UniformSampler:
+    def __init__(self, seed: int | None) -> None:
+        self.generator = generator.seeded(seed)
+
+    @property
+    def nbytes(self) -> int:
+        return self.generator.nbytes
+
+    def draw(
+        self,
+        window: Window,
+        ids: np.ndarray,
+        probability: np.ndarray,
+        weight: np.ndarray,
+        replace: bool,
+    ) -> None:
+        """Fill the three arrays. The window is not empty, and holds enough if not `replace`."""
+        first, count, _ = window
+        if replace:
+            _draw.run(self.generator, first, count, ids, probability, weight)
+        else:
+            ids[:] = first + generator.spawn(self.generator).choice(count, len(ids), replace=False)
+            self.weigh(window, ids, probability, weight)
+
+    def weigh(
+        self, window: Window, ids: np.ndarray, probability: np.ndarray, weight: np.ndarray
+    ) -> None:
+        """Fill `probability` and `weight` for live `ids`, as a draw of them would."""
+        probability[:] = 1 / max(window[1], 1)
+        weight[:] = 1
+
+    def masses(self, window: Window, ids: np.ndarray) -> np.ndarray:
+        """Numbers in proportion to the chances of live `ids`."""
+        return np.ones(len(ids))
+
+    def advance(self) -> None:
+        """Note that one batch has been sampled."""
+
+    def clear(self) -> None:
+        """Forget every id."""
+
+
+@kernel(INTS, INT, INT, INTS, FLOATS, WEIGHTS)
+def _draw(state: Any, first: int, count: int, ids: Any, probability: Any, weight: Any) -> None:
+    for item in range(len(ids)):
+        ids[item] = first + min(int(uniform(state) * count), count - 1)
+        probability[item] = 1.0 / count
+        weight[item] = 1.0
