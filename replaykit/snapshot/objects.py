@@ -1,0 +1,143 @@
+"""Users' objects as bytes. Arrays and tensors are written as plain data, since the unpickling
+hooks of NumPy and torch trust their input."""
+
+import collections
+import contextlib
+import importlib
+import io
+import math
+import pickle
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from gymnasium.spaces import GraphInstance
+
+from replaykit.snapshot.errors import FormatError
+from replaykit.snapshot.plain import expect, pack_bytes, unpack_bytes
+from replaykit.snapshot.unpickler import SafeUnpickler
+
+T = TypeVar("T")
+
+_BATCH = 64  # items a pickle
+_KNOWN: dict[tuple[str, str], Any] = {}
+
+
+def storable(definition: T) -> T:
+    """Let one of replaykit's own classes load without `allow=`. Files then freeze its path."""
+    _KNOWN[_name_of(definition)] = definition
+    return definition
+
+
+def _name_of(definition: Any) -> tuple[str, str]:
+    return definition.__module__, definition.__qualname__
+
+
+for _plain in (complex, collections.OrderedDict, collections.deque, GraphInstance):
+    storable(_plain)
+
+
+@storable
+def _array(description: Any, shape: tuple[int, ...], data: Any) -> np.ndarray:
+    dtype = np.lib.format.descr_to_dtype(description)
+    if dtype == object:
+        array = np.fromiter(expect("an object array", data, list), object, len(data))
+    elif dtype.hasobject or dtype.itemsize == 0:
+        raise FormatError("an array has a dtype that replaykit does not load")
+    else:
+        array = unpack_bytes("an array", data, dtype)
+    return (array if array.flags.writeable else array.copy()).reshape(shape)
+
+
+@storable
+def _scalar(description: Any, data: bytes) -> Any:
+    return _array(description, (), data)[()]
+
+
+@storable
+def _tensor(name: str, shape: tuple[int, ...], data: Any) -> Any:
+    import torch
+
+    dtype = expect("a tensor's dtype", vars(torch).get(name), torch.dtype)
+    raw = unpack_bytes("a tensor", data)
+    if raw.size == math.prod(shape) == 0:
+        return torch.empty(shape, dtype=dtype)
+    return torch.from_numpy(raw.copy()).view(dtype).reshape(shape)
+
+
+class _ItemPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype == object:
+            return _array, ("|O", value.shape, list(value.flat))
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            return _array, (
+                np.lib.format.dtype_to_descr(value.dtype),
+                value.shape,
+                pack_bytes(value),
+            )
+        if isinstance(value, np.generic) and not value.dtype.hasobject:
+            array = np.asarray(value)
+            return _scalar, (np.lib.format.dtype_to_descr(array.dtype), array.tobytes())
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor):
+            dense = value.detach().cpu().to_dense().resolve_conj().resolve_neg()
+            flat = dense.reshape(-1)
+            if flat.stride() != (1,):  # `contiguous` lets a single element keep its stride
+                flat = flat.clone(memory_format=torch.contiguous_format)
+            name = str(value.dtype).removeprefix("torch.")
+            return _tensor, (name, tuple(value.shape), pack_bytes(flat.view(torch.uint8).numpy()))
+        return NotImplemented
+
+
+class _ItemUnpickler(SafeUnpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("replaykit.") and (module, name) not in _KNOWN:
+            with contextlib.suppress(ModuleNotFoundError):
+                importlib.import_module(module)  # which registers its storable classes
+        return _KNOWN.get((module, name)) or super().find_class(module, name)
+
+    def refuse(self, name: str) -> None:
+        raise FormatError(f"it holds a {name}; if you trust that class, pass it in allow=[...]")
+
+
+class _Chunks(io.RawIOBase):
+    """Stored chunks as one file, without joining them."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks, self._current = iter(chunks), io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        while not (size := self._current.readinto(target)):
+            if (chunk := next(self._chunks, None)) is None:
+                break
+            self._current = io.BytesIO(chunk)
+        return size
+
+
+def dump_items(items: Sequence[Any]) -> Iterator[bytes]:
+    """Consecutive pickles of lists, with one memo, so that what items share stays shared."""
+    sink = io.BytesIO()
+    pickler = _ItemPickler(sink, protocol=5)
+    for start in range(0, len(items), _BATCH):
+        try:
+            pickler.dump(list(items[start : start + _BATCH]))
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"an item cannot be saved: {error}") from error
+        yield sink.getvalue()
+        sink.seek(0)
+        sink.truncate()
+
+
+def load_items(stored: Iterable[bytes], allow: Iterable[Any] | None) -> list[Any]:
+    """The items again. With `allow` None the data is trusted, as `pickle.load` trusts it."""
+    chunks = [expect("the items", chunk, bytes) for chunk in stored]
+    source = io.BufferedReader(_Chunks(chunks))
+    unpickler: Any = pickle.Unpickler(source)
+    if allow is not None:
+        allowed = {_name_of(definition): definition for definition in allow}
+        unpickler = _ItemUnpickler(source, sum(map(len, chunks)), allowed)
+    return [item for _ in chunks for item in expect("the items", unpickler.load(), list)]
