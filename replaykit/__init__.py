@@ -1,1 +1,27 @@
 """Bit-exact, compressed, fast experience replay for Gymnasium."""
+
+from replaykit.buffers import (
+    Batch,
+    ObjectBuffer,
+    PrioritizedObjectBuffer,
+    PrioritizedReplayBuffer,
+    ReplayBuffer,
+    RolloutBuffer,
+    gae,
+    load,
+)
+from replaykit.record import record
+from replaykit.snapshot import FormatError
+
+__all__ = [
+    "Batch",
+    "FormatError",
+    "ObjectBuffer",
+    "PrioritizedObjectBuffer",
+    "PrioritizedReplayBuffer",
+    "ReplayBuffer",
+    "RolloutBuffer",
+    "gae",
+    "load",
+    "record",
+]

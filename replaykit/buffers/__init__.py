@@ -1,0 +1,22 @@
+"""Transition, object and rollout buffers."""
+
+from replaykit.buffers.base import load
+from replaykit.buffers.batch import Batch, SequenceBatch
+from replaykit.buffers.objects import ObjectBatch, ObjectBuffer, PrioritizedObjectBuffer
+from replaykit.buffers.returns import gae
+from replaykit.buffers.rollout import RolloutBatch, RolloutBuffer
+from replaykit.buffers.transitions import PrioritizedReplayBuffer, ReplayBuffer
+
+__all__ = [
+    "Batch",
+    "ObjectBatch",
+    "ObjectBuffer",
+    "PrioritizedObjectBuffer",
+    "PrioritizedReplayBuffer",
+    "ReplayBuffer",
+    "RolloutBatch",
+    "RolloutBuffer",
+    "SequenceBatch",
+    "gae",
+    "load",
+]

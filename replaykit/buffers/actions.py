@@ -1,0 +1,33 @@
+"""Box actions between an environment's own bounds and [-1, 1], which SB3 stores."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+SCALES = ("env", "unit")
+
+
+def _scales(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()
+
+
+def to_unit(space: Any, action: Any) -> Any:
+    """Other spaces, and unbounded ones, have one scale only."""
+    if not _scales(space):
+        return action
+    width = np.where(space.high > space.low, space.high - space.low, 1)
+    return (2.0 * ((np.asarray(action) - space.low) / width) - 1.0).astype(space.dtype)
+
+
+def from_unit(space: Any, action: Any) -> Any:
+    if not _scales(space):
+        return action
+    scaled = space.low + 0.5 * (np.asarray(action) + 1.0) * (space.high - space.low)
+    return scaled.astype(space.dtype)
+
+
+def rescale(space: Any, action: Any, source: str, target: str) -> Any:
+    if source == target:
+        return action
+    return to_unit(space, action) if target == "unit" else from_unit(space, action)

@@ -1,0 +1,283 @@
+"""What every replay buffer shares: a ring of ids, a sampler, a lock, and one way to be saved."""
+
+import multiprocessing
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from replaykit._files import StrPath
+from replaykit.sampling import PrioritizedSampler, UniformSampler, generator
+from replaykit.schema import as_array, integer, number
+from replaykit.snapshot import file
+from replaykit.snapshot.errors import FormatError, reading
+from replaykit.snapshot.plain import expect, pack_bytes, unpack_bytes
+from replaykit.storage.ring import MAX_CAPACITY, MAX_ID, Ring
+
+FORMAT_VERSION = 1
+MAX_BATCH = 2**31 - 1
+
+_KINDS: dict[str, type["Buffer"]] = {}
+_ALIVE: "weakref.WeakSet[Buffer]" = weakref.WeakSet()
+
+
+class Buffer:
+    """Every public method holds the lock, so threads may share a buffer."""
+
+    _kind: ClassVar[str]
+
+    def __init_subclass__(cls, kind: str | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if kind:
+            cls._kind = kind
+            _KINDS[kind] = cls
+
+    def __init__(self, capacity: int, seed: int | None) -> None:
+        self._ring = Ring(integer("capacity", capacity, 1, MAX_CAPACITY))
+        self._sampler = UniformSampler(seed)
+        self._lock = threading.RLock()
+        # Recorders refuse a buffer of another process; a spawned worker's copy counts as one.
+        inherited = getattr(multiprocessing.current_process(), "_inheriting", False)
+        self._pid = 0 if inherited else os.getpid()
+        _ALIVE.add(self)
+
+    @property
+    def capacity(self) -> int:
+        return self._ring.capacity
+
+    def __len__(self) -> int:
+        return len(self._ring)
+
+    def is_ready(self, n: int) -> bool:
+        """Whether at least `n` items are stored."""
+        return len(self) >= n
+
+    def reseed(self, seed: int | None) -> None:
+        """Restart the generator, as each worker with a copy of the buffer must."""
+        with self._lock:
+            self._sampler.generator = generator.seeded(seed)
+
+    def save(self, path: StrPath) -> None:
+        """Write the buffer to `path`, which at every moment is the old file or the new one."""
+        with self._lock:
+            file.write(path, restore, self._state(detached=False))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return restore, (file.for_protocol(self._detached_state(), protocol),)
+
+    def __copy__(self) -> Self:
+        return self.__deepcopy__({})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return restore(self._detached_state())
+
+    def _detached_state(self) -> dict[str, Any]:
+        with self._lock:
+            return self._state(detached=True)
+
+    def _state(self, detached: bool) -> dict[str, Any]:
+        """Plain data. Unless `detached`, it views memory that the next change overwrites."""
+        return {
+            "version": FORMAT_VERSION,
+            "kind": self._kind,
+            "capacity": self.capacity,
+            "window": self._ring.window(),
+            "generator": self._sampler.generator.tobytes(),
+        }
+
+    @classmethod
+    def _from_state(cls, state: Any, stored: Ring, ring: Ring, allow: Any) -> Self:
+        """A buffer on `ring`, which holds the newest of the ids in `stored`."""
+        raise NotImplementedError
+
+    def _restore_sampler(self, state: Any, stored: Ring) -> None:
+        words = unpack_bytes("the generator", state["generator"], np.int64).reshape(4)
+        if not words.any():
+            raise FormatError("the generator's state is zero")
+        self._sampler.generator = words.copy()
+
+    def _check_priority(self, priority: Any, count: int) -> np.ndarray:
+        raise ValueError(f"priority needs a prioritized buffer, not a {type(self).__name__}")
+
+    def _admit(self, priorities: np.ndarray | None) -> None:
+        """Give the newest items the priorities that `_check_priority` passed."""
+
+    def _check_sample(self, batch_size: Any, replace: bool) -> int:
+        count, size = len(self._ring), integer("batch_size", batch_size, 1, MAX_BATCH)
+        if not count:
+            raise ValueError("cannot sample from an empty buffer")
+        if not replace and size > count:
+            raise ValueError(f"cannot sample {size} distinct items from {count}")
+        return size
+
+    def _live(self, ids: Any) -> np.ndarray:
+        """`ids` as a flat array, all of them stored."""
+        ids, first, end = _as_ids(ids), self._ring.first, self._ring.end
+        absent = ids[(ids < first) | (ids >= end)]
+        if absent.size:
+            reason = "has been evicted" if 0 <= absent[0] < first else "was never issued"
+            raise KeyError(f"id {absent[0]} {reason}")
+        return ids
+
+    def _ids_at(self, index: Any) -> np.ndarray:
+        """The ids at an integer index or a slice, 0 being the oldest item."""
+        try:
+            chosen = range(self._ring.first, self._ring.end)[index]
+        except IndexError:
+            raise IndexError(f"index {index} is outside a buffer of {len(self)}") from None
+        except TypeError:
+            raise TypeError(
+                f"a buffer index is an integer or a slice, not {type(index).__name__}; "
+                "get(ids) reads chosen ids"
+            ) from None
+        if isinstance(chosen, int):
+            return np.array([chosen], np.int64)
+        return np.arange(chosen.start, chosen.stop, chosen.step, dtype=np.int64)
+
+
+class Prioritized(Buffer):
+    """The part of a buffer that knows priorities."""
+
+    _sampler: PrioritizedSampler
+
+    def _prioritize(self, alpha: float, beta: float, beta_steps: int, eps: float) -> None:
+        sampler = PrioritizedSampler(0, self.capacity, alpha, beta, beta_steps, eps)
+        sampler.generator = self._sampler.generator
+        self._sampler = sampler
+
+    @property
+    def alpha(self) -> float:
+        return self._sampler.alpha
+
+    @property
+    def eps(self) -> float:
+        return self._sampler.eps
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the next batch's weights. Setting it ends the schedule."""
+        return self._sampler.beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        with self._lock:
+            self._sampler.first_beta = number("beta", value, 0, 1)
+            self._sampler.beta_steps = None
+
+    def priorities(self, ids: Any) -> np.ndarray:
+        """The raw priorities of `ids`, in their shape. `KeyError` for an evicted one."""
+        with self._lock:
+            found = self._sampler.priorities(self._ring.window(), self._live(ids))
+        return found.reshape(np.shape(ids))
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set raw priorities from arrays or tensors, all or none. Evicted ids are dropped."""
+        with self._lock:
+            self._sampler.update(self._ring.window(), _as_ids(ids), priorities)
+
+    def _check_priority(self, priority: Any, count: int) -> np.ndarray:
+        return self._sampler.check(priority, count)
+
+    def _admit(self, priorities: np.ndarray | None) -> None:
+        if priorities is not None:
+            self._sampler.admit(self._ring.window(), priorities)
+
+    def _state(self, detached: bool) -> dict[str, Any]:
+        sampler = self._sampler
+        values = sampler.priorities(self._ring.window(), self._ring.ids())
+        return super()._state(detached) | {
+            "priorities": {
+                "values": pack_bytes(values),
+                "largest": float(sampler.largest[0]),
+                "alpha": sampler.alpha,
+                "eps": sampler.eps,
+                "beta": sampler.first_beta,
+                "beta_steps": sampler.beta_steps,
+                "batches": sampler.batches,
+            }
+        }
+
+    def _restore_sampler(self, state: Any, stored: Ring) -> None:
+        super()._restore_sampler(state, stored)
+        saved = state["priorities"]
+        self._prioritize(saved["alpha"], saved["beta"], saved["beta_steps"] or 0, saved["eps"])
+        if saved["beta_steps"] is None:
+            self.beta = saved["beta"]
+        self._sampler.batches = integer("the count of batches", saved["batches"], 0, MAX_ID)
+        values = unpack_bytes("the priorities", saved["values"], np.float64)
+        self._admit(self._check_priority(values, len(stored))[len(stored) - len(self) :])
+        self._sampler.largest[:] = self._check_priority(
+            expect("a priority", saved["largest"], float), 1
+        )
+
+
+def _as_ids(ids: Any) -> np.ndarray:
+    if type(ids) is not np.ndarray or ids.dtype != np.int64:
+        ids = as_array("ids", ids)
+        if ids.size and ids.dtype.kind not in "iu":
+            raise ValueError(f"ids must be integers, got {ids.dtype}")
+        ids = ids.astype(np.int64)
+    return ids.ravel()
+
+
+def restore(state: Any) -> Any:
+    """What a pickled buffer calls. Files name this function, so it never moves."""
+    with reading("cannot restore the buffer"):
+        return _rebuild(state, None, None)
+
+
+def load(path: StrPath, *, capacity: int | None = None, allow: Iterable[type] = ()) -> Any:
+    """Open a saved buffer without running any code from the file.
+
+    A smaller `capacity` keeps the newest items. Objects of your own classes load only if `allow`
+    lists those classes. A damaged, foreign or newer file raises `FormatError`.
+    """
+    path, allow = os.fspath(path), list(allow)
+    if capacity is not None:
+        capacity = integer("capacity", capacity, 1, MAX_CAPACITY)
+    if not all(isinstance(allowed, type) for allowed in allow):
+        raise ValueError(f"allow must list classes, got {allow}")
+    with reading(f"cannot load {path}"):
+        return _rebuild(file.read(path), capacity, allow)
+
+
+def _rebuild(state: Any, capacity: int | None, allow: list[type] | None) -> Buffer:
+    version = integer("the format version", state["version"], 1)
+    if version > FORMAT_VERSION:
+        raise FormatError(
+            f"it has format version {version}, newer than {FORMAT_VERSION}: upgrade replaykit"
+        )
+    if expect("the kind", state["kind"], str) not in _KINDS:
+        raise FormatError("it holds an unknown kind of buffer")
+    size = integer("the capacity", state["capacity"], 1, MAX_CAPACITY)
+    first, count, head = state["window"]
+    count = integer("the length", count, 0, size)
+    head = integer("the oldest slot", head, 0, size - 1 if count == size else 0)
+    stored = Ring(size, integer("the first id", first, 0, MAX_ID), count, head)
+    ring = stored if capacity in (None, size) else stored.resized(capacity or size)
+    buffer = _KINDS[state["kind"]]._from_state(state, stored, ring, allow)
+    buffer._restore_sampler(state, stored)
+    return buffer
+
+
+def _guard_forks() -> None:
+    """A child process must not inherit a buffer that another thread is halfway through."""
+    held = threading.local()
+
+    def acquire() -> None:
+        held.locks = [buffer._lock for buffer in sorted(_ALIVE, key=id)]
+        for lock in held.locks:
+            lock.acquire()
+
+    def release() -> None:
+        while held.locks:
+            held.locks.pop().release()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=acquire, after_in_parent=release, after_in_child=release)
+
+
+_guard_forks()

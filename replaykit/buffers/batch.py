@@ -1,0 +1,71 @@
+"""What a buffer hands out. Arrays are the caller's own: no later call changes them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to each array, tensor or list inside dicts and plain tuples."""
+    if isinstance(value, dict):
+        return {key: map_leaves(function, part) for key, part in value.items()}
+    if type(value) is tuple:
+        return tuple(map_leaves(function, part) for part in value)
+    return function(value)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Arrays:
+    """A dataclass of arrays, possibly nested."""
+
+    def to(self, device: Any) -> Self:
+        """The same fields as torch tensors on `device`, in the same dtypes. Lists stay lists."""
+        import torch
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, np.ndarray | np.number | np.bool_):
+                value = torch.from_numpy(np.asarray(value))
+            return value.to(device) if isinstance(value, torch.Tensor) else value
+
+        return self._map(convert)
+
+    def _map(self, function: Callable[[Any], Any]) -> Self:
+        names = self.__dataclass_fields__
+        return type(self)(*(map_leaves(function, getattr(self, name)) for name in names))
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Batch(Arrays):
+    """Transitions, with the batch axis first. The target is `reward + discount * V(next_obs)`.
+
+    For an n-step window of k steps, `reward` is the discounted sum and `discount` is gamma ** k,
+    or 0 if it terminated. `next_obs` and the flags are the last step's, the rest the first's.
+    """
+
+    obs: Any
+    action: Any
+    reward: Any
+    next_obs: Any
+    terminated: Any
+    truncated: Any
+    discount: Any
+    id: Any
+    probability: Any
+    weight: Any
+    extras: dict[str, Any]
+
+    def __len__(self) -> int:
+        return len(self.id)
+
+    def __bool__(self) -> bool:
+        return np.ndim(self.id) == 0 or len(self) > 0
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class SequenceBatch(Batch):
+    """One-step transitions with axes (batch, time). Where `mask` is false, `id` is -1 and the
+    rest is zero. `probability` and `weight` have one value a window."""
+
+    mask: Any

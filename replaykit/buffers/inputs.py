@@ -1,0 +1,79 @@
+"""Many steps at once, checked in full before the first is stored."""
+
+from typing import Any
+
+import numpy as np
+
+from replaykit.schema import ArrayLeaf, Field, Schema, as_array, steps
+from replaykit.storage.rows import MAX_STREAMS
+
+_STREAMS = ArrayLeaf("streams", np.int64, (), (0, MAX_STREAMS - 1))
+_MASK = ArrayLeaf("mask", bool, ())
+
+
+class Rows:
+    """The rows of a call that count: all `total` of them, or those where `mask` is true."""
+
+    def __init__(self, reward: Any, mask: Any = None) -> None:
+        self.total = _length("reward", reward)
+        self._kept: np.ndarray | None = None
+        if mask is not None and not (mask := _MASK.check(mask, self.total)).all():
+            self._kept = np.flatnonzero(mask)
+        self.count = self.total if self._kept is None else len(self._kept)
+
+    def select(self, name: str, values: Any) -> Any:
+        """The kept rows of `values`. The others are never read, so they may hold anything."""
+        if (length := _length(name, values)) != self.total:
+            raise ValueError(f"{name} has {length} rows, but reward has {self.total}")
+        if self._kept is None:
+            return values
+        if isinstance(values, list | tuple):
+            return [values[row] for row in self._kept]
+        return values[self._kept]
+
+    def check(self, leaf: Any, values: Any) -> Any:
+        return leaf.check(self.select(leaf.name, values), self.count)
+
+    def check_field(self, field: Field, value: Any) -> list[Any]:
+        parts = field.flatten(value, batched=True)
+        return [self.check(leaf, part) for leaf, part in zip(field.leaves, parts, strict=True)]
+
+    def check_flags(self, leaf: ArrayLeaf, values: Any) -> np.ndarray:
+        """One flag may stand for every row."""
+        if isinstance(values, bool | np.bool_):
+            return np.full(self.count, values)
+        return self.check(leaf, values)
+
+    def check_streams(self, streams: Any) -> np.ndarray:
+        if streams is None:
+            streams = np.arange(self.total)
+        checked = self.check(_STREAMS, streams)
+        if len(set(checked.tolist())) < self.count:
+            raise ValueError("streams repeats a stream; extend adds several steps of one stream")
+        return checked
+
+    def priorities(self, priority: Any) -> Any:
+        is_scalar = not isinstance(priority, list | tuple) and not np.ndim(priority)
+        return priority if is_scalar else self.select("priority", priority)
+
+    def check_steps(
+        self, schema: Schema, step: tuple[Any, ...], extras: Any
+    ) -> tuple[list[Any], dict[str, np.ndarray]]:
+        """Leaves and fields for `Store.add_many`, lacking only the streams."""
+        obs, action, reward, next_obs, terminated, truncated = step
+        values = obs, next_obs, action, schema.with_defaults(extras, self.total)
+        pairs = zip(schema.fields, values, strict=True)
+        leaves = [leaf for field, value in pairs for leaf in self.check_field(field, value)]
+        return leaves, {
+            "reward": self.check(steps.REWARD, reward),
+            "terminated": self.check_flags(steps.TERMINATED, terminated),
+            "truncated": self.check_flags(steps.TRUNCATED, truncated),
+        }
+
+
+def _length(name: str, values: Any) -> int:
+    if isinstance(values, list | tuple) or getattr(values, "ndim", 0):
+        return len(values)
+    raise ValueError(
+        f"{name} must have a row for each step, got shape {as_array(name, values).shape}"
+    )

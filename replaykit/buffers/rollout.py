@@ -1,0 +1,198 @@
+"""On-policy storage: a fixed horizon of N environments, with frames on the frame log."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from replaykit.buffers.batch import Arrays, map_leaves
+from replaykit.buffers.inputs import Rows
+from replaykit.buffers.returns import gae
+from replaykit.schema import ArrayLeaf, Field, Schema, as_array, integer, steps
+from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
+from replaykit.storage.ring import MAX_CAPACITY, Ring
+from replaykit.storage.rows import MAX_STREAMS
+from replaykit.storage.store import Store
+
+_FLOATS = {name: ArrayLeaf(name, np.float32, ()) for name in ("value", "next_value", "log_prob")}
+_MASK = ArrayLeaf("mask", bool, ())
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class RolloutBatch(Arrays):
+    obs: Any
+    action: Any
+    value: Any
+    log_prob: Any
+    advantage: Any
+    returns: Any
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+
+class RolloutBuffer:
+    """`horizon` steps of `num_envs` environments.
+
+    `action`, `reward`, `value`, `next_value`, `log_prob`, `terminated`, `truncated`, `mask`,
+    `advantage` and `returns` are writable arrays with axes (time, env). `mask` is false for a
+    step that only reset its environment: it is in no minibatch, and no advantage crosses it.
+    """
+
+    def __init__(
+        self,
+        horizon: int,
+        num_envs: int,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        frames: Frames = "auto",
+        seed: int | None = None,
+    ) -> None:
+        self.num_envs = integer("num_envs", num_envs, 1, MAX_STREAMS)
+        self.horizon = integer("horizon", horizon, 1, MAX_CAPACITY // self.num_envs)
+        self.observation_space, self.action_space = observation_space, action_space
+        # The log holds each observation as the `next_obs` of a step from the one before.
+        schema = Schema(observation_space, spaces.Tuple([]), {})
+        self._plan = Plan(schema, choose_stackings(schema, check_frames(frames)))
+        self._action = Field("action", action_space)
+        shape = self.horizon, self.num_envs
+        self._actions = []
+        for leaf in self._action.leaves:
+            if not isinstance(leaf, ArrayLeaf):
+                raise ValueError(f"a rollout needs actions of a fixed size, got {action_space}")
+            self._actions.append(np.zeros((*shape, *leaf.shape), leaf.dtype))
+        self.action = self._action.nest(self._actions)
+        self.reward, self.value, self.next_value = np.zeros((3, *shape), np.float32)
+        self.log_prob, self.advantage, self.returns = np.zeros((3, *shape), np.float32)
+        self.terminated, self.truncated, self.mask = np.zeros((3, *shape), bool)
+        self._generator = np.random.default_rng(None if seed is None else integer("seed", seed, 0))
+        self.clear()
+
+    def __len__(self) -> int:
+        """The time steps added so far."""
+        return len(self._store.ring) // self.num_envs
+
+    @property
+    def full(self) -> bool:
+        return len(self) == self.horizon
+
+    @property
+    def nbytes(self) -> int:
+        return self._store.nbytes + sum(x.nbytes for x in self._actions) + 27 * self.mask.size
+
+    def __repr__(self) -> str:
+        return f"RolloutBuffer({len(self)} of {self.horizon} steps, {self.num_envs} environments)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The store is full of addresses, which mean nothing in a copy.
+        steps = np.arange(len(self) * self.num_envs).reshape(-1, self.num_envs)
+        state = {k: v for k, v in vars(self).items() if k not in ("_store", "_last")}
+        return state | {"observations": [self.observations(row) for row in steps]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        observations = state.pop("observations")
+        vars(self).update(state)
+        self._restart()
+        for obs in observations:
+            self._append(Rows(self.reward[0]).check_field(self._plan.schema.obs, obs))
+
+    def clear(self) -> None:
+        """Start the next rollout."""
+        self._restart()
+        self.mask[:] = False
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        value: Any,
+        log_prob: Any,
+        next_value: Any = None,
+        mask: Any = None,
+    ) -> None:
+        """Copy in one step of every environment. All or nothing.
+
+        `next_value` may be left out and written to the array of that name later.
+        """
+        if self.full:
+            raise ValueError(f"the rollout already has its {self.horizon} steps; clear it first")
+        rows = Rows(reward)
+        if rows.total != self.num_envs:
+            raise ValueError(f"reward has {rows.total} rows for {self.num_envs} environments")
+        leaves = rows.check_field(self._plan.schema.obs, obs)
+        # NaN until it is written, so that forgetting it is an error and not a silent zero.
+        next_value = np.full(rows.total, np.nan) if next_value is None else next_value
+        writes = [
+            *zip(self._actions, rows.check_field(self._action, action), strict=True),
+            (self.reward, rows.check(steps.REWARD, reward)),
+            (self.terminated, rows.check_flags(steps.TERMINATED, terminated)),
+            (self.truncated, rows.check_flags(steps.TRUNCATED, truncated)),
+            (self.value, rows.check(_FLOATS["value"], value)),
+            (self.next_value, rows.check(_FLOATS["next_value"], next_value)),
+            (self.log_prob, rows.check(_FLOATS["log_prob"], log_prob)),
+            (self.mask, rows.check_flags(_MASK, True if mask is None else mask)),
+        ]
+        time = len(self)
+        for target, values in writes:
+            target[time] = values
+        self._append(leaves)
+
+    def compute_advantages(self, gamma: float, lam: float) -> None:
+        """Fill `advantage` and `returns` for the steps added so far."""
+        added = slice(len(self))
+        mask, terminated = self.mask[added], self.terminated[added]
+        if np.isnan(self.next_value[added][mask & ~terminated]).any():
+            raise ValueError("next_value is missing or NaN for a step that did not terminate")
+        cut = self.truncated[added].copy()
+        cut[:-1] |= ~mask[1:]
+        arrays = self.reward[added], self.value[added], self.next_value[added]
+        advantage, returns = gae(*arrays, terminated, cut, gamma, lam)
+        self.advantage[added], self.returns[added] = np.where(mask, (advantage, returns), 0)
+
+    def observations(self, indices: Any) -> Any:
+        """The observations at flat `indices`, each time * num_envs + env."""
+        indices, count = as_array("indices", indices).ravel(), len(self) * self.num_envs
+        if indices.size and not (
+            indices.dtype.kind in "iu" and indices.min() >= 0 and indices.max() < count
+        ):
+            raise IndexError(f"indices must be integers from 0 to {count - 1}")
+        reader = self._store.reader
+        return reader.next_obs(reader.read(self._store, indices, reuse=True, obs_frames=False))
+
+    def minibatches(
+        self, batch_size: int | None = None, *, seed: int | None = None
+    ) -> Iterator[RolloutBatch]:
+        """One shuffled pass over the unmasked steps; the last batch may be smaller.
+
+        The order comes from `seed` if it is given, else from the buffer's own generator.
+        """
+        generator = self._generator if seed is None else np.random.default_rng(seed)
+        order = generator.permutation(np.flatnonzero(self.mask[: len(self)]))
+        size = max(len(order), 1) if batch_size is None else integer("batch_size", batch_size, 1)
+        return (self._batch(order[start : start + size]) for start in range(0, len(order), size))
+
+    def _batch(self, indices: np.ndarray) -> RolloutBatch:
+        where = np.divmod(indices, self.num_envs)
+        columns = self.action, self.value, self.log_prob, self.advantage, self.returns
+        return RolloutBatch(self.observations(indices), *map_leaves(lambda x: x[where], columns))
+
+    def _restart(self) -> None:
+        old: Store | None = vars(self).get("_store")
+        store = Store(self._plan, Ring(self.horizon * self.num_envs))
+        if old:
+            store.reader = old.reader  # it holds warm output memory
+        self._store = store
+        self._last: list[Any] | None = None
+
+    def _append(self, leaves: list[Any]) -> None:
+        leaves = [leaf.copy() for leaf in leaves]
+        fields = {"stream": np.arange(self.num_envs)}
+        self._store.add_many((self._last or leaves) + leaves, fields)
+        self._last = leaves

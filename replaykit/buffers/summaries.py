@@ -1,0 +1,46 @@
+"""Views of a whole buffer that decode no more than is asked for."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaykit.buffers.batch import Batch
+
+
+class RewardCounts(NamedTuple):
+    positive: int
+    neutral: int
+    negative: int
+
+
+class Episodes(Sequence[Batch]):
+    """The episodes stored when it was made. Each is decoded on access, so evicted ones raise."""
+
+    def __init__(
+        self,
+        read: Callable[[np.ndarray], Batch],
+        ids: np.ndarray,
+        starts: np.ndarray,
+        ends: np.ndarray,
+    ) -> None:
+        self._read, self._ids, self._starts, self._ends = read, ids, starts, ends
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Episodes(self._read, self._ids, self._starts[index], self._ends[index])
+        return self._read(self._ids[self._starts[index] : self._ends[index]])
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} episodes>"
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5 or unit == "GB":
+            break
+        count /= 1000
+    return f"{count:,.0f} {unit}" if unit == "B" or count >= 99.95 else f"{count:.1f} {unit}"
