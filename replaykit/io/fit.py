@@ -1,0 +1,108 @@
+"""A buffer in another's layout: images with their channels first or last, and guessed dtypes."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from replaykit.buffers import ReplayBuffer
+from replaykit.io.steps import append, empty_like, steps_of
+from replaykit.schema import ArrayLeaf, Field
+
+Change = Callable[[Any], Any]
+
+
+def fit(
+    buffer: ReplayBuffer, observation_space: Space | None, action_space: Space | None = None
+) -> ReplayBuffer:
+    """`buffer` with its images laid out as in these spaces: itself if they are, else a copy.
+
+    Spaces that were only inferred from the data become the given ones, if every value fits
+    exactly. What cannot be matched is left as it is, for `merge` to refuse.
+    """
+    with buffer._lock:
+        if not buffer._store:
+            return buffer
+        wanted = observation_space, action_space
+        plans = zip(("obs", "action"), buffer._spaces, wanted, buffer._inferred, strict=True)
+        (obs_space, obs), (act_space, action) = (_plan(*plan) for plan in plans)
+        if obs is _same and action is _same:
+            return buffer
+        twin = empty_like(buffer, buffer.capacity, [obs_space, act_space], buffer.extras)
+        twin._action_scale, twin._inferred = buffer.action_scale, list(buffer._inferred)
+        twin.metadata = copy.deepcopy(buffer.metadata)
+        for steps in steps_of(buffer, buffer._ring.ids()):
+            steps.obs, steps.next_obs = obs(steps.obs), obs(steps.next_obs)
+            steps.action = action(steps.action)
+            append(twin, steps)
+    twin.end_episode()
+    return twin
+
+
+def _same(values: Any) -> Any:
+    return values
+
+
+def _plan(name: str, own: Any, wanted: Any, inferred: bool) -> tuple[Any, Change]:
+    """The new space, and the function that takes a batch there."""
+    if isinstance(own, spaces.Dict | spaces.Tuple) and isinstance(wanted, type(own)):
+        return _plan_parts(name, own, wanted, inferred)
+    if not isinstance(own, spaces.Box) or getattr(wanted, "shape", None) is None:
+        return own, _same
+    move = _mover(own.shape, wanted.shape)
+    if move is None or (move is _same and (not inferred or own.dtype == wanted.dtype)):
+        return own, _same
+    if inferred:
+        leaf: Any = Field(name, wanted).leaves[0]
+        return wanted, lambda values: _exactly(leaf, move(values))
+    low, high = move(np.stack([own.low, own.high]))
+    return spaces.Box(low, high, low.shape, low.dtype.type), move
+
+
+def _plan_parts(name: str, own: Any, wanted: Any, inferred: bool) -> tuple[Any, Change]:
+    mine, theirs = parts_of(own), parts_of(wanted)
+    plans = {k: _plan(f"{name}[{k!r}]", x, theirs.get(k), inferred) for k, x in mine.items()}
+    if all(change is _same for _, change in plans.values()):
+        return own, _same
+    if isinstance(own, spaces.Dict):
+        space = spaces.Dict([(key, part) for key, (part, _) in plans.items()])
+        return space, lambda values: {key: plans[key][1](values[key]) for key in plans}
+    parts = spaces.Tuple([part for part, _ in plans.values()])
+    return parts, lambda values: tuple(plans[key][1](values[key]) for key in plans)
+
+
+def parts_of(space: spaces.Dict | spaces.Tuple) -> dict[Any, Space]:
+    return dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
+
+
+def _mover(own: tuple[int, ...], wanted: tuple[int, ...]) -> Change | None:
+    """How a batch of one shape becomes a batch of the other, if they hold the same picture."""
+    if own == wanted:
+        return _same
+    if [side for side in own if side != 1] == [side for side in wanted if side != 1]:
+        return lambda values: values.reshape(len(values), *wanted)
+    match own, wanted:  # K frames of H x W pixels, with C channels each
+        case (c, h, w), _ if wanted == (h, w, c):
+            split, axes = own, [2, 3, 1]
+        case (h, w, c), _ if wanted == (c, h, w):
+            split, axes = own, [3, 1, 2]
+        case (k, h, w, c), _ if wanted == (k * c, h, w):
+            split, axes = own, [1, 4, 2, 3]
+        case (k, h, w, c), _ if wanted == (h, w, k * c):
+            split, axes = own, [2, 3, 1, 4]
+        case _, (k, h, w, c) if own == (k * c, h, w):
+            split, axes = (k, c, h, w), [1, 3, 4, 2]
+        case _, (k, h, w, c) if own == (h, w, k * c):
+            split, axes = (h, w, k, c), [3, 1, 2, 4]
+        case _:
+            return None
+    return lambda x: x.reshape(len(x), *split).transpose(0, *axes).reshape(len(x), *wanted)
+
+
+def _exactly(leaf: ArrayLeaf, values: np.ndarray) -> np.ndarray:
+    cast = leaf.check(values, len(values))
+    if not np.array_equal(cast.astype(values.dtype), values, equal_nan=True):
+        raise ValueError(f"{leaf.name} holds {values.dtype} values that {leaf.dtype} would round")
+    return cast
