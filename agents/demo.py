@@ -1,0 +1,52 @@
+"""Train DQN on Pong for five minutes, then show what the run left behind."""
+
+import argparse
+import shlex
+import sys
+import time
+from pathlib import Path
+
+from replaykit.cli import main as replaykit
+
+GAME = "PongNoFrameskip-v4"  # no sticky actions
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", default="5")
+    parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("demo-%m%d-%H%M%S")))
+    options = parser.parse_args()
+    out = options.out
+    buffer, strip = out / "buffer.pkl", out / "strip.png"
+
+    print(
+        f"DQN learns Pong for {options.minutes} minutes. A game scores from -21 to 21.", flush=True
+    )
+    for command in (
+        ["train", "dqn", "--env", GAME, "--minutes", options.minutes, "--out", out],
+        ["show", buffer, "--index", "-1", "--out", strip],
+        ["eval", out, "--episodes", "5"],
+    ):
+        if status := replaykit([str(word) for word in command]):
+            return status
+
+    program = shlex.quote(_program())
+    print(
+        f"\nLearning curve  {out / 'curve.png'}\nDebug strip     {strip}\n"
+        f"Saved buffer    {buffer}\n\nThe full run, and its score over 30 games:\n"
+        f"  {program} train dqn --env {GAME} --out runs/pong\n"
+        f"  {program} eval runs/pong --episodes 30"
+    )
+    return 0
+
+
+def _program() -> str:
+    """The command as it can be typed here, whether or not its environment is active."""
+    path = Path(sys.executable).with_name("replaykit")
+    if not path.exists():
+        return "replaykit"
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,23 @@
+"""The reference agents, and what trains, scores and feeds them."""
+
+from replaykit.agents.base import load_agent
+from replaykit.agents.collector import RolloutCollector
+from replaykit.agents.config import DQNConfig, PPOConfig
+from replaykit.agents.dqn import DQN
+from replaykit.agents.evaluation import evaluate
+from replaykit.agents.ppo import PPO
+from replaykit.agents.progress import Progress
+from replaykit.agents.training import train, train_and_score
+
+__all__ = [
+    "DQN",
+    "PPO",
+    "DQNConfig",
+    "PPOConfig",
+    "Progress",
+    "RolloutCollector",
+    "evaluate",
+    "load_agent",
+    "train",
+    "train_and_score",
+]

@@ -1,0 +1,91 @@
+"""`replaykit record`: play an environment into a buffer file."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+from gymnasium.vector import VectorEnv
+
+from replaykit.agents.base import Agent, fast_torch, load_agent
+from replaykit.agents.evaluation import play
+from replaykit.agents.progress import Progress, show_progress
+from replaykit.agents.replay import describe, store
+from replaykit.agents.scores import OpenEpisodes, Scores, first_real
+from replaykit.agents.signals import deferring_signals
+from replaykit.buffers import ReplayBuffer
+from replaykit.cli._parse import parse
+from replaykit.envs.factory import make_env
+
+
+@dataclass
+class Options:
+    """Record random play, or a trained agent's, with the environment's true rewards."""
+
+    env: tyro.conf.Positional[str]
+    """A Gymnasium id, or module:id."""
+    out: Path
+    """The buffer file to write."""
+    steps: int = 10_000
+    """Transitions over all environments."""
+    agent: Path | None = None
+    """A run folder whose agent plays, acting as it did in training."""
+    deterministic: bool = False
+    """Let the agent act greedily."""
+    stack: int | None = None
+    """Observations to a stack; by default the agent's, four on Atari, or none."""
+    num_envs: int = 1
+    seed: int = 0
+    quiet: bool = False
+    """Show no progress."""
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(Options, argv, "record")
+    if options.steps < 1:
+        raise ValueError(f"steps must be at least 1, not {options.steps}")
+    if options.out.is_dir():
+        raise IsADirectoryError(f"{options.out} is a folder: --out names the file to write")
+    options.out.parent.mkdir(parents=True, exist_ok=True)  # fail before playing, not after
+    agent = load_agent(options.agent) if options.agent else None
+    stack = (agent.config.stack or None) if agent and options.stack is None else options.stack
+    with contextlib.closing(make_env(options.env, options.num_envs, stack=stack)) as env:
+        spaces = env.single_observation_space, env.single_action_space
+        buffer = ReplayBuffer(options.steps, *spaces, seed=options.seed)
+        describe(buffer, env)
+        with (
+            deferring_signals() as interrupted,
+            fast_torch(1),
+            show_progress(options.quiet) as show,
+        ):
+            for now in _record(env, agent, buffer, options):
+                show(now)
+                if interrupted.is_set():
+                    break
+            buffer.end_episode()
+            buffer.save(options.out)
+    print(f"{now}\nThe buffer is {options.out}")
+    if interrupted.is_set():
+        raise KeyboardInterrupt
+
+
+def _record(
+    env: VectorEnv, agent: Agent | None, buffer: ReplayBuffer, options: Options
+) -> Iterator[Progress]:
+    """Fill `buffer`, pausing a few times a second and at the end."""
+    episodes, scores = OpenEpisodes(env.num_envs), Scores()
+    start = shown = time.monotonic()
+    for actions, step in play(env, agent, seed=options.seed, deterministic=options.deterministic):
+        step = first_real(step, options.steps - len(buffer))
+        scores.extend(episodes.advance(step))
+        store(buffer, step, actions)
+        full = len(buffer) == options.steps
+        if full or time.monotonic() - shown > 0.2:
+            shown = time.monotonic()
+            yield Progress.measure(
+                len(buffer), len(buffer) / options.steps, shown - start, scores, buffer
+            )
+        if full:
+            return

@@ -1,0 +1,104 @@
+"""`replaykit train {dqn,ppo}`: train an agent into a run folder."""
+
+import argparse
+import dataclasses
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import tyro
+
+from replaykit.agents.config import AgentConfig
+from replaykit.agents.config_file import read_settings
+from replaykit.agents.progress import Progress
+from replaykit.agents.run import RunFolder
+from replaykit.agents.training import AGENTS, train
+from replaykit.buffers import load
+from replaykit.cli._parse import parse
+
+_USAGE = """usage: replaykit train {dqn,ppo} --env ID [--steps N] [--seed S] [--out DIR] ...
+
+`replaykit train dqn --env ID --help` lists every setting, with the preset for that environment."""
+
+
+@dataclass(kw_only=True)
+class Options:
+    """Train an agent. Flags override --config, which overrides the environment's preset."""
+
+    out: Path | None = None
+    """The run folder; by default runs/ALGORITHM-ENV-SEED."""
+    resume: bool = False
+    """Go on from the last checkpoint in --out, with the settings of its config.toml."""
+    config: Path | None = None
+    """A TOML file of settings, such as the config.toml of another run."""
+    buffer: Path | None = None
+    """A recorded buffer: DQN starts from it, and PPO adds to a copy of it."""
+    quiet: bool = False
+    """Show no progress."""
+
+
+def main(argv: Sequence[str]) -> None:
+    if argv and argv[0] in ("-h", "--help"):
+        print(_USAGE)
+        return
+    if not argv or argv[0] not in AGENTS:
+        raise ValueError(f"train needs an algorithm first: {' or '.join(AGENTS)}")
+    options, config = _parse(argv[0], argv[1:])
+    out = options.out or _default_out(config)
+    buffer = load(options.buffer) if options.buffer else None
+    again = f"replaykit train {config.algorithm} --resume --out {shlex.quote(str(out))}"
+    try:
+        agent = train(
+            config, out, resume=options.resume, buffer=buffer, progress_bar=not options.quiet
+        )
+    except KeyboardInterrupt:
+        if RunFolder(out).checkpoint.exists():
+            print(f"To go on from the last checkpoint: {again}", file=sys.stderr)
+        raise
+    print(f"{Progress.of(agent)}\nThe run is in {out}")
+
+
+def _parse(algorithm: str, argv: Sequence[str]) -> tuple[Any, AgentConfig]:
+    """Read the flags twice: a few of them decide the defaults of the rest."""
+    kind = AGENTS[algorithm].config_class
+    defaults = _defaults(kind, argv)
+    settings = ("settings", Annotated[kind, tyro.conf.arg(name="")])
+    namespace = {"__doc__": Options.__doc__}
+    flags = dataclasses.make_dataclass("Flags", [settings], bases=(Options,), namespace=namespace)
+    options: Any = parse(flags, argv, f"train {algorithm}", default=flags(defaults))
+    if not options.settings.env:
+        raise ValueError("train needs an environment: pass --env ID")
+    return options, options.settings
+
+
+def _defaults(kind: type[AgentConfig], argv: Sequence[str]) -> AgentConfig:
+    early = _EarlyParser(add_help=False, allow_abbrev=False)
+    for flag in ("--env", "--out", "--config"):
+        early.add_argument(flag)
+    early.add_argument("--seed", type=int)
+    early.add_argument("--resume", action="store_true")
+    given = early.parse_known_args(argv)[0]
+    settings = read_settings(given.config, kind) if given.config else {}
+    settings |= {k: v for k in ("env", "seed") if (v := getattr(given, k)) is not None}
+    if given.resume:
+        if not (given.out or "env" in settings):
+            raise ValueError("--resume needs the run's folder: pass --out DIR")
+        folder = RunFolder(given.out or _default_out(kind(**settings)))
+        if not folder.config.exists():
+            raise FileNotFoundError(f"there is no run to resume in {folder.path}")
+        settings = read_settings(folder.config, kind) | settings
+    return kind.for_env(settings["env"], **settings) if settings.get("env") else kind(**settings)
+
+
+def _default_out(config: AgentConfig) -> Path:
+    name = re.sub(r"[^\w.-]+", "-", config.env)
+    return Path("runs", f"{config.algorithm}-{name}-{config.seed}")
+
+
+class _EarlyParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)

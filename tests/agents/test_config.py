@@ -1,0 +1,46 @@
+import pytest
+
+from replaykit.agents import DQNConfig, PPOConfig
+from replaykit.agents.config_file import read_settings, write_config
+
+
+@pytest.mark.parametrize("kind", [DQNConfig, PPOConfig])
+def test_a_written_config_reads_back(tmp_path, kind):
+    config = kind(env='odd "id"\n', hidden=(), learning_rate=1 / 3)
+    write_config(config, tmp_path / "c.toml")
+    assert kind(**read_settings(tmp_path / "c.toml", kind)) == config
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_typed_files(tmp_path, encoding, newline):
+    text = newline.join(["# café", "steps = 1e5", "learning-rate = 1", "hidden = [32]"])
+    (tmp_path / "c.toml").write_bytes(text.encode(encoding))
+    config = DQNConfig(**read_settings(tmp_path / "c.toml", DQNConfig))
+    assert repr((config.steps, config.learning_rate, config.hidden)) == "(100000, 1.0, (32,))"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("learnig_rate = 0.1", "'learnig_rate'; did you mean 'learning_rate'"),
+        ("lr = 0.1", "did you mean 'learning_rate'"),
+        ("self = 1", "unknown dqn setting 'self'"),
+        ("algorithm = 'ppo'", "algorithm is 'ppo'"),
+        ("[dqn]\nsteps = 1", "top level"),
+        ("n-step = 1\nn_step = 2", "twice"),
+        ("steps = 1.5", "steps must be a whole number"),
+        ("steps = true", "steps must be a whole number"),
+        ("gamma = nan", "gamma must be a finite number"),
+        ("gamma = 2", "gamma must be from 0 to 1"),
+        ("double = 'no'", "double must be true or false"),
+        ("hidden = [0]", "hidden must be from 1"),
+        ("network = 'big'", "network must be one of auto"),
+        ("steps = ", "c.toml: Invalid value"),
+        pytest.param("#" * 70_000, "at most 65536 bytes", id="large"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, text, message):
+    (tmp_path / "c.toml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_settings(tmp_path / "c.toml", DQNConfig)
