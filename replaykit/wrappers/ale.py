@@ -43,7 +43,7 @@ class AleGuard:
         counters do, at the first lost life.
         """
         before, self._info = self._info, info
-        for row in restarted.nonzero()[0]:
+        for row in restarted.nonzero()[0].tolist():
             start = _first_frame(info, row)
             if start is not None and start == _first_frame(before, row):
                 raise ValueError(_LIFE_LOSS)

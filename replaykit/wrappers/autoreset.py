@@ -10,8 +10,9 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
+from replaykit.schema import as_array
 from replaykit.wrappers.ale import AleGuard, is_ale
-from replaykit.wrappers.values import as_array, private_copy, same, with_rows
+from replaykit.wrappers.values import private_copy, same, with_rows
 
 __all__ = ["AutoresetTracker", "VectorStep", "autoreset_mode"]
 
@@ -109,9 +110,9 @@ class AutoresetTracker:
         real = ~self._pending if self._in_step else self._no_rows()
         self._in_step = False
         result = self.env.step(actions)
-        reward = as_array(result[1])
-        terminated = as_array(result[2]).astype(bool)
-        truncated = as_array(result[3]).astype(bool)
+        reward = as_array("reward", result[1])
+        terminated = as_array("terminated", result[2]).astype(bool)
+        truncated = as_array("truncated", result[3]).astype(bool)
         ended = terminated | truncated
         if self._doubtful is not None:
             real &= ~self._doubtful | ended | (reward != 0)
@@ -173,7 +174,7 @@ class AutoresetTracker:
     def _rows_reset(self, mask: Any, obs: Any) -> np.ndarray:
         if mask is None or self.obs is None:
             return ~self._no_rows()
-        rows = as_array(mask).astype(bool)
+        rows = as_array("reset_mask", mask).astype(bool)
         if not self._obeys_masks:  # CartPole's own vector class ignores the mask
             space = self.env.observation_space
             pairs = zip(iterate(space, self.obs), iterate(space, private_copy(obs)), strict=True)

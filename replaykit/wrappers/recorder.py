@@ -38,12 +38,12 @@ class Recorder:
         on_invalid: OnInvalid = "raise",
     ) -> None:
         check_on_invalid(on_invalid)
-        if not hasattr(buffer, "claim_streams"):
+        if not hasattr(buffer, "_claim_streams"):
             raise TypeError(
                 f"cannot record into a {type(buffer).__name__}: "
                 "use a ReplayBuffer or a PrioritizedReplayBuffer"
             )
-        buffer.bind(observation_space, action_space)
+        buffer._bind_spaces(observation_space, action_space)
         self.buffer = buffer
         self._action_space = action_space
         self._n_streams = n_streams
@@ -66,7 +66,7 @@ class Recorder:
 
     def check_process(self) -> None:
         """Raise in a worker process that holds only a copy of its parent's buffer."""
-        if self.buffer.pid != os.getpid():
+        if self.buffer._pid != os.getpid():
             raise RuntimeError(
                 "this recorder is in a forked or spawned worker process, where its steps would go "
                 "to a copy of the buffer and be lost: record the vector environment as a whole, "
@@ -137,8 +137,8 @@ class Recorder:
 
     def _claim(self) -> list[int]:
         if self._streams is None:
-            self._streams = self.buffer.claim_streams(self._n_streams)
-            self._release = weakref.finalize(self, self.buffer.release_streams, self._streams)
+            self._streams = self.buffer._claim_streams(self._n_streams)
+            self._release = weakref.finalize(self, self.buffer._release_streams, self._streams)
             self._release.atexit = False
         return self._streams
 

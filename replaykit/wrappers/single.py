@@ -63,7 +63,7 @@ class RecordTransitions(gym.Wrapper, gym.utils.RecordConstructorArgs):
         if not self._was_reset:
             raise ResetNeeded("call reset() before step(), on the wrapped environment")
         taken = private_copy(action)  # some environments clip it in place
-        obs, result = self._obs, self._step(action)
+        obs, result = self._obs, self._step(action, taken)
         next_obs, reward, terminated, truncated, info = result
         reset_follows = self._resets_itself and (terminated or truncated)
         self._obs = None if reset_follows else private_copy(next_obs)
@@ -79,11 +79,12 @@ class RecordTransitions(gym.Wrapper, gym.utils.RecordConstructorArgs):
             self._recorder.close()
         super().close()
 
-    def _step(self, action: Any) -> Any:
+    def _step(self, action: Any, taken: Any) -> Any:
         try:
             return self.env.step(action)
         except BaseException:
             # Unless it was refusing the action, the environment may have moved on unseen.
-            if self.action_space.contains(action):
+            space = self.action_space
+            if not isinstance(space, gym.spaces.Discrete) or space.contains(taken):
                 self._obs = None
             raise

@@ -7,14 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from replaykit.schema import as_array
+
 _IMMUTABLE = (int, float, str, np.number, np.bool_)
-
-
-def as_array(value: Any) -> np.ndarray:
-    """`value` as a NumPy array, which may share its memory; tensors come from any device."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-    return np.asarray(value)
 
 
 def private_copy(value: Any) -> Any:
@@ -29,7 +24,7 @@ def private_copy(value: Any) -> Any:
     if kind is tuple or kind is list:
         return kind(map(private_copy, value))
     if hasattr(value, "detach"):
-        return as_array(value).copy()
+        return as_array("a tensor", value).copy()
     return copy.deepcopy(value)
 
 
@@ -51,14 +46,16 @@ def with_rows(space: Space, batch: Any, rows: Mapping[int, Any]) -> Any:
         return tuple(with_rows(sub, batch[i], _part(rows, i)) for i, sub in enumerate(space))
     if space.shape is None:  # Text, Graph, Sequence and OneOf batch as tuples
         return tuple(private_copy(rows.get(row, item)) for row, item in enumerate(batch))
-    patched = as_array(batch).copy()
+    patched = as_array("obs", batch).copy()
     for row, value in rows.items():
-        value = as_array(value)
+        value = as_array("final_obs", value)
         if value.shape != patched.shape[1:]:
             raise ValueError(
                 f"the final observation of environment {row} has shape {value.shape}, not "
                 f"{patched.shape[1:]}: a wrapper that changes observations must change it too"
             )
+        if patched.dtype.kind != "f" and (value.astype(patched.dtype) != value).any():
+            patched = patched.astype(np.result_type(patched, value))  # for the buffer to refuse
         patched[row] = value
     return patched
 
