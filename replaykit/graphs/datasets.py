@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import Dataset, get_worker_info
 
 from replaykit.buffers import ObjectBuffer
+from replaykit.graphs.observations import to_data
 from replaykit.graphs.records import GraphTransition, LabelledGraph
 
 
@@ -44,9 +45,10 @@ class GraphDataset(Dataset[LabelledGraph]):
     def __getitem__(self, index: int) -> LabelledGraph:
         graph = self.graphs[index]
         per_node = None if self.node_labels is None else self.node_labels[index]
-        n_nodes = graph.num_nodes if hasattr(graph, "num_nodes") else len(graph.nodes)
-        if per_node is not None and len(per_node) != n_nodes:
-            raise ValueError(f"graph {index} has {n_nodes} nodes but {len(per_node)} node_labels")
+        if per_node is not None:
+            count = (graph if hasattr(graph, "num_nodes") else to_data(graph)).num_nodes
+            if len(per_node) != count:
+                raise ValueError(f"graph {index} has {count} nodes but {len(per_node)} node_labels")
         return LabelledGraph(graph, self.labels[index], per_node, self.indices[index])
 
 

@@ -1,13 +1,15 @@
 """Gymnasium `Graph` observations as PyTorch Geometric graphs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.spaces import Graph, GraphInstance
+from gymnasium.vector.utils import create_empty_array
 
 from replaykit._optional import require
+from replaykit.schema import as_array
 
 pyg = require("torch_geometric.data", "graphs")
 
@@ -15,19 +17,21 @@ pyg = require("torch_geometric.data", "graphs")
 def to_data(observation: GraphInstance, *, space: Graph | None = None) -> Any:
     """One observation as a `Data` with `x`, `edge_index` (2, E) and `edge_attr`.
 
-    Features keep their dtype and shape. Without edges there is no `edge_attr`, unless `space`
-    says what an empty one looks like.
+    Features keep their dtype, shape and nesting. Without edges there is no `edge_attr`, unless
+    `space` says what an empty one looks like.
     """
     if not isinstance(observation, GraphInstance):
         raise TypeError(f"expected a GraphInstance, not {type(observation).__name__}")
     nodes, edges, links = observation
     if edges is None and links is None and space is not None and space.edge_space is not None:
-        edges = np.zeros((0, *space.edge_space.shape), space.edge_space.dtype)
+        edges = create_empty_array(space.edge_space, 0)
+    x = _each(_tensor, nodes)
+    n_nodes = _count(x)
     return pyg.Data(
-        x=_tensor(nodes),
-        edge_index=_edge_index(links, len(nodes)),
-        edge_attr=None if edges is None else _tensor(edges),
-        num_nodes=len(nodes),
+        x=x,
+        edge_index=_edge_index(links, n_nodes),
+        edge_attr=None if edges is None else _each(_tensor, edges),
+        num_nodes=n_nodes,
     )
 
 
@@ -52,10 +56,10 @@ def join(graphs: list[Any]) -> Any:
     return pyg.Batch.from_data_list(graphs)
 
 
-def _with_no_edge_features(graph: Any, example: torch.Tensor) -> Any:
+def _with_no_edge_features(graph: Any, example: Any) -> Any:
     if graph.num_edges:
         raise ValueError("cannot batch graphs of which only some have edge features")
-    return graph.clone().update({"edge_attr": example[:0]})
+    return graph.clone().update({"edge_attr": _each(lambda part: part[:0], example)})
 
 
 def _edge_index(links: Any, n_nodes: int) -> torch.Tensor:
@@ -70,5 +74,20 @@ def _edge_index(links: Any, n_nodes: int) -> torch.Tensor:
     return _tensor(links.T).long()
 
 
+def _each(function: Callable[[Any], Any], features: Any) -> Any:
+    """`function` of an array of features, or of each one in a Dict or Tuple of them."""
+    if isinstance(features, dict):
+        return {key: _each(function, part) for key, part in features.items()}
+    if isinstance(features, tuple):
+        return tuple(_each(function, part) for part in features)
+    return function(features)
+
+
+def _count(features: Any) -> int:
+    lengths: list[int] = []
+    _each(lambda part: lengths.append(len(part)), features)
+    return lengths[0]
+
+
 def _tensor(value: Any) -> torch.Tensor:
-    return torch.from_numpy(np.array(value, order="C"))
+    return torch.from_numpy(as_array("a graph's features", value).copy())
