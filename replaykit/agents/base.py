@@ -28,7 +28,7 @@ from replaykit.snapshot import FormatError
 from replaykit.snapshot.plain import Unpacker, pack_space
 
 Config = TypeVar("Config", bound=AgentConfig)
-Network = TypeVar("Network", QNetwork, ActorCritic)
+Network = TypeVar("Network", bound=QNetwork | ActorCritic)
 AnyEnv = str | gym.Env | VectorEnv
 
 CHECKPOINT = "checkpoint.pt"

@@ -45,6 +45,6 @@ def _frames(env: VectorEnv, steps: Iterator[tuple[Any, VectorStep]]) -> Iterator
 
 def _render(env: VectorEnv) -> np.ndarray:
     try:
-        return (env.render() or ())[0]
+        return np.asarray((env.render() or ())[0])
     except gym.error.DependencyNotInstalled as error:
         raise ImportError(f"cannot draw the environment: {error}") from None

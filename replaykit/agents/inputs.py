@@ -13,7 +13,9 @@ def as_batch(space: gym.Space, obs: Any) -> tuple[Any, bool]:
     """`obs` with a batch axis, and whether it was a single observation."""
     if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         return _leaf_batch(space, as_array("the observation", obs))
-    keys = list(space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space)))
+    keys: list[Any] = list(
+        space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
+    )
     try:
         parts = [obs[key] for key in keys]
     except (LookupError, TypeError):

@@ -29,9 +29,11 @@ def replay_for(
             recorded._bind_spaces(observation_space, action_space)
             return recorded
     kind = PrioritizedReplayBuffer if config.prioritized else ReplayBuffer
-    extra = {"alpha": config.alpha, "beta": config.beta} if config.prioritized else {}
+    extra: dict[str, Any] = {"alpha": config.alpha} if config.prioritized else {}
     buffer = kind(
-        *(config.buffer_size, observation_space, action_space),
+        config.buffer_size,
+        observation_space,
+        action_space,
         n_step=config.n_step,
         gamma=config.gamma,
         seed=config.seed,

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 
-class BlindCliffwalk(gym.Env[int, int]):
+class BlindCliffwalk(gym.Env):
     """A chain of `states`. One action advances; the other ends the episode with nothing.
 
     The right action alternates along the chain, and only finishing it pays 1.

@@ -8,7 +8,7 @@ import numpy as np
 _SIDE = 40
 
 
-class Corridor(gym.Env[np.ndarray, int]):
+class Corridor(gym.Env):
     """Start at the left of `length` cells; 0 steps left, 1 right; leaving at the right pays 1.
 
     The best value of cell i is gamma^(length - 1 - i). The observation is the cell, one-hot,
