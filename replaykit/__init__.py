@@ -12,6 +12,7 @@ from replaykit.buffers import (
 )
 from replaykit.record import record
 from replaykit.snapshot import FormatError
+from replaykit.view import debug_image
 
 __all__ = [
     "Batch",
@@ -21,6 +22,7 @@ __all__ = [
     "PrioritizedReplayBuffer",
     "ReplayBuffer",
     "RolloutBuffer",
+    "debug_image",
     "gae",
     "load",
     "record",

@@ -1,0 +1,20 @@
+"""Looking inside a buffer: pictures, videos, a summary and a web page.
+
+Looking never samples, so it never changes training.
+"""
+
+from replaykit.view.drawing import contact_sheet, step_image, write_episode
+from replaykit.view.images import write_image
+from replaykit.view.report import summary
+from replaykit.view.strips import debug_image
+from replaykit.view.video import write_video
+
+__all__ = [
+    "contact_sheet",
+    "debug_image",
+    "step_image",
+    "summary",
+    "write_episode",
+    "write_image",
+    "write_video",
+]

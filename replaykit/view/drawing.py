@@ -1,0 +1,165 @@
+"""Labelled pictures of a step, a batch and an episode. All are RGB."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replaykit._files import StrPath
+from replaykit.buffers import Batch, ReplayBuffer
+from replaykit.schema import integer
+from replaykit.view import canvas, frames, labels
+from replaykit.view.catalog import Catalog
+from replaykit.view.checks import read_in_chunks
+from replaykit.view.parts import (
+    Part,
+    find_parts,
+    leaves_of,
+    read_step,
+    require_transitions,
+    spread,
+)
+from replaykit.view.video import write_video
+
+MAX_SHEET = 1024  # steps
+
+_MAX_PARTS = 16
+_MAX_FRAMES = 64
+_MAX_BARS = 64
+_TILE = 168
+
+
+def step_image(buffer: ReplayBuffer, index: int | None = None) -> np.ndarray:
+    """`buffer[index]`, or a random step: `obs`, `next_obs` and their difference under a caption."""
+    return draw_step(buffer, read_step(buffer, index))
+
+
+def draw_step(buffer: ReplayBuffer, batch: Batch) -> np.ndarray:
+    leaves, step = leaves_of(buffer, batch), labels.describe_step(buffer, batch)
+    caption = [canvas.text(line, colour) for line, colour in _caption(step) if line]
+    panels = [canvas.row(caption, 18)]
+    for part in find_parts(buffer)[:_MAX_PARTS]:
+        names = part.name, f"next_{part.name}", "difference"
+        # Text has no difference.
+        for name, panel in zip(names, _step_panels(part, *leaves[part.number]), strict=False):
+            panels.append(canvas.column([canvas.text(name, canvas.FAINT), panel]))
+    return canvas.framed(canvas.column(panels, 6))
+
+
+def contact_sheet(
+    buffer: ReplayBuffer, batch: Batch | None = None, *, columns: int | None = None
+) -> np.ndarray:
+    """The newest frame of each `obs` in a batch from `buffer`, with its action, reward and flags.
+
+    Without a batch it shows 32 random steps, and the buffer's generator does not move.
+    """
+    require_transitions(buffer)
+    if batch is None:
+        with buffer._lock:
+            places = np.random.default_rng().choice(len(buffer), min(32, len(buffer)), False)
+            batch = buffer.get(buffer._ring.first + places)
+    elif not isinstance(batch, Batch) or not isinstance(batch.id, np.ndarray) or batch.id.ndim != 1:
+        raise ValueError("batch must be a Batch of NumPy arrays with one batch axis")
+    count = integer("the size of the batch", len(batch), 1, MAX_SHEET)
+    if columns is None:
+        columns = math.ceil(math.sqrt(2 * count))
+    columns = integer("columns", columns, 1, MAX_SHEET)
+    tiles = _Tiles(buffer, batch, _TILE)
+    return canvas.framed(canvas.grid(list(tiles.draw(batch)), columns, 10))
+
+
+def write_episode(path: StrPath, buffer: ReplayBuffer, episode: int, *, fps: float = 15) -> None:
+    """Film `buffer.episodes()[episode]` as MP4 or GIF: a frame a step, then the last `next_obs`."""
+    require_transitions(buffer)
+    catalog = Catalog(buffer)
+    count = len(catalog.starts)
+    ids = catalog.ids[catalog.span(integer("episode", episode, -count, count - 1))]
+    write_video(path, map(canvas.framed, _film(buffer, ids)), fps=fps)
+
+
+def _film(buffer: ReplayBuffer, ids: np.ndarray) -> Iterator[np.ndarray]:
+    tiles = _Tiles(buffer, buffer._read(ids[spread(len(ids), 64)]), 2 * _TILE)
+    drawn = 0
+    for batch in read_in_chunks(buffer, ids):
+        yield from tiles.draw(batch)
+        drawn += len(batch)
+    if drawn < len(ids):
+        raise ValueError("the episode was evicted while it was being filmed")
+    yield tiles.final(batch)
+
+
+class _Tiles:
+    """Steps as pictures of one size, their bars on the scale of the batch `typical`."""
+
+    def __init__(self, buffer: ReplayBuffer, typical: Batch, side: int) -> None:
+        self._buffer, self._side = buffer, side
+        self._parts = find_parts(buffer)[:_MAX_PARTS]
+        leaves = leaves_of(buffer, typical)
+        self._limits = {p: _limit(*leaves[p.number]) for p in self._parts if p.kind == "vector"}
+
+    def draw(self, batch: Batch) -> Iterator[np.ndarray]:
+        values = [old for old, _ in leaves_of(self._buffer, batch)]
+        for row in range(len(batch)):
+            yield self._tile(values, row, _caption(labels.describe_step(self._buffer, batch, row)))
+
+    def final(self, batch: Batch) -> np.ndarray:
+        values = [new for _, new in leaves_of(self._buffer, batch)]
+        return self._tile(values, -1, [("last next_obs", canvas.FAINT)] + [("", canvas.INK)] * 2)
+
+    def _tile(self, values: list[Any], row: int, caption: list[Any]) -> np.ndarray:
+        panels = [self._panel(part, values[part.number][row]) for part in self._parts]
+        picture = canvas.row(panels or [canvas.blank(1, 1)], 4)
+        width = max(picture.shape[1], _TILE)
+        return canvas.column([picture, *(canvas.text(*line, width) for line in caption)])
+
+    def _panel(self, part: Part, value: Any) -> np.ndarray:
+        if part.kind == "image":
+            newest = frames.to_rgb(part.split(value)[-1], *part.levels)
+            return canvas.zoom(newest, self._side)
+        if part.kind == "text":
+            return canvas.text(labels.text_of(value), width=self._side)
+        shown = part.newest(value[None])[0, :_MAX_BARS]
+        return canvas.bars(shown, self._limits[part], self._side // 2, self._side)
+
+
+def _caption(step: dict[str, Any]) -> list[tuple[str, canvas.Colour]]:
+    reward = float(step["reward"])
+    colour = canvas.GREEN if reward > 0 else canvas.RED if reward < 0 else canvas.INK
+    flags = [flag for flag in ("terminated", "truncated") if step[flag]]
+    priority = [f"priority {float(step['priority']):.3g}"] if step["priority"] else []
+    return [
+        ("  ".join([f"id {step['id']}", *priority]), canvas.FAINT),
+        (f"action {step['action']}", canvas.INK),
+        ("  ".join([f"reward {step['reward']}", *flags]), colour),
+    ]
+
+
+def _step_panels(part: Part, old: Any, new: Any) -> list[np.ndarray]:
+    """For batches of one: `obs`, `next_obs`, and their difference if there is such a thing."""
+    if part.kind == "text":
+        return [canvas.text(labels.text_of(values[0])) for values in (old, new)]
+    if part.kind == "image":
+        changes = list(map(frames.difference, part.split(old[0]), part.split(new[0])))
+        return [
+            canvas.grid([canvas.zoom(frame, _TILE) for frame in strip[-_MAX_FRAMES:]], 8, 4)
+            for strip in (part.pictures(old[0]), part.pictures(new[0]), changes)
+        ]
+    old, new = (part.newest(values)[0, :_MAX_BARS] for values in (old, new))
+    with np.errstate(all="ignore"):
+        change = new.astype(np.float64) - old
+    return [_labelled_bars(values, _limit(old, new)) for values in (old, new, change)]
+
+
+def _labelled_bars(values: np.ndarray, limit: float) -> np.ndarray:
+    cell = 84 if len(values) <= 12 else 14
+    panel = canvas.bars(values, limit, 72, cell * len(values))
+    if len(values) > 12:
+        return canvas.column([panel, canvas.text(labels.text_of(values))])
+    numbers = [canvas.text(labels.text_of(value), width=cell) for value in values]
+    return canvas.column([panel, canvas.row(numbers)])
+
+
+def _limit(*arrays: np.ndarray) -> float:
+    sizes = np.abs(np.concatenate(arrays).astype(np.float64))
+    return float(sizes[np.isfinite(sizes)].max(initial=0)) or 1.0

@@ -1,0 +1,74 @@
+"""A step's values as short text. Nothing in a buffer's metadata is trusted."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from replaykit.buffers import Batch, ReplayBuffer, actions
+from replaykit.buffers.base import Prioritized
+
+MAX_TEXT = 2000
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes, so that a terminal cannot act on them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def env_id(buffer: ReplayBuffer) -> str | None:
+    name = buffer.metadata.get("env_id")
+    return shorten(name, 200) if isinstance(name, str) and name else None
+
+
+def action_name(buffer: ReplayBuffer, action: Any) -> str | None:
+    names, space = buffer.metadata.get("action_names"), buffer.action_space
+    if not (isinstance(space, spaces.Discrete) and isinstance(names, list | tuple)):
+        return None
+    name = names[int(action) - int(space.start)] if len(names) == space.n else None
+    return shorten(name, 80) if isinstance(name, str) and name else None
+
+
+def played(buffer: ReplayBuffer, action: Any) -> Any:
+    """Actions in the environment's own scale."""
+    return actions.rescale(buffer.action_space, action, buffer.action_scale, "env")
+
+
+def text_of(value: Any) -> str:
+    if isinstance(value, dict):
+        text = "{" + ", ".join(f"{key}: {text_of(part)}" for key, part in value.items()) + "}"
+    elif isinstance(value, tuple | list):
+        text = "(" + ", ".join(map(text_of, value[:100])) + ", ..." * (len(value) > 100) + ")"
+    elif isinstance(value, np.ndarray) and value.ndim:
+        formatter: Any = {"all": text_of}
+        text = np.array2string(
+            value, sys.maxsize, separator=", ", formatter=formatter, threshold=32
+        )
+        text = " ".join(text.split())
+    else:
+        text = f"{value:.5g}" if isinstance(value, float | np.floating) else str(value)
+    return shorten(text, MAX_TEXT)
+
+
+def describe_step(buffer: ReplayBuffer, batch: Batch, row: int = 0) -> dict[str, Any]:
+    """One row of a batch, without its observations."""
+    step = batch._map(lambda values: values[row])
+    name = action_name(buffer, step.action)
+    priority = None
+    with buffer._lock:
+        if isinstance(buffer, Prioritized) and buffer._ring.first <= step.id < buffer._ring.end:
+            priority = text_of(float(buffer.priorities(step.id)))
+    return {
+        "id": int(step.id),
+        "action": f"{name} ({step.action})" if name else text_of(played(buffer, step.action)),
+        "reward": text_of(step.reward),
+        "terminated": bool(step.terminated),
+        "truncated": bool(step.truncated),
+        "priority": priority,
+        "extras": [[key, text_of(value)] for key, value in step.extras.items()],
+    }

@@ -1,0 +1,77 @@
+"""A buffer's figures and warnings, for a terminal, a program or a notebook."""
+
+import dataclasses
+import html
+from typing import Any
+
+from replaykit.buffers import ObjectBuffer, ReplayBuffer
+from replaykit.view import checks, drawing
+from replaykit.view.catalog import Catalog, priorities_of
+from replaykit.view.images import data_url
+from replaykit.view.labels import printable
+from replaykit.view.overview import facts, overview
+
+
+class Summary:
+    """Prints as a table, and renders in a notebook. `data` holds the figures as JSON data."""
+
+    def __init__(self, data: dict[str, Any], buffer: Any) -> None:
+        self.data, self._buffer = data, buffer
+
+    def __repr__(self) -> str:
+        lines = [f"{name:14}{text}" for name, text in facts(self.data)]
+        return "\n".join(map(printable, [*lines, "", *self._verdict()]))
+
+    def _repr_html_(self) -> str:
+        cell = 'style="text-align:left;padding:2px 12px 2px 0"'
+        rows = "".join(
+            f"<tr><th {cell}>{name}</th><td {cell}>{_escape(text)}</td></tr>"
+            for name, text in facts(self.data)
+        )
+        colour = "#c2410c" if self.data["warnings"] else "inherit"
+        verdict = "<br>".join(map(_escape, self._verdict()))
+        # These classes keep MathJax from reading dollar signs as formulas.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f'<table>{rows}</table><p style="color:{colour}">{verdict}</p>{self._picture()}</div>'
+        )
+
+    def _verdict(self) -> list[str]:
+        lines = [
+            "warning: {message} (steps: {count:,}, first id: {first_id})".format_map(warning)
+            for warning in self.data["warnings"]
+        ] or ["Nothing looks wrong."]
+        if self.data.get("steps_checked", self.data["size"]) < self.data["size"]:
+            lines.append(f"Observations were checked on {self.data['steps_checked']:,} steps.")
+        return lines
+
+    def _picture(self) -> str:
+        if not isinstance(self._buffer, ReplayBuffer) or not len(self._buffer):
+            return ""
+        try:
+            source = data_url(drawing.step_image(self._buffer, -1))
+        except ImportError:  # the figures do not need OpenCV
+            return ""
+        return f'<img alt="The newest step" style="max-width:100%" src="{source}">'
+
+
+def summary(buffer: ReplayBuffer | ObjectBuffer, *, thorough: bool = False) -> Summary:
+    """What `buffer` holds and what looks wrong in it, as `replaykit info` reports.
+
+    A large buffer's observations are judged by a sample. With `thorough`, every step that could
+    hold a NaN is read.
+    """
+    if isinstance(buffer, ReplayBuffer):
+        catalog = Catalog(buffer)
+        data = overview(buffer, catalog) | checks.check(buffer, catalog, thorough=thorough)
+        return Summary(data, buffer)
+    if not isinstance(buffer, ObjectBuffer):
+        raise ValueError(f"this needs a replay or object buffer, got {type(buffer).__name__}")
+    with buffer._lock:
+        found = checks.check_priorities(buffer._ring.ids(), priorities_of(buffer))
+        warnings = [*map(dataclasses.asdict, found)]
+    return Summary(overview(buffer, None) | {"warnings": warnings}, buffer)
+
+
+def _escape(text: str) -> str:
+    return html.escape(printable(text))
