@@ -11,6 +11,8 @@ from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.buffers.inputs import Rows
 from replaykit.storage import rows as r
 
+_ORDER = "stream", "restart"
+
 
 @dataclasses.dataclass
 class Steps:
@@ -38,9 +40,6 @@ def append(buffer: ReplayBuffer, steps: Steps) -> None:
     order = {name: np.broadcast_to(getattr(steps, name), rows.count) for name in _ORDER}
     store.add_many(leaves, fields | order)
     buffer._admit(steps.priority)
-
-
-_ORDER = "stream", "restart"
 
 
 def steps_of(buffer: ReplayBuffer, ids: np.ndarray) -> Iterator[Steps]:

@@ -1,0 +1,181 @@
+"""Other programs' pickles as inert data.
+
+Every name on the allow-list stands for a `Foreign`, which only remembers what it was given. No
+code of NumPy, Gymnasium, torch or SB3 sees the file.
+"""
+
+import collections
+import dataclasses
+import io
+import pickle
+import struct
+from collections.abc import Callable
+from typing import IO, Any, ClassVar
+
+from replaykit.snapshot.errors import FormatError
+from replaykit.snapshot.unpickler import SafeUnpickler
+
+_MIN_EXTENT = 1024
+_MAX_ARGUMENTS = 8
+
+
+class Foreign:
+    """The call that would have made an object, its state, and the items appended to it."""
+
+    __slots__ = "args", "items", "state"
+    kind: ClassVar[str]
+    args: tuple[Any, ...]
+    items: list[Any] | None
+    state: Any
+
+    def __new__(cls, *args: Any) -> "Foreign":
+        if len(args) > _MAX_ARGUMENTS:
+            raise FormatError(f"the data gives {cls.kind} too many arguments")
+        self = super().__new__(cls)
+        self.args, self.items, self.state = args, None, None
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def append(self, item: Any) -> None:
+        self.extend([item])
+
+    def extend(self, items: list[Any]) -> None:
+        if self.items is None:
+            self.items = []
+        self.items += items
+
+
+def kind_of(value: Any) -> str:
+    return value.kind if isinstance(value, Foreign) else type(value).__name__
+
+
+@dataclasses.dataclass(slots=True)
+class Extent:
+    """Bytes left in the file until they are needed, since SB3's files can exceed the memory."""
+
+    file: IO[bytes]
+    start: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, part: slice) -> bytes:
+        first, end, _ = part.indices(self.size)
+        self.file.seek(self.start + first)
+        return self.file.read(end - first)
+
+
+_SPACES = {
+    "box": "Box",
+    "dict": "Dict",
+    "discrete": "Discrete",
+    "multi_binary": "MultiBinary",
+    "multi_discrete": "MultiDiscrete",
+}
+_NAMES = {
+    "collections": "deque",
+    "numpy": "dtype ndarray",
+    **{f"numpy.{core}.multiarray": "_reconstruct scalar" for core in ("core", "_core")},
+    **{f"numpy.{core}.numeric": "_frombuffer" for core in ("core", "_core")},
+    # Python 3 spells bytes as a call in protocols 0 to 2.
+    "_codecs": "encode",
+    "__builtin__": "bytes object",
+    "builtins": "bytes object",
+    "stable_baselines3.common.buffers": "ReplayBuffer NStepReplayBuffer DictReplayBuffer",
+    "stable_baselines3.her.her_replay_buffer": "HerReplayBuffer",
+    "stable_baselines3.her.goal_selection_strategy": "GoalSelectionStrategy",
+    "torch": "device",
+    **{f"{gym}.spaces.{m}": name for gym in ("gym", "gymnasium") for m, name in _SPACES.items()},
+    # A space that has been seeded or sampled holds a generator.
+    "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
+    "numpy.random._pcg64": "PCG64",
+    "numpy.random.bit_generator": "SeedSequence __pyx_unpickle_SeedSequence",
+}
+
+
+def _instance(kind: Any, base: Any, state: Any) -> Foreign:
+    """Stands for `copyreg._reconstructor`, by which protocols 0 and 1 make an object."""
+    if not (isinstance(kind, type) and issubclass(kind, Foreign)):
+        raise FormatError("the data makes an object of something that is not a class")
+    return kind()
+
+
+_ALLOWED: dict[tuple[str, str], Any] = {
+    (module, name): type(name, (Foreign,), {"kind": name, "__slots__": ()})
+    for module, names in _NAMES.items()
+    for name in names.split()
+} | {
+    ("collections", "OrderedDict"): collections.OrderedDict,
+    ("copy_reg", "_reconstructor"): _instance,
+    ("copyreg", "_reconstructor"): _instance,
+}
+
+
+def _payload(opcode: bytes, length: str) -> tuple[int, Callable[[Any], None]]:
+    def load(self: Any) -> None:
+        (size,) = struct.unpack(length, self.read(struct.calcsize(length)))
+        self.append(self.read(size) if size < _MIN_EXTENT else self.skip(size))
+
+    return opcode[0], load
+
+
+class _Unpickler(SafeUnpickler):
+    dispatch = type(SafeUnpickler.dispatch)(SafeUnpickler.dispatch)
+    dispatch.update(
+        [
+            _payload(pickle.BINSTRING, "<I"),
+            _payload(pickle.BINBYTES, "<I"),
+            _payload(pickle.BINBYTES8, "<Q"),
+            _payload(pickle.BYTEARRAY8, "<Q"),
+        ]
+    )
+
+    def __init__(self, file: IO[bytes]) -> None:
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        first_line = file.readline(64)
+        file.seek(0)
+        # Python 2's strings are bytes, which Latin-1 keeps.
+        super().__init__(file, size, _ALLOWED, encoding="latin1")
+        self._file = file
+        self._file_readline = self._line
+        # Python 2 on Windows wrote its default protocol this way to a file opened as text.
+        self._has_crlf = first_line.isascii() and first_line.endswith(b"\r\n")
+
+    def _line(self) -> bytes:
+        line = self.source.readline()
+        if not line.endswith(b"\n"):
+            raise FormatError("the data is cut short")
+        return line.replace(b"\r\n", b"\n") if self._has_crlf else line
+
+    def skip(self, size: int) -> Extent:
+        frame = self._unframer.current_frame
+        unread = len(frame.getvalue()) - frame.tell() if frame else 0
+        extent = Extent(self._file, self._file.tell() - unread, size)
+        if unread or size > self.source.left:
+            self.read(size)
+        else:
+            self._file.seek(size, io.SEEK_CUR)
+            self.source.left -= size
+        return extent
+
+    def refuse(self, name: str) -> None:
+        raise FormatError(
+            f"it is a pickle that names {name}, which is no part of a classic DQN memory "
+            "or of an SB3 replay buffer"
+        )
+
+
+def unpickle(file: IO[bytes]) -> Any:
+    """The one object in `file`, which must stay open while its arrays are read."""
+    unpickler = _Unpickler(file)
+    try:
+        value = unpickler.load()
+    except EOFError:
+        raise FormatError("the data is cut short") from None
+    if file.read(64).strip():
+        raise FormatError("more data follows the first pickle")
+    return value

@@ -1,0 +1,181 @@
+"""The file of Stable-Baselines3's `save_replay_buffer`, read without SB3 or torch."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from replaykit.buffers import ReplayBuffer, actions
+from replaykit.io.pickled_arrays import PickledArray, pickled_array
+from replaykit.io.pickles import Foreign, kind_of
+from replaykit.io.source import Source, counted
+from replaykit.io.steps import Steps, append
+from replaykit.schema import integer
+from replaykit.schema.steps import MAX_LEAVES, MAX_STEP_BYTES
+from replaykit.storage.ring import MAX_CAPACITY
+from replaykit.storage.rows import MAX_STREAMS
+
+BUFFERS = "ReplayBuffer", "NStepReplayBuffer", "DictReplayBuffer", "HerReplayBuffer"
+
+_NUMBER = spaces.Box(-np.inf, np.inf, ())
+
+
+class _Saved:
+    """A ring of rows, each one step of every environment."""
+
+    def __init__(self, saved: Foreign) -> None:
+        self.state = state = _state("the buffer", saved)
+        self.envs = integer("n_envs", _plain(state, "n_envs"), 1, MAX_STREAMS)
+        self.size = integer("buffer_size", _plain(state, "buffer_size"), 1, MAX_CAPACITY)
+        head, full = integer("pos", _plain(state, "pos"), 0, self.size - 1), _plain(state, "full")
+        self.optimized = bool(_plain(state, "optimize_memory_usage"))
+        # The newest next_obs has overwritten the obs of the oldest row.
+        self.lost = int(bool(full) and self.optimized)
+        self.first, self.count = (head + self.lost, self.size - self.lost) if full else (0, head)
+        budget = [MAX_STEP_BYTES]
+        self.spaces = [_space(name, _get(state, name), budget) for name in _SPACES]
+
+    def steps(self, start: int, count: int) -> Steps:
+        """`count` rows, from the `start`-th oldest."""
+
+        def read(name: str, space: Any = _NUMBER, offset: int = 0) -> Any:
+            return self._read(name, _get(self.state, name), space, start + offset, count)
+
+        obs_space, action_space = self.spaces
+        done = read("dones") != 0
+        timeout = read("timeouts") != 0 if "timeouts" in self.state else np.zeros_like(done)
+        following = ("observations", 1) if self.optimized else ("next_observations", 0)
+        return Steps(
+            read("observations", obs_space), read("actions", action_space), read("rewards"),
+            read(following[0], obs_space, following[1]), done & ~timeout, timeout,
+            stream=np.tile(np.arange(self.envs), count),
+        )  # fmt: skip
+
+    def _read(self, name: str, value: Any, space: Any, start: int, count: int) -> Any:
+        if isinstance(space, spaces.Dict):
+            if not isinstance(value, dict) or value.keys() != space.spaces.keys():
+                raise ValueError(f"{name} lacks the keys of its space")
+            return {
+                k: self._read(f"{name}[{k!r}]", value[k], space[k], start, count) for k in value
+            }
+        array = pickled_array(name, value)
+        if array.shape[:2] != (self.size, self.envs) or (
+            math.prod(array.shape[2:]) != math.prod(space.shape)
+        ):
+            expected = self.size, self.envs, *space.shape
+            raise ValueError(f"{name} has shape {array.shape}, expected {expected}")
+        rows = _ring_rows(array, (self.first + start) % self.size, count)
+        return rows.reshape(count * self.envs, *space.shape)
+
+
+_SPACES = "observation_space", "action_space"
+
+
+def read_sb3(pickled: Foreign) -> Source:
+    saved = _Saved(pickled)
+    options = {}
+    if pickled.kind == "NStepReplayBuffer":
+        options = {"n_step": _plain(saved.state, "n_steps"), "gamma": _plain(saved.state, "gamma")}
+    buffer = ReplayBuffer(saved.size * saved.envs, *saved.spaces, **options)
+    per_chunk = -(-next(buffer._chunks(buffer.capacity)).stop // saved.envs)
+    largest, ends = 0.0, 0
+    for start in range(0, saved.count, per_chunk):
+        steps = saved.steps(start, min(per_chunk, saved.count - start))
+        append(buffer, steps)
+        if actions._scales(buffer.action_space):
+            largest = max(largest, float(np.abs(steps.action).max(initial=0)))
+        # Nothing has overwritten the next_obs of the newest row.
+        newest = saved.envs if start + per_chunk >= saved.count else 0
+        ends += int(steps.terminated[: len(steps.terminated) - newest].sum())
+    notes = _notes(saved, ends)
+    if largest <= 1 + 1e-5:
+        buffer._action_scale = "unit"
+    else:
+        notes.append(
+            "its actions leave [-1, 1], so they are taken to be in the environment's scale"
+        )
+    if pickled.kind == "HerReplayBuffer":
+        notes.append("it holds the steps as played: goal relabelling and infos are left out")
+    return Source(f"SB3 {pickled.kind}", buffer, notes)
+
+
+def _notes(saved: _Saved, ends: int) -> list[str]:
+    notes = []
+    if not saved.state.get("handle_timeout_termination"):
+        notes.append("it does not tell time limits from true endings: all became terminated")
+    if saved.optimized and ends:
+        notes.append(
+            f"optimize_memory_usage overwrote the final observation of {counted(ends, 'episode')}: "
+            "as in SB3, next_obs there is the next episode's first, which no target reads"
+        )
+    if saved.lost:
+        lost = counted(saved.envs, "step")
+        notes.append(
+            f"{lost} left out at the write head, where optimize_memory_usage overwrote obs"
+        )
+    return notes
+
+
+def _ring_rows(array: PickledArray, start: int, count: int) -> np.ndarray:
+    before = min(count, array.shape[0] - start)
+    rows = array.rows(start, start + before)
+    return rows if before == count else np.concatenate([rows, array.rows(0, count - before)])
+
+
+def _state(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Foreign) or not isinstance(value.state, dict):
+        raise ValueError(f"{name} is a {kind_of(value)} without attributes")
+    return value.state
+
+
+def _get(state: dict[str, Any], name: str) -> Any:
+    if name not in state:
+        raise ValueError(f"the saved buffer lacks {name}")
+    return state[name]
+
+
+def _plain(state: dict[str, Any], name: str) -> Any:
+    """A number, which may be NumPy's."""
+    value = _get(state, name)
+    if kind_of(value) == "scalar":
+        return np.asarray(pickled_array(name, value)).item()
+    if not isinstance(value, bool | int | float):
+        raise ValueError(f"{name} is a {kind_of(value)}, not a number")
+    return value
+
+
+def _space(name: str, value: Any, budget: list[int], nested: bool = False) -> Any:
+    state = _state(name, value)
+
+    def array(key: str) -> np.ndarray:
+        found = pickled_array(f"{name}.{key}", _get(state, key))
+        budget[0] -= len(found.data) // 2  # a Box has two bounds
+        if budget[0] < 0:
+            raise ValueError(f"a step is larger than the limit of {MAX_STEP_BYTES:,} bytes")
+        return np.asarray(found).astype(found.dtype.newbyteorder("="))
+
+    match value.kind:
+        case "Box":
+            low = array("low")
+            return spaces.Box(low, array("high"), low.shape, low.dtype.type)
+        case "Discrete":
+            start = _plain(state, "start") if "start" in state else 0
+            dtype = array("n").dtype if kind_of(state.get("n")) == "scalar" else np.dtype(np.int64)
+            options: Any = {} if dtype == np.int64 else {"dtype": dtype.type}
+            return spaces.Discrete(_plain(state, "n"), start=start, **options)
+        case "MultiDiscrete":
+            sizes, start = array("nvec"), array("start") if "start" in state else None
+            return spaces.MultiDiscrete(sizes, sizes.dtype.type, start=start)
+        case "MultiBinary":
+            if not isinstance(sides := _get(state, "n"), tuple):
+                return spaces.MultiBinary(_plain(state, "n"))
+            return spaces.MultiBinary([_plain({"n": side}, "n") for side in sides[:64]])
+        case "Dict" if not nested and isinstance(parts := _get(state, "spaces"), dict):
+            integer("the number of keys", len(parts), 0, MAX_LEAVES)
+            if not all(isinstance(key, str | int) for key in parts):
+                raise ValueError(f"{name} has a key that is neither a string nor an integer")
+            return spaces.Dict(
+                [(key, _space(f"{name}[{key!r}]", x, budget, True)) for key, x in parts.items()]
+            )
+    raise ValueError(f"{name} is a {value.kind}, which SB3 does not store there")

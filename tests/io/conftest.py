@@ -1,0 +1,18 @@
+import pytest
+
+from replaykit.buffers import transitions
+
+
+@pytest.fixture(params=["whole", "in chunks"])
+def chunking(request, monkeypatch):
+    """Small data crosses the edges of chunks too."""
+    if request.param == "in chunks":
+        monkeypatch.setattr(transitions, "_CHUNK_BYTES", 700)
+
+
+@pytest.fixture(autouse=True)
+def datasets(tmp_path_factory, monkeypatch):
+    """Minari's root folder, away from the user's."""
+    root = tmp_path_factory.mktemp("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(root))
+    return root
