@@ -13,7 +13,7 @@ from replaykit.wrappers.ale import is_ale
 _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "dqn": {
         "pictures": {
-            "steps": 250_000,
+            "steps": 400_000,
             "num_envs": 16,
             "hidden": (),
             "batch_size": 64,
@@ -21,19 +21,19 @@ _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "learning_starts": 5_000,
             "double": False,
             "prioritized": True,
-            "n_step": 3,
-            "gamma": 0.97,
+            "gamma": 0.98,
+            "learning_rate": 7e-4,
             "target_every": 50,
             "adam_eps": 1e-6,
-            "exploration_fraction": 0.1,
-            "buffer_size": 250_000,
+            "exploration_fraction": 0.06,
+            "buffer_size": 50_000,
             "overlap": True,
         },
         "vectors": {"hidden": (128, 128), "train_every": 8},
     },
     "ppo": {
         "pictures": {
-            "steps": 300_000,
+            "steps": 400_000,
             "num_envs": 16,
             "hidden": (),
             "epochs": 3,
@@ -41,6 +41,7 @@ _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "gamma": 0.98,
             "gae_lambda": 0.85,
             "entropy_weight": 0.01,
+            "value_weight": 3.0,  # the critic's loss is what teaches the shared encoder to see
             "max_grad_norm": 0.5,
         },
         "vectors": {
