@@ -17,7 +17,7 @@ from replaykit.view.parts import Part, find_parts, leaves_of, scatter
 SCAN_BYTES = 2**27  # beyond this much decoding, observations are judged by a sample
 
 _ENOUGH_STEPS = 100  # fewer say nothing by never varying
-_RUNAWAY = 1000  # times the median priority
+_RUNAWAY = 1000  # times the 90th percentile of priorities
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +58,10 @@ def check_priorities(ids: np.ndarray, priorities: np.ndarray | None) -> Iterator
         return
     # New steps copy the largest priority, so the usual level is read below them.
     largest = priorities.max()
-    usual = priorities[(priorities > 0) & (priorities < largest)]
-    if usual.size and largest > _RUNAWAY * (median := np.median(usual)):
-        message = f"the largest priority, {largest:.4g}, is over {_RUNAWAY:,} times the usual"
-        yield from _warn("runaway_priority", f"{message} {median:.4g}", ids[priorities == largest])
+    others = priorities[(priorities > 0) & (priorities < largest)]
+    if others.size and largest > _RUNAWAY * (usual := np.quantile(others, 0.9, method="lower")):
+        message = f"a priority of {largest:.4g}, while nine in ten others are at most {usual:.4g}"
+        yield from _warn("runaway_priority", message, ids[priorities == largest])
 
 
 def _warn(kind: str, message: str, ids: np.ndarray) -> Iterator[Finding]:
@@ -111,6 +111,9 @@ class _Scan:
             note(~frames.same_rows(old, self._first.setdefault(part, old[:1])), "varies", part)
             if part.stacking:
                 note(~frames.shifted_rows(old, new, part.stacking), "unshifted", part)
+            elif self._looks_stacked(part, old[0]):
+                fits = [frames.shifted_rows(old, new, s) for s in frames.stackings(old.shape[1:])]
+                note(~np.any([still, *fits], axis=0), "unshifted", part)
 
     def warnings(self, catalog: Catalog) -> Iterator[Finding]:
         for key in [key for key in self._ids if key[0] == "not finite"]:
@@ -131,18 +134,15 @@ class _Scan:
             message = f"next_{part.name} always equals {part.name}: is one array being reused?"
             yield from _warn("constant_observations", message, everything)
 
+    def _looks_stacked(self, part: Part, value: np.ndarray) -> bool:
+        allowed = part.kind == "image" and self._buffer._frames is not None
+        return allowed and len(part.split(value)) > 1
+
     def _check_stack(self, part: Part, catalog: Catalog) -> Iterator[Finding]:
-        kind = "stacks_do_not_overlap"
-        if part.stacking:
-            ids = self.seen("unshifted", part)
-            if self._buffer._require_store().plan.images == [part.number]:
-                ids = np.union1d(ids, catalog.flagged(r.UNSHIFTED))  # these cover every step
-            yield from _warn(kind, f"next_{part.name} is not {part.name} shifted by a frame", ids)
-        elif part.kind == "image" and self._buffer._frames is not None and part in self._first:
-            count = len(part.split(self._first[part][0]))
-            message = (
-                f"the {count} frames of {part.name} do not shift from step to step; if they are "
-                "channels and not a stack, say so with frames=None"
-            )
-            if count > 1:
-                yield from _warn(kind, message, self.seen("moves", part))
+        ids = self.seen("unshifted", part)
+        message = f"next_{part.name} is not {part.name} shifted by a frame"
+        if not part.stacking:
+            message += "; if it holds channels and not a stack, say so with frames=None"
+        elif self._buffer._require_store().plan.images == [part.number]:
+            ids = np.union1d(ids, catalog.flagged(r.UNSHIFTED))  # these cover every step
+        yield from _warn("stacks_do_not_overlap", message, ids)

@@ -37,11 +37,18 @@ def same_rows(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return equal.all(axis=tuple(range(1, left.ndim)))
 
 
-def shifted_rows(old: np.ndarray, new: np.ndarray, stacking: Stacking) -> np.ndarray:
-    """For each row of two batches, whether `new` is `old` moved on by one frame."""
+def shifted_rows(
+    old: np.ndarray, new: np.ndarray, stacking: Stacking, *, blank_counts: bool = True
+) -> np.ndarray:
+    """For each row of two batches, whether `new` is `old` moved on by one frame.
+
+    Shared frames that are blank prove little: red that turns blue is such a shift.
+    """
     axis, depth = stacking
     size, before = old.shape[axis + 1] // depth, (slice(None),) * (axis + 1)
-    return same_rows(old[(*before, slice(size, None))], new[(*before, slice(None, -size))])
+    kept = old[(*before, slice(size, None))]
+    shifted = same_rows(kept, new[(*before, slice(None, -size))])
+    return shifted if blank_counts else shifted & kept.any(axis=tuple(range(1, kept.ndim)))
 
 
 def split(array: np.ndarray, stacking: Stacking | None) -> list[np.ndarray]:

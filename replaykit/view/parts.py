@@ -106,7 +106,8 @@ def _stacking(stated: Any, old: np.ndarray, new: np.ndarray) -> layouts.Stacking
     moving = ~frames.same_rows(old, new)  # a still picture fits every layout
     old, new = old[moving], new[moving]
     votes = {
-        option: frames.shifted_rows(old, new, option).sum() for option in frames.stackings(shape)
+        option: frames.shifted_rows(old, new, option, blank_counts=False).sum()
+        for option in frames.stackings(shape)
     }
     best = max(votes, key=votes.__getitem__, default=None)
     return best if best and 4 * votes[best] > len(old) else None

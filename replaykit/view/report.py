@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import sys
 from typing import Any
 
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
@@ -71,6 +72,15 @@ def summary(buffer: ReplayBuffer | ObjectBuffer, *, thorough: bool = False) -> S
         found = checks.check_priorities(buffer._ring.ids(), priorities_of(buffer))
         warnings = [*map(dataclasses.asdict, found)]
     return Summary(overview(buffer, None) | {"warnings": warnings}, buffer)
+
+
+def show_in_notebooks() -> None:
+    """Make the summary a buffer's own display, if IPython is running."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell is not None:
+        formatter = shell.display_formatter.formatters["text/html"]
+        for kind in (ReplayBuffer, ObjectBuffer):
+            formatter.for_type(kind, lambda buffer: summary(buffer)._repr_html_())
 
 
 def _escape(text: str) -> str:

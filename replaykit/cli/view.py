@@ -1,0 +1,42 @@
+"""`replaykit view`: browse a buffer file in a local web page."""
+
+import contextlib
+import os
+import sys
+import webbrowser
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from replaykit.buffers import load
+from replaykit.cli._parse import parse
+from replaykit.view import serve
+
+
+@dataclass
+class Options:
+    """Browse a buffer file in a web page that only this machine can reach."""
+
+    file: tyro.conf.Positional[Path]
+    """A saved buffer of transitions."""
+    port: int = 0
+    """0 takes a free one."""
+    browser: bool = True
+    """Open the page in the default browser, if there is a display."""
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(Options, argv, "view")
+    viewer = serve(load(options.file), port=options.port, title=options.file.name, live=False)
+    with viewer, contextlib.suppress(KeyboardInterrupt):
+        print(f"The viewer is at {viewer.url} (Ctrl-C ends it)", flush=True)
+        if options.browser and _has_display():
+            webbrowser.open(viewer.url)
+        viewer.wait()
+
+
+def _has_display() -> bool:
+    """Without one, `webbrowser` would start a text browser in this terminal."""
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))

@@ -1,0 +1,93 @@
+import json
+import signal
+import subprocess
+import sys
+
+import httpx
+import pytest
+from PIL import Image
+
+import replaykit as rk
+from replaykit.cli import main
+from tests.view import buffers
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder, objects = tmp_path_factory.mktemp("buffers"), rk.ObjectBuffer(5)
+    objects.extend([1, 2, "three"])
+    made = {"cartpole": buffers.cartpole(), "hostile": buffers.hostile(), "objects": objects}
+    for name, buffer in (made | {"empty": rk.ReplayBuffer(5)}).items():
+        buffer.save(folder / name)
+    (folder / "junk").write_text("not a buffer")
+    return folder
+
+
+@pytest.fixture
+def run(files, capsys, monkeypatch):
+    monkeypatch.chdir(files)
+    return lambda line: (main(line.split()), *capsys.readouterr())
+
+
+def test_info(run):
+    status, out, _ = run("info cartpole")
+    assert status == 0 and "CartPole-v1" in out and "Nothing looks wrong" in out
+    data = json.loads(run("info cartpole --json")[1])
+    assert data["reward_counts"] == {"positive": 1500, "neutral": 0, "negative": 0}
+    assert "int: 2, str: 1" in run("info objects")[1]
+    assert json.loads(run("info objects --json")[1])["size"] == 3
+
+
+def test_info_warns_and_keeps_text_harmless(run):
+    out = run("info hostile")[1]
+    assert out.count("warning: ") == 2 and buffers.MARKUP + r"\x1b[2J\ud800" in out
+
+
+def test_show(run, tmp_path):
+    step = buffers.cartpole()[-1]
+    status, out, _ = run(f"show cartpole --index -1 --out {tmp_path}/a.png")
+    rows = dict(line.split(maxsplit=1) for line in out.splitlines())
+    assert status == 0 and Image.open(tmp_path / "a.png").mode == "RGB"
+    assert (rows["index"], rows["id"], rows["reward"]) == ("1499", "1599", "1")
+    assert (rows["action"], rows["terminated"]) == (str(step.action), str(step.terminated))
+    assert json.loads(rows["obs"]) == pytest.approx(step.obs, rel=1e-4)
+    assert run("show cartpole --id 1599")[1] == run("show cartpole --index 1499")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("info missing", "missing"),
+        ("info junk --json", "cannot load junk"),
+        ("show cartpole --index 1500", "outside a buffer of 1500"),
+        ("show cartpole --id 3", "has been evicted"),
+        ("show cartpole --id 200 --index 3", "not both"),
+        ("show cartpole --out a.txt", ".png"),
+        ("show empty", "empty"),
+        ("show objects", "transitions"),
+        ("view objects", "transitions"),
+        ("view cartpole --port 70000", "port must be"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, line, message):
+    status, out, err = run(line)
+    assert (status, out, err.count("\n")) == (1, "", 1) and message in err
+
+
+def test_view_serves_until_ctrl_c(files):
+    # A shell that starts tests in the background makes their children ignore Ctrl-C.
+    code = (
+        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "from replaykit.cli import main; sys.exit(main())"
+    )
+    command = [sys.executable, "-c", code, "view", str(files / "cartpole"), "--no-browser"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as process:
+        try:
+            url = process.stdout.readline().split()[4]
+            data = httpx.get(f"{url}api/overview", trust_env=False, timeout=60).json()
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=60) == ("", "")
+        finally:
+            process.kill()
+    assert (process.returncode, data["title"], data["size"]) == (0, "cartpole", 1500)

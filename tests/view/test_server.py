@@ -1,0 +1,195 @@
+import base64
+import http.client
+import io
+import pickle
+import socket
+import threading
+from urllib.parse import urlsplit
+
+import httpx
+import numpy as np
+import pytest
+from gymnasium import spaces
+from PIL import Image
+
+import replaykit as rk
+from replaykit import view
+from replaykit.view.browse import Browser
+from tests.view import buffers
+
+
+@pytest.fixture(scope="module")
+def client():
+    with (
+        view.serve(buffers.pong()) as viewer,
+        httpx.Client(base_url=viewer.url, trust_env=False) as client,
+    ):
+        yield client
+
+
+def pixels(url):
+    return np.array(Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))))
+
+
+def test_a_step_is_served_bit_for_bit(client):
+    stored, served = buffers.pong()[501], client.get("api/step?id=501").json()
+    part = served["parts"][0]
+    for side in ("obs", "next_obs"):
+        np.testing.assert_array_equal(
+            [pixels(x)[..., 0] for x in part[side]], getattr(stored, side)
+        )
+    changed = [pixels(url).any(2) for url in part["difference"]]
+    np.testing.assert_array_equal(changed, stored.obs != stored.next_obs)
+    assert part["overlaps"] is True
+
+
+@pytest.mark.parametrize("host", ["evil.test", "127.0.0.1.evil.test", "localhost.evil.test:80", ""])
+@pytest.mark.parametrize("path", ["", "main.js", "api/overview"])
+def test_a_foreign_host_is_refused(client, host, path):
+    assert client.get(path, headers={"Host": host}).status_code == 400
+    assert client.get(path, headers={"Host": "localhost:9000"}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "path", ["/app.py", "/../app.py", "/%2e%2e/app.py", "/static/main.js", f"/{__file__}", "/api"]
+)
+def test_nothing_else_is_served(client, path):
+    connection = http.client.HTTPConnection(client.base_url.host, client.base_url.port)
+    connection.request("GET", path)  # unlike httpx, it sends the dots as they are
+    assert connection.getresponse().status == 404
+    connection.close()
+
+
+def test_it_is_read_only_and_closed_to_other_sites(client):
+    assert client.base_url.host == "127.0.0.1"
+    assert client.post("api/step").status_code == 405
+    headers = client.get("", headers={"Origin": "http://evil.test"}).headers
+    assert "default-src 'self'" in headers["content-security-policy"]
+    assert "access-control-allow-origin" not in headers
+
+
+@pytest.mark.parametrize(
+    ("query", "status", "message"),
+    [
+        ("step?id=x", 400, "id must be an integer"),
+        ("step?id=-1", 404, "never issued"),
+        (f"step?id={10**30}", 404, "never issued"),
+        (f"step?id=0&move={10**30}&jump=end", 404, "no later episode end"),
+        ("step?id=0&jump=up", 400, "jump must be"),
+        ("step?self=1", 400, "self"),
+        ("timeline", 400, "id"),
+        ("episodes?sort=__class__", 400, "sort must be"),
+    ],
+)
+def test_bad_questions_get_a_reason(client, query, status, message):
+    response = client.get(f"api/{query}")
+    assert response.status_code == status and message in response.json()["error"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_moves_and_lists_agree_with_the_episodes(seed):
+    generator, buffer, clock = np.random.default_rng(seed), rk.ReplayBuffer(60), [0, 0, 0]
+    for stream in generator.integers(3, size=100).tolist():
+        reward, done, skips = generator.random(3) < [0.3, 0.1, 0.05]
+        clock[stream] += 1 + int(skips)
+        buffer.add(clock[stream], 0, -float(reward), clock[stream] + 1, done, stream=stream)
+    browser, episodes = Browser(buffer, None, False), list(buffer.episodes())
+    ids = np.concatenate([episode.id for episode in episodes]).tolist()
+    targets = {
+        "reward": {step for step in ids if buffer.get(step).reward},
+        "end": {episode.id[-1] for episode in episodes},
+    }
+    for place, step in enumerate(ids):
+        assert browser.step(step, -1)["id"] == ids[max(place - 1, 0)]
+        for jump, wanted in targets.items():
+            if later := [other for other in ids[place + 1 :] if other in wanted]:
+                assert browser.step(step, jump=jump)["id"] == later[0]
+            else:
+                with pytest.raises(LookupError, match="no later"):
+                    browser.step(step, jump=jump)
+    rows = [(row["first"], row["length"], row["return"]) for row in browser.episodes()["rows"]]
+    assert rows == [(episode.id[0], len(episode), episode.reward.sum()) for episode in episodes]
+
+
+def test_a_long_timeline_keeps_every_reward():
+    buffer, t = rk.ReplayBuffer(5000), np.arange(5000)
+    buffer.extend(t, t % 2, (t == 1234) * 3.0 - (t == 4321), t + 1, t == 4999)
+    line = Browser(buffer, None, False).timeline(0)
+    assert len(line["times"]) < 500 and (max(line["highs"]), min(line["lows"])) == (3, -1)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Discrete(3, start=-1),
+        spaces.MultiBinary((6, 6, 2)),
+        spaces.MultiDiscrete([[2, 3], [4, 5]]),
+        spaces.Box(-1, 1, (), np.float16),
+        spaces.Box(-1, 1, (300,)),
+        spaces.Box(0, 1, (0,)),
+        spaces.Box(0, 9, (2, 1, 3, 4, 5), np.int64),
+        spaces.Tuple([spaces.Text(5), spaces.Sequence(spaces.Discrete(2))]),
+        spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(2)),
+        spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1, (2,))]),
+    ],
+    ids=lambda space: type(space).__name__,
+)
+def test_every_kind_of_space_can_be_looked_at(space):
+    space.seed(0)
+    buffer = rk.ReplayBuffer(9, space, space)
+    for _ in range(3):
+        buffer.add(space.sample(), space.sample(), 1, space.sample(), True)
+    browser = Browser(buffer, None, False)
+    assert browser.step(1)["parts"] and browser.timeline(1)["length"] == 1
+    assert browser.overview()["size"] == browser.checks()["steps_checked"] == 3
+    assert view.step_image(buffer).ndim == view.contact_sheet(buffer).ndim == 3
+
+
+def test_actions_show_as_they_were_played():
+    buffer = rk.ReplayBuffer(9, spaces.Discrete(2), spaces.Box(0, 10, (1,)))
+    buffer._action_scale = "unit"
+    buffer.add(0, [0.5], 1, 1, True)
+    assert Browser(buffer, None, False).step(0)["action"] == "[7.5]"
+
+
+def test_a_buffer_that_wraps_while_it_is_read():
+    buffer, stop = rk.PrioritizedReplayBuffer(50), threading.Event()
+
+    def train():
+        t = 0
+        while not stop.wait(0.0002):
+            buffer.add([t], 0, t, [t + 1], t % 7 == 0, stream=0)
+            if (t := t + 1) % 400 == 0:
+                buffer.clear()
+
+    writer, seen = threading.Thread(target=train), set()
+    with view.serve(buffer) as viewer, httpx.Client(base_url=viewer.url, trust_env=False) as client:
+        assert client.get("api/step").json() == {"error": "the buffer is empty"}
+        writer.start()
+        try:
+            while len(seen) < 40:
+                for question in ("overview", "checks", "episodes"):
+                    assert client.get(f"api/{question}").status_code == 200
+                if "error" not in (step := client.get("api/step").json()):
+                    assert int(step["parts"][0]["obs"][0]) == step["id"]
+                    assert client.get(f"api/timeline?id={step['id']}").status_code in (200, 404)
+                    seen.add(step["id"])
+        finally:
+            stop.set()
+            writer.join()
+
+
+def test_browsing_changes_nothing():
+    buffer = buffers.pong()
+    before, browser = pickle.dumps(buffer), Browser(buffer, None, True)
+    assert browser.step(jump="priority")["id"] == 777
+    browser.overview(), browser.checks(), browser.timeline(5)
+    assert pickle.dumps(buffer) == before
+
+
+def test_a_busy_port_is_named_and_closing_frees_it():
+    with view.serve(rk.ReplayBuffer(1)) as viewer:
+        port = urlsplit(viewer.url).port
+        with pytest.raises(OSError, match=f"cannot listen on port {port}"):
+            view.serve(rk.ReplayBuffer(1), port=port)
+    socket.create_server(("127.0.0.1", port)).close()
