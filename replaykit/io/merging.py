@@ -36,7 +36,8 @@ def merged(
 
 
 def _target(buffers: list[ReplayBuffer], capacity: int | None, given: list[Any]) -> ReplayBuffer:
-    spaces, inferred = [], []
+    spaces: list[Any] = []
+    inferred = []
     for index, space in enumerate(given):
         # A recording knows the environment's layout; SB3 may have transposed it; others guess.
         best = min(buffers, key=lambda x: (x._inferred[index], x.action_scale == "unit"))
@@ -71,5 +72,5 @@ def _changes(buffer: ReplayBuffer, fitted: ReplayBuffer, target: ReplayBuffer) -
 
 def _shapes(buffer: ReplayBuffer) -> str:
     schema = buffer._require_store().plan.schema
-    leaves = [*schema.obs.leaves, *schema.action.leaves]
+    leaves: list[Any] = [*schema.obs.leaves, *schema.action.leaves]
     return ", ".join(f"{leaf.name} {leaf.shape}" for leaf in leaves if getattr(leaf, "shape", ()))

@@ -32,6 +32,13 @@ def data_folder(path: Path) -> Path | None:
 
 
 def read_minari(folder: Path) -> Source:
+    try:
+        return _read(folder)
+    except json.JSONDecodeError as error:  # spaces and specs are JSON within the JSON
+        raise ValueError(f"its metadata.json is damaged ({error})") from None
+
+
+def _read(folder: Path) -> Source:
     minari = load_minari()
     metadata = expect("metadata.json", json.loads((folder / "metadata.json").read_bytes()), dict)
     storage = _storage(minari, folder, metadata)
@@ -120,9 +127,9 @@ def _add_episode(buffer: ReplayBuffer, episode: Any, infos: dict[str, Any], desc
 
     for rows in buffer._chunks(count):
         steps = Steps(
-            part(schema.obs, obs, rows), part(schema.action, action, rows), episode["rewards"][rows],
-            part(schema.obs, obs, rows, 1), flags[0][rows], flags[1][rows],
-            {name: values[rows] for name, values in infos.items()},
+            part(schema.obs, obs, rows), part(schema.action, action, rows),
+            episode["rewards"][rows], part(schema.obs, obs, rows, 1), flags[0][rows],
+            flags[1][rows], {name: values[rows] for name, values in infos.items()},
         )  # fmt: skip
         append(buffer, steps)
     buffer.end_episode()

@@ -126,7 +126,9 @@ def _episodes(minari: Any, export: Export) -> Iterator[Any]:
     schema = export.schema
     for start, end in zip([0, *export.ends], export.ends, strict=False):
         # Observations and infos have a row for the reset too.
-        obs, infos, rest = [], [schema.with_defaults(None, 1)], []
+        obs: list[Any] = []
+        infos: list[Any] = [schema.with_defaults(None, 1)]
+        rest = []
         for steps in export.steps(start, end):
             if not obs:
                 obs.append(schema.obs.nest([x[:1] for x in schema.obs.flatten(steps.obs)]))

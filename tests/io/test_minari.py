@@ -90,6 +90,7 @@ def test_folders(tmp_path):
     "change, cause",
     [
         ({"observation_space": None}, "runs no environment"),
+        ({"action_space": "Discrete(2)"}, "metadata.json is damaged"),
         ({"total_steps": 5}, "do not hold the 5 steps"),
         ({"total_episodes": 10**12}, "total_episodes must be"),
     ],

@@ -13,6 +13,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 import replaykit as rk
+from replaykit import sb3 as drop_in
 from replaykit.io import convert
 from tests.io.helpers import FIELDS, IMAGE, VECTOR, assert_refused, assert_same, noted, pickled
 
@@ -134,6 +135,14 @@ def test_actions_outside_the_unit_range_are_not_rescaled(tmp_path):
     twin = fill(theirs, 5)
     assert noted(convert(pickled(tmp_path / "saved", theirs), tmp_path / "x.npz"), "leave [-1, 1]")
     assert_same(np.load(tmp_path / "x.npz")["actions"], twin[:].action)
+
+
+def test_a_saved_drop_in_buffer(tmp_path):
+    theirs = drop_in.ReplayBuffer(9, VECTOR, UNIT, "cpu")
+    twin = fill(theirs, 12)
+    ours = convert(pickled(tmp_path / "saved", theirs, 5)).buffer
+    assert_same((ours[:].obs, ours[:].action), (twin[:].obs, twin[:].action))
+    assert ours.action_scale == "unit"
 
 
 def test_hindsight_buffer(tmp_path):
