@@ -1,0 +1,64 @@
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3 import A2C, PPO
+from stable_baselines3.common.env_util import make_vec_env
+
+from replaykit.sb3 import RolloutBuffer
+from tests.sb3 import helpers as h
+
+
+def with_actions(space):
+    def make():
+        env = h.Maze()
+        env.action_space = space
+        return env
+
+    return lambda: make_vec_env(make, 2, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        (PPO, h.breakout),
+        (PPO, h.lake),
+        (PPO, h.normalized),
+        (PPO, lambda: h.maze(1, continuous=True)),
+        (A2C, h.cartpole),
+        (A2C, with_actions(gym.spaces.MultiDiscrete([2, 3]))),
+        (A2C, with_actions(gym.spaces.MultiBinary(3))),
+        (A2C, with_actions(gym.spaces.Box(-1, 1, (2, 3)))),
+    ],
+)
+def test_same_minibatches_and_weights_as_sb3(kind, make):
+    options = {"batch_size": 8, "n_epochs": 1} if kind is PPO else {}
+    results = []
+    for buffer_class in (RolloutBuffer, None):
+        env = make()
+        model = kind(
+            h.policy_for(env), env, n_steps=16, seed=2, rollout_buffer_class=buffer_class,
+            policy_kwargs={"net_arch": [4], "ortho_init": False}, **options,
+        )  # fmt: skip
+        model.learn(32 * env.num_envs)
+        batches = tuple(model.rollout_buffer.get(7)) + tuple(model.rollout_buffer.get())
+        results.append((batches, model.policy.state_dict()))
+    assert type(results[0][0][0]) is type(results[1][0][0])
+    h.assert_same(*results)
+
+
+def test_each_frame_is_held_once():
+    env = h.breakout()
+    model = A2C(
+        "MlpPolicy", env, n_steps=64, rollout_buffer_class=RolloutBuffer,
+        policy_kwargs={"net_arch": []}, seed=0,
+    )  # fmt: skip
+    _, callback = model._setup_learn(128)
+    buffer = model.rollout_buffer
+    with pytest.raises(ValueError, match="0 of its 64 steps"):
+        next(buffer.get())
+    model.collect_rollouts(model.env, callback, buffer, 64)
+    assert buffer.buffer.nbytes < 128 * 84 * 84
+    assert buffer.observations.shape == (64, 2, 4, 84, 84)
+    assert np.array_equal(pickle.loads(pickle.dumps(buffer)).observations, buffer.observations)
