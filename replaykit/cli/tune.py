@@ -1,0 +1,172 @@
+"""`replaykit tune {dqn,ppo}`: search for an agent's settings."""
+
+import contextlib
+import os
+import re
+import shlex
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+from replaykit._optional import require
+from replaykit._ray import connect
+from replaykit.agents.config import AgentConfig
+from replaykit.agents.config_file import read_settings
+from replaykit.agents.run import RunFolder
+from replaykit.agents.training import AGENTS
+from replaykit.cli._parse import parse
+from replaykit.schema import integer
+from replaykit.tune import BayesSearch
+from replaykit.tune.agent_spaces import DEFAULT_SPACES, own_point, read_space
+from replaykit.tune.report import Row
+from replaykit.tune.space import Space
+from replaykit.tune.study import METRIC, STATE, Study
+from replaykit.tune.workers import LocalWorkers, RayWorkers
+
+_MAX_TRIALS = 10_000
+_MAX_WORKERS = 1024
+
+
+@dataclass
+class Options:
+    """Search for the settings with the best return. Writes trials.csv, trials.png and best.toml."""
+
+    algorithm: tyro.conf.Positional[Literal["dqn", "ppo"]]
+    env: str | None = None
+    """A Gymnasium id, or module:id."""
+    trials: int | None = None
+    """Trials in all; by default 30."""
+    out: Path | None = None
+    """The folder; by default runs/tune-ALGORITHM-ENV."""
+    steps: int | None = None
+    """Transitions to a trial; by default the preset's."""
+    seed: int | None = None
+    """Of the search and of every trial; by default 0."""
+    space: Path | None = None
+    """A TOML file of what to search, in place of the default space."""
+    config: Path | None = None
+    """A TOML file of the settings that are not searched, as for train."""
+    episodes: int | None = None
+    """Greedy episodes that score a trial; by default 10."""
+    random_trials: int | None = None
+    """Trials before the model takes over; by default 10, or half of fewer than 20."""
+    workers: int | None = None
+    """Trials at once; by default as the CPUs allow, up to a quarter of the trials."""
+    ray: str | None = None
+    """Run trials on Ray: auto, HOST:PORT, or local to start a private one."""
+    resume: bool = False
+    """Go on with the search in --out. Of its settings, only --trials may change."""
+    quiet: bool = False
+    """Show no progress."""
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(Options, argv, "tune")
+    if options.workers is not None:
+        integer("workers", options.workers, 1, _MAX_WORKERS)
+    if options.trials is not None:
+        integer("trials", options.trials, 1, _MAX_TRIALS)
+    study = _resumed(options) if options.resume else _new(options)
+    out = shlex.quote(str(study.folder))
+    try:
+        _run(study, options)
+    except KeyboardInterrupt:
+        if (study.folder / STATE).exists():
+            again = f"replaykit tune {options.algorithm} --resume --out {out}"
+            print(f"To go on: {again}", file=sys.stderr)
+        raise
+    rows = [row for row in study.rows() if row.score is not None]
+    print(f"Best of {len(study.outcomes)}: {max(rows, key=lambda row: row.score or 0)}")
+    if random := [row.score or 0 for row in rows if row.origin == "random"]:
+        print(f"Median random trial: return {statistics.median(random):.1f}")
+    best = shlex.quote(str(study.folder / "best.toml"))
+    print(f"The trials are in {out}\nTo train: replaykit train {options.algorithm} --config {best}")
+
+
+def _run(study: Study, options: Options) -> None:
+    def show(row: Row) -> None:
+        best = f"best {study.search.best[1]:.1f}" if study.search.best else "no result yet"
+        if not options.quiet:
+            print(f"[{len(study.outcomes)}/{study.trials}, {best}] {row}", file=sys.stderr)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(RunFolder(study.folder).locked())
+        if not options.resume and (study.folder / STATE).exists():
+            raise FileExistsError(
+                f"{study.folder} already holds a search: choose another --out, or pass --resume"
+            )
+        workers: LocalWorkers | RayWorkers
+        if options.ray is None:
+            workers, cpus = LocalWorkers(), _usable_cpus()
+        else:
+            stack.enter_context(connect(options.ray, cpus=options.workers or 0))
+            workers, cpus = RayWorkers(), require("ray", "ray").cluster_resources().get("CPU", 1)
+        # With all trials at once, none could learn from another.
+        at_once = max(1, min(int(cpus) // study.config.threads, study.trials // 4))
+        study.run(workers, options.workers or at_once, show)
+
+
+def _new(options: Options) -> Study:
+    kind, settings = AGENTS[options.algorithm].config_class, _settings(options)
+    if not settings.get("env"):
+        raise ValueError("tune needs an environment: pass --env ID")
+    config = kind.for_env(settings["env"], **settings)
+    AGENTS[options.algorithm](None, config.replace(device="cpu")).close()  # does it suit the env?
+    space, trials = _space(options, config), options.trials or 30
+    random = min(10, trials // 2) if options.random_trials is None else options.random_trials
+    search = BayesSearch(
+        space,
+        metric=METRIC,
+        mode="max",
+        seed=config.seed,
+        points_to_evaluate=own_point(space, config),
+        random_steps=integer("random_trials", random, 0),
+    )
+    episodes = integer("episodes", 10 if options.episodes is None else options.episodes, 1)
+    return Study(_folder(options, config.env), config, search, trials, episodes)
+
+
+def _resumed(options: Options) -> Study:
+    given = _settings(options)
+    if not (options.out or given.get("env")):
+        raise ValueError("--resume needs the search's folder: pass --out DIR")
+    study = Study.load(_folder(options, given.get("env", "")))
+    config = study.config
+    pairs: dict[str, tuple[Any, Any]] = {"algorithm": (config.algorithm, options.algorithm)}
+    if config.algorithm == options.algorithm:
+        pairs |= {k: (getattr(config, k), getattr(config.replace(**given), k)) for k in given}
+    pairs["episodes"] = study.episodes, options.episodes
+    pairs["random_trials"] = study.search._options["random_steps"], options.random_trials
+    for name, (was, now) in pairs.items():
+        if now is not None and now != was:
+            raise ValueError(f"{name} cannot change on resuming: it was {was!r}, not {now!r}")
+    saved = study.search._space.describe()
+    if options.space and Space.parse(_space(options, config)).describe() != saved:
+        raise ValueError(f"the space cannot change on resuming, and {options.space} differs")
+    study.trials = options.trials or study.trials
+    return study
+
+
+def _settings(options: Options) -> dict[str, Any]:
+    kind = AGENTS[options.algorithm].config_class
+    flags = {name: getattr(options, name) for name in ("env", "steps", "seed")}
+    settings = read_settings(options.config, kind) if options.config else {}
+    return settings | {name: value for name, value in flags.items() if value is not None}
+
+
+def _space(options: Options, config: AgentConfig) -> dict[str, Any]:
+    return read_space(options.space, config) if options.space else DEFAULT_SPACES[config.algorithm]
+
+
+def _folder(options: Options, env: str) -> Path:
+    name = re.sub(r"[^\w.-]+", "-", env)
+    return options.out or Path("runs", f"tune-{options.algorithm}-{name}")
+
+
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

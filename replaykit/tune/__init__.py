@@ -1,0 +1,18 @@
+"""Bayesian search for hyperparameters, by itself or inside Ray Tune."""
+
+from typing import TYPE_CHECKING, Any
+
+from replaykit._optional import require
+from replaykit.tune.search import BayesSearch
+
+if TYPE_CHECKING:
+    from replaykit.tune.searcher import RayBayesSearch as RayBayesSearch
+
+__all__ = ["BayesSearch"]  # RayBayesSearch is public too, but `import *` must not need Ray
+
+
+def __getattr__(name: str) -> Any:
+    if name != "RayBayesSearch":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("ray.tune", "ray")
+    return require("replaykit.tune.searcher", "ray").RayBayesSearch

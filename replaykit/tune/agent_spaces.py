@@ -1,0 +1,88 @@
+"""What to search for an agent: a default space, or one from a TOML file."""
+
+import dataclasses
+import math
+import tomllib
+from typing import Any
+
+from replaykit._files import StrPath
+from replaykit.agents.config import AgentConfig, check_names
+from replaykit.agents.config_file import _read_text
+from replaykit.tune.dimensions import Range, is_number
+from replaykit.tune.space import Space
+
+DEFAULT_SPACES: dict[str, dict[str, Any]] = {
+    "dqn": {
+        "learning_rate": (1e-4, 1e-2, "log"),
+        "gamma": (0.9, 0.999),
+        "n_step": (1, 10, int),
+        "target_every": (10, 1000, int, "log"),
+        "exploration_fraction": (0.02, 0.5, "log"),
+        "batch_size": [32, 64, 128],
+    },
+    "ppo": {
+        "learning_rate": (1e-4, 1e-2, "log"),
+        "gamma": (0.9, 0.999),
+        "gae_lambda": (0.8, 1.0),
+        "clip_range": (0.1, 0.4),
+        "entropy_weight": (0.0, 0.05),
+        "epochs": (2, 10, int),
+        "horizon": [16, 32, 64, 128],
+    },
+}
+
+_FORMS = "{ low = A, high = B }, perhaps with log = true, or { choices = [A, B] }"
+
+
+def read_space(path: StrPath, config: AgentConfig) -> dict[str, Any]:
+    """The space in a TOML file, with every end and choice checked as a setting of `config`."""
+    kinds = {field.name: field.type for field in dataclasses.fields(config)}
+    try:
+        table = tomllib.loads(_read_text(path))
+        entries = {key.replace("-", "_"): value for key, value in table.items()}
+        if len(entries) < len(table):
+            raise ValueError("a setting is given twice, with dashes and with underscores")
+        check_names(entries, kinds, config.algorithm)
+        if "env" in entries:
+            raise ValueError("env cannot be searched: pass --env")
+        space = {name: _entry(name, value, kinds[name]) for name, value in entries.items()}
+        for (name,), dimension in Space.parse(space).dimensions.items():
+            is_range = isinstance(dimension, Range)
+            for value in space[name][:2] if is_range else space[name]:
+                config.replace(**{name: value})
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    return space
+
+
+def own_point(space: dict[str, Any], config: AgentConfig) -> list[dict[str, Any]]:
+    """The settings of `config` as a first trial, if they lie in the space."""
+    searched = [keys[0] for keys, each in Space.parse(space).dimensions.items() if each.width]
+    point = {name: getattr(config, name) for name in searched}
+    try:
+        Space.parse(space).point(point)
+    except ValueError:
+        return []
+    return [point]
+
+
+def _entry(name: str, value: Any, kind: Any) -> Any:
+    """A range as a tuple, and all else as a list of choices."""
+    if isinstance(value, list):
+        if kind not in (int, float, bool) and all(map(is_number, value)):
+            return [value]  # one list of widths
+        if len(value) == 2 and all(map(is_number, value)):
+            raise ValueError(f"{name} = {value} could be a range or two choices: write {_FORMS}")
+        return value
+    if not isinstance(value, dict):
+        return [value]
+    if set(value) == {"choices"} and isinstance(value["choices"], list):
+        return value["choices"]
+    if set(value) - {"log"} != {"low", "high"} or not isinstance(value.get("log", False), bool):
+        raise ValueError(f"{name} must be {_FORMS}, not {value!r:.80}")
+    if kind not in (int, float):
+        raise ValueError(f"{name} is not a number, so it takes choices and not a range")
+    if not all(is_number(value[end]) and abs(value[end]) < math.inf for end in ("low", "high")):
+        raise ValueError(f"the low and high of {name} must be finite numbers, not {value!r:.80}")
+    marks = [int] * (kind is int) + ["log"] * value.get("log", False)
+    return value["low"], value["high"], *marks

@@ -1,0 +1,115 @@
+"""Ranking candidates with a Gaussian process and bayesian-optimization's acquisitions."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from replaykit._optional import require
+from replaykit.tune.space import Space
+
+ACQUISITIONS = ("ucb", "ei", "pi")
+
+_MAX_RESULTS = 500  # a fit takes cubic time
+_NEARBY = 300
+
+
+def library() -> Any:
+    return require("bayes_opt", "tune")
+
+
+def acquisition_function(name: str, kappa: float, xi: float) -> Any:
+    module = library().acquisition
+    if name == "ucb":
+        return module.UpperConfidenceBound(kappa=kappa)
+    return (module.ExpectedImprovement if name == "ei" else module.ProbabilityOfImprovement)(xi=xi)
+
+
+def rank(
+    space: Space,
+    acquisition: Any,
+    results: tuple[np.ndarray, np.ndarray],
+    running: np.ndarray,
+    candidates: np.ndarray,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """`candidates` and some better points, most promising first.
+
+    `results` are features and values to maximise; `running` are features without a value yet.
+    """
+    from threadpoolctl import threadpool_limits
+
+    # Threads slow matrices this small, and would make suggestions depend on the core count.
+    with warnings.catch_warnings(), threadpool_limits(1), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")  # a length scale at its bound is no fault
+        features, values = _prepared(*results, rng)
+        process = _fit(features, values, running)
+        steps = rng.normal(size=(_NEARBY, space.width)) * 10 ** rng.uniform(-2.5, 0, (_NEARBY, 1))
+        proposals = np.vstack(
+            [_maximum(acquisition, process, features, values, rng), features[-1] + steps]
+        )
+        points = np.vstack([space.decode(proposals.clip(0, 1)), candidates])
+        promise = acquisition.base_acq(*process.predict(space.encode(points), return_std=True))
+    return points[np.argsort(-promise, kind="stable")]
+
+
+def _prepared(
+    features: np.ndarray, values: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Standardised results, the best last. Of too many, the best and a sample of the rest."""
+    order, half = np.argsort(values, kind="stable"), _MAX_RESULTS // 2
+    if len(order) > _MAX_RESULTS:
+        order = np.append(rng.choice(order[:-half], half, replace=False), order[-half:])
+    values = values[order] / (np.abs(values).max() or 1)
+    # One diverged trial must not flatten the differences between all the others.
+    low, high = np.percentile(values, [25, 100])
+    values = np.maximum(values, low - 5 * (high - low)) if high > low else values
+    return features[order], (values - values.mean()) / (values.std() or 1)
+
+
+def _fit(features: np.ndarray, values: np.ndarray, running: np.ndarray) -> Any:
+    from sklearn.gaussian_process import GaussianProcessRegressor as Process
+    from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
+
+    # The library's own process has one length scale and no noise; training runs need both.
+    shape = Matern(np.full(features.shape[1], 0.5), (0.01, 100), nu=2.5)
+    kernel = ConstantKernel(1, (0.01, 1000)) * shape + WhiteKernel(0.01, (1e-6, 2))
+    kernel = Process(kernel, optimizer=_most_probable).fit(features, values).kernel_
+    process = Process(kernel.k1, alpha=kernel.k2.noise_level, optimizer=None).fit(features, values)
+    if len(running):
+        # Pretend that running trials did no better than average, so that the next goes elsewhere.
+        lies = np.minimum(process.predict(running), 0)
+        process.fit(np.vstack([features, running]), np.append(values, lies))
+    return process
+
+
+def _most_probable(loss: Any, start: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, float]:
+    """Fit under log-normal priors around `start`: few results say little about many scales."""
+    from scipy.optimize import minimize
+
+    spread = np.ones_like(start)
+    spread[[0, -1]] = 2, 4  # the amplitude and the noise are freer than the length scales
+
+    def penalised(logs: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = loss(logs)
+        distance = (logs - start) / spread
+        return value + distance @ distance / 2, gradient + distance / spread
+
+    best = minimize(penalised, start, jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-4)
+    return best.x, best.fun
+
+
+def _maximum(
+    acquisition: Any,
+    process: Any,
+    features: np.ndarray,
+    values: np.ndarray,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """The library's best point in the whole cube, which also tells `acquisition` the record."""
+    cube = library().TargetSpace(None, {f"x{i}": (0.0, 1.0) for i in range(features.shape[1])})
+    cube.register(features[-1], values[-1])
+    state = np.random.RandomState(rng.integers(2**32))
+    return acquisition.suggest(
+        process, cube, n_random=1000, n_smart=2, fit_gp=False, random_state=state
+    )

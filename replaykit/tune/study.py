@@ -1,0 +1,116 @@
+"""A search over an agent's settings, kept in a folder so that it can be resumed."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from replaykit.agents.config import AgentConfig
+from replaykit.agents.config_file import write_config
+from replaykit.agents.training import AGENTS
+from replaykit.schema import integer
+from replaykit.tune.report import Row, plot_trials, write_table
+from replaykit.tune.search import BayesSearch
+from replaykit.tune.state_file import read_state, write_state
+from replaykit.tune.workers import LocalWorkers, Outcome, RayWorkers
+
+METRIC = "mean_return"
+STATE = "study.json"
+
+_HOPELESS = 5  # failures without one success
+
+
+@dataclass
+class Study:
+    """`study.json` is the record; the table, the plot and `best.toml` are made from it."""
+
+    folder: Path
+    config: AgentConfig  # what a trial's settings are put on top of
+    search: BayesSearch
+    trials: int
+    episodes: int
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        if not (folder / STATE).exists():
+            raise FileNotFoundError(f"there is no search to resume in {folder}")
+        with read_state(folder / STATE, "study") as state:
+            study = cls(
+                folder,
+                AGENTS[state["algorithm"]].config_class().replace(**state["config"]),
+                BayesSearch._from_state(state["search"]),
+                integer("trials", state["trials"], 1),
+                integer("episodes", state["episodes"], 1),
+                {int(trial): Outcome(**outcome) for trial, outcome in state["outcomes"].items()},
+            )
+            study.rows()
+            return study
+
+    def run(
+        self, workers: LocalWorkers | RayWorkers, at_once: int, show: Callable[[Row], None]
+    ) -> None:
+        """Run trials until there are `trials`, first those that an interruption cut short."""
+        again = list(self.search.running.items())
+        try:
+            while True:
+                while len(workers.busy) < at_once and (trial := self._next(again)):
+                    workers.submit(trial[0], self.config.replace(**trial[1]), self.episodes)
+                self._save()
+                if not workers.busy:
+                    break
+                number, outcome = workers.next_outcome()
+                self.outcomes[number] = outcome
+                self.search.on_trial_complete(number, {METRIC: outcome.score})
+                self._save()
+                self._report()
+                show(next(row for row in self.rows() if row.trial == number))
+                if len(self.outcomes) >= _HOPELESS and not self.search.best:
+                    break
+        finally:
+            workers.close()
+        self._report()
+        if not self.search.best:
+            cause = [outcome.error for outcome in self.outcomes.values()][-1]
+            raise ValueError(f"all {len(self.outcomes)} trials failed, the last with {cause}")
+
+    def rows(self) -> list[Row]:
+        """The finished trials, in the order they began."""
+        space = self.search._space
+        searched = [keys[0] for keys, dimension in space.dimensions.items() if dimension.width]
+        rows = []
+        for number, trial in enumerate(self.search._trials, 1):
+            if not trial.running:
+                outcome, config = self.outcomes[number], space.config(trial.point)
+                settings = {name: config[name] for name in searched}
+                rows.append(
+                    Row(number, trial.origin, trial.value, outcome.seconds, settings, outcome.error)
+                )
+        return rows
+
+    def _next(self, again: list[tuple[int, dict[str, Any]]]) -> tuple[int, dict[str, Any]] | None:
+        if again:
+            return again.pop(0)
+        number = len(self.search._trials) + 1
+        settings = self.search.suggest(number) if number <= self.trials else None
+        return None if settings is None else (number, settings)
+
+    def _save(self) -> None:
+        state = {
+            "algorithm": self.config.algorithm,
+            "config": dataclasses.asdict(self.config),
+            "trials": self.trials,
+            "episodes": self.episodes,
+            "search": self.search._state(),
+            "outcomes": {trial: dataclasses.asdict(each) for trial, each in self.outcomes.items()},
+        }
+        write_state(self.folder / STATE, "study", state)
+
+    def _report(self) -> None:
+        rows = self.rows()
+        write_table(rows, self.folder / "trials.csv")
+        if best := self.search.best:
+            write_config(self.config.replace(**best[0]), self.folder / "best.toml")
+            title = f"{self.config.algorithm.upper()} on {self.config.env}"
+            plot_trials(rows, title, self.folder / "trials.png")

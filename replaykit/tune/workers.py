@@ -1,0 +1,117 @@
+"""Where trials run: in local processes, or as Ray tasks."""
+
+import contextlib
+import math
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from replaykit._optional import require
+from replaykit.agents import train_and_score
+from replaykit.agents.config import AgentConfig
+
+
+@dataclass(frozen=True)
+class Outcome:
+    score: float | None = None
+    seconds: float | None = None
+    error: str = ""
+
+
+def run_trial(config: AgentConfig, episodes: int) -> Outcome:
+    start = time.monotonic()
+    try:
+        score = train_and_score(config, episodes=episodes)
+        if not math.isfinite(score):
+            raise ValueError(f"the mean return is {score}")
+    except Exception as error:  # one bad setting must not end the search
+        return Outcome(None, time.monotonic() - start, f"{type(error).__name__}: {error!s:.300}")
+    return Outcome(score, time.monotonic() - start)
+
+
+class LocalWorkers:
+    """Processes that are kept between trials. One that crashes fails only its own trial."""
+
+    def __init__(self) -> None:
+        self.processes: dict[Any, Any] = {}  # by their pipes
+        self.busy: dict[Any, int] = {}
+
+    def submit(self, trial: int, config: AgentConfig, episodes: int) -> None:
+        idle = (
+            p for p, process in self.processes.items() if p not in self.busy and process.is_alive()
+        )
+        pipe = next(idle, None) or self._spawn()
+        pipe.send((config, episodes))
+        self.busy[pipe] = trial
+
+    def next_outcome(self) -> tuple[int, Outcome]:
+        pipe: Any = multiprocessing.connection.wait(list(self.busy))[0]
+        trial = self.busy.pop(pipe)
+        try:
+            return trial, pipe.recv()
+        except (EOFError, OSError):
+            process = self.processes.pop(pipe)
+            process.join()
+            return trial, Outcome(error=f"its process ended with status {process.exitcode}")
+
+    def close(self) -> None:
+        for process in self.processes.values():
+            process.kill()
+            process.join()
+
+    def _spawn(self) -> Any:
+        context = multiprocessing.get_context("spawn")  # torch's threads do not survive a fork
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        process.start()
+        theirs.close()
+        self.processes[ours] = process
+        return ours
+
+
+def _serve(pipe: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            pipe.send(run_trial(*pipe.recv()))
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+class RayWorkers:
+    """Tasks on the connected Ray, which runs one again if its node is lost."""
+
+    def __init__(self) -> None:
+        self.ray = require("ray", "ray")
+        self.task = self.ray.remote(run_trial)
+        self.busy: dict[Any, int] = {}
+
+    def submit(self, trial: int, config: AgentConfig, episodes: int) -> None:
+        cpus = min(
+            config.threads, max(node["Resources"].get("CPU", 1) for node in self.ray.nodes())
+        )
+        task = self.task.options(num_cpus=cpus, num_gpus=int(config.device.startswith("cuda")))
+        self.busy[task.remote(config, episodes)] = trial
+
+    def next_outcome(self) -> tuple[int, Outcome]:
+        call = self.ray.wait(list(self.busy))[0][0]
+        trial = self.busy.pop(call)
+        try:
+            return trial, self.ray.get(call)
+        except self.ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", error)
+            return trial, Outcome(error=f"{type(cause).__name__}: {str(cause).strip()[-300:]}")
+
+    def close(self) -> None:
+        for call in self.busy:
+            self.ray.cancel(call, force=True)
