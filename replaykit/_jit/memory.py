@@ -15,6 +15,8 @@ from numba.extending import intrinsic
 Span = tuple[int, int]
 
 WIDTH = 32  # bytes in one vector
+LINE = 64  # in a cache line
+PIECE = 16  # in the smallest vector that can bypass the cache
 PAD = 64  # spare bytes after any data, since vectors read past its end
 
 _SPAN = types.UniTuple(types.int64, 2)
@@ -74,6 +76,7 @@ def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], A
         typed = result(*arguments), generate
         # Numba reads the number of arguments from the typing function's signature.
         typer = {
+            0: lambda _: typed,
             1: lambda _, a: typed,
             2: lambda _, a, b: typed,
             3: lambda _, a, b, c: typed,
@@ -136,8 +139,8 @@ def at(code: _Code, span: Any, offset: Any) -> Any:
 
 @_operation(types.void, _SPAN, _SPAN, _INT)
 def copy(code: _Code, target: Any, source: Any, size: Any) -> None:
-    pointers = [code.pointer(span, _I64(0), size) for span in (target, source)]
-    cgutils.raw_memcpy(code.builder, *pointers, size, 1)
+    to, start = (code.pointer(span, _I64(0), size) for span in (target, source))
+    cgutils.raw_memcpy(code.builder, to, start, size, 1)
 
 
 @_operation(types.void, _SPAN, _INT, _INT)
@@ -209,3 +212,29 @@ def every_fourth(code: _Code, target: Any, source: Any) -> None:
     """Write WIDTH bytes: every fourth one of the source."""
     wide = code.load(source, _I64(0), ir.VectorType(_I8, 4 * WIDTH))
     code.store(code.shuffle(wide, wide, range(0, 4 * WIDTH, 4)), target, _I64(0))
+
+
+def _mover(size: int, streaming: bool) -> Any:
+    """`move(target, source, offset)`: copy `size` bytes at the same offset of both."""
+
+    def move(code: _Code, target: Any, source: Any, offset: Any) -> None:
+        value = code.load(source, offset, ir.VectorType(_I8, size))
+        store = code.builder.store(value, code.pointer(target, offset, size, value.type), align=1)
+        if streaming:
+            store.align = size
+            store.set_metadata("nontemporal", code.builder.module.add_metadata([_I32(1)]))
+
+    return _operation(types.void, _SPAN, _SPAN, _INT)(move)
+
+
+move_word = _mover(8, streaming=False)
+move_vector = _mover(WIDTH, streaming=False)
+move_line = _mover(LINE, streaming=False)
+# These bypass the cache. The target must be aligned to the size, and `fence` must follow.
+stream_line = _mover(LINE, streaming=True)
+stream_piece = _mover(PIECE, streaming=True)
+
+
+@_operation(types.void)
+def fence(code: _Code) -> None:
+    code.builder.fence("seq_cst")

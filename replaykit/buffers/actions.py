@@ -9,11 +9,13 @@ SCALES = ("env", "unit")
 
 
 def _scales(space: Any) -> bool:
-    return isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()
+    """Other spaces have one scale only; for [-1, 1] the arithmetic would only round bits away."""
+    if not (isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()):
+        return False
+    return not ((space.low == -1).all() and (space.high == 1).all())
 
 
 def to_unit(space: Any, action: Any) -> Any:
-    """Other spaces, and unbounded ones, have one scale only."""
     if not _scales(space):
         return action
     width = np.where(space.high > space.low, space.high - space.low, 1)

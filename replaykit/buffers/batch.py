@@ -24,16 +24,22 @@ class Arrays:
         """The same fields as torch tensors on `device`, in the same dtypes. Lists stay lists."""
         import torch
 
+        from_numpy, stays = torch.from_numpy, str(device) == "cpu"
+
         def convert(value: Any) -> Any:
-            if isinstance(value, np.ndarray | np.number | np.bool_):
-                value = torch.from_numpy(np.asarray(value))
+            if type(value) is np.ndarray:
+                return from_numpy(value) if stays else from_numpy(value).to(device)
+            if isinstance(value, np.number | np.bool_):
+                return convert(np.asarray(value))
             return value.to(device) if isinstance(value, torch.Tensor) else value
 
         return self._map(convert)
 
     def _map(self, function: Callable[[Any], Any]) -> Self:
-        names = self.__dataclass_fields__
-        return type(self)(*(map_leaves(function, getattr(self, name)) for name in names))
+        values = [getattr(self, name) for name in self.__dataclass_fields__]
+        return type(self)(
+            *[function(x) if type(x) is np.ndarray else map_leaves(function, x) for x in values]
+        )
 
 
 @dataclasses.dataclass(slots=True, eq=False)

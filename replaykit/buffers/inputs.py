@@ -17,7 +17,10 @@ class Rows:
     def __init__(self, reward: Any, mask: Any = None) -> None:
         self.total = _length("reward", reward)
         self._kept: np.ndarray | None = None
-        if mask is not None and not (mask := _MASK.check(mask, self.total)).all():
+        if (
+            mask is not None
+            and np.count_nonzero(mask := _MASK.check(mask, self.total)) < self.total
+        ):
             self._kept = np.flatnonzero(mask)
         self.count = self.total if self._kept is None else len(self._kept)
 
@@ -35,6 +38,8 @@ class Rows:
         return leaf.check(self.select(leaf.name, values), self.count)
 
     def check_field(self, field: Field, value: Any) -> list[Any]:
+        if not field.is_nested:
+            return [self.check(field.leaves[0], value)]
         parts = field.flatten(value, batched=True)
         return [self.check(leaf, part) for leaf, part in zip(field.leaves, parts, strict=True)]
 
@@ -45,9 +50,7 @@ class Rows:
         return self.check(leaf, values)
 
     def check_streams(self, streams: Any) -> np.ndarray:
-        if streams is None:
-            streams = np.arange(self.total)
-        checked = self.check(_STREAMS, streams)
+        checked = self.check(_STREAMS, np.arange(self.total) if streams is None else streams)
         if len(set(checked.tolist())) < self.count:
             raise ValueError("streams repeats a stream; extend adds several steps of one stream")
         return checked
@@ -61,9 +64,10 @@ class Rows:
     ) -> tuple[list[Any], dict[str, np.ndarray]]:
         """Leaves and fields for `Store.add_many`, lacking only the streams."""
         obs, action, reward, next_obs, terminated, truncated = step
-        values = obs, next_obs, action, schema.with_defaults(extras, self.total)
-        pairs = zip(schema.fields, values, strict=True)
-        leaves = [leaf for field, value in pairs for leaf in self.check_field(field, value)]
+        leaves = self.check_field(schema.obs, obs) + self.check_field(schema.next_obs, next_obs)
+        leaves += self.check_field(schema.action, action)
+        if extras is not None or schema.defaults:
+            leaves += self.check_field(schema.extras, schema.with_defaults(extras, self.total))
         return leaves, {
             "reward": self.check(steps.REWARD, reward),
             "terminated": self.check_flags(steps.TERMINATED, terminated),
@@ -72,7 +76,7 @@ class Rows:
 
 
 def _length(name: str, values: Any) -> int:
-    if isinstance(values, list | tuple) or getattr(values, "ndim", 0):
+    if getattr(values, "ndim", 0) or isinstance(values, list | tuple):
         return len(values)
     raise ValueError(
         f"{name} must have a row for each step, got shape {as_array(name, values).shape}"

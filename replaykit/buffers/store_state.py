@@ -52,6 +52,7 @@ def unpack_store(state: Any, schema: Schema, stored: Ring, ring: Ring) -> Store:
     store.log.trim(ring.first)
     if store.blobs:
         store.blobs.steps = _blobs(state, plan, stored, ring.first)
+    _check_discrete_observations(store)
     store.dormant = _open_streams(store, unpack_bytes("a list", state["open_steps"], np.int64))
     return store
 
@@ -96,6 +97,15 @@ def _check_rows(store: Store) -> None:
         store.plan.arrays[index].check(table[str(index)], len(table))
     if not episodes.links_agree(store):
         raise FormatError("the links between the steps of an episode are damaged")
+
+
+def _check_discrete_observations(store: Store) -> None:
+    plan, ids = store.plan, store.ring.ids()
+    discrete = [i for i, leaf in plan.arrays.items() if i < 2 * plan.width and leaf.bounds]
+    for rows in plan.chunks(len(ids) if discrete else 0):
+        values = store.reader.read(store, ids[rows])
+        for index in discrete:
+            plan.arrays[index].check(values[store.reader.positions[index]], len(ids[rows]))
 
 
 def _blobs(state: Any, plan: Plan, stored: Ring, first: int) -> dict[int, tuple[bytes, ...]]:

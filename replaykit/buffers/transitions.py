@@ -12,6 +12,7 @@ from replaykit.buffers import actions
 from replaykit.buffers.base import MAX_BATCH, Buffer, Prioritized
 from replaykit.buffers.batch import Batch, SequenceBatch
 from replaykit.buffers.inputs import Rows
+from replaykit.buffers.merging import merge_into
 from replaykit.buffers.sequences import draw_windows
 from replaykit.buffers.store_state import pack_store, unpack_store
 from replaykit.buffers.summaries import Episodes, RewardCounts, format_bytes
@@ -23,8 +24,6 @@ from replaykit.storage import rows as r
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
 from replaykit.storage.ring import MAX_CAPACITY, Ring
 from replaykit.storage.store import Store
-
-_CHUNK_BYTES = 2**22  # how much a pass over the whole buffer decodes at a time
 
 
 class ReplayBuffer(Buffer, kind="transitions"):
@@ -230,20 +229,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
             other = other.__copy__()
         first, second = sorted((self, other), key=id)  # one order, so two merges cannot deadlock
         with first._lock, second._lock:
-            if not other._store:
-                return
-            self._check_mergeable(other)
-            ids = other._ring.ids()
-            priorities = None
-            if isinstance(self, Prioritized) and isinstance(other, Prioritized):
-                priorities = self._check_priority(other.priorities(ids), len(ids))
-            store = self._bind(other._spaces, other._inferred)
-            store.end_episode(None)
-            for rows in other._chunks(len(ids)):
-                self._append_from(store, other, other._store, ids[rows])
-                self._admit(None if priorities is None else priorities[rows])
-            store.end_episode(None)
-            self.metadata = json.loads(json.dumps(other.metadata)) | self.metadata
+            merge_into(self, other)
 
     # Reading
 
@@ -357,9 +343,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
         return _batch(store, values)
 
     def _chunks(self, count: int) -> Iterator[slice]:
-        """Slices of `count` steps, each small enough to decode at once."""
-        size = max(1, _CHUNK_BYTES // self._require_store().plan.staged_bytes)
-        return (slice(start, min(start + size, count)) for start in range(0, count, size))
+        return self._require_store().plan.chunks(count)
 
     # Spaces
 
@@ -406,25 +390,6 @@ class ReplayBuffer(Buffer, kind="transitions"):
                     f"the buffer's {name} space is {own}, which does not match {given}"
                 )
 
-    def _check_mergeable(self, other: "ReplayBuffer") -> None:
-        # Bounds that were only inferred from a dtype are no evidence of a mismatch.
-        strict = [not (a or b) for a, b in zip(self._inferred, other._inferred, strict=True)]
-        self._check_spaces(other._spaces, strict)
-        for name, default in other._extras.items():
-            kinds = [
-                Field(name, infer_space(name, value)).signature()
-                for value in (default, self._extras.get(name, {}))
-            ]
-            if kinds[0] != kinds[1]:
-                raise ValueError(
-                    f"extras[{name!r}] is not declared alike in the buffer merged into"
-                )
-        if self._store and other._store and any(other._inferred):
-            # Its values were never checked against these spaces' ranges.
-            for rows in other._chunks(len(other)):
-                batch = other[rows]
-                Rows(batch.reward).check_steps(self._store.plan.schema, _step_of(batch), None)
-
     def _add_rows(
         self, rows: Rows, step: tuple[Any, ...], streams: np.ndarray, extras: Any, priority: Any
     ) -> np.ndarray:
@@ -438,18 +403,6 @@ class ReplayBuffer(Buffer, kind="transitions"):
                     store.add_many(leaves, fields | {"stream": streams})
                 self._admit(priority)
             return np.arange(first, first + rows.count)
-
-    def _append_from(
-        self, store: Store, other: "ReplayBuffer", source: Store, ids: np.ndarray
-    ) -> None:
-        batch = other._read(ids)
-        space = self.action_space if other._inferred[1] else other.action_space
-        batch.action = actions.rescale(space, batch.action, other._action_scale, self._action_scale)
-        leaves, fields = Rows(ids).check_steps(store.plan.schema, _step_of(batch), batch.extras)
-        table, slots = source.table(), source.ring.slots(ids)
-        # An unflagged reset is left for the comparison to find, and to mark, again.
-        restart = (table["back"][slots] == 0) & (table["flags"][slots] & r.UNFLAGGED == 0)
-        store.add_many(leaves, fields | {"stream": table["stream"][slots], "restart": restart})
 
     # Saving
 
@@ -534,10 +487,6 @@ def _batch(store: Store, values: list[Any], kind: Any = Batch, *more: Any) -> An
         nest.obs(values), nest.action(values), reward, nest.next_obs(values), terminated,
         truncated, discount, ids, probability, weight, nest.extras(values), *more,
     )  # fmt: skip
-
-
-def _step_of(batch: Batch) -> tuple[Any, ...]:
-    return batch.obs, batch.action, batch.reward, batch.next_obs, batch.terminated, batch.truncated
 
 
 def _first(values: Any) -> Any:

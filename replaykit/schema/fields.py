@@ -203,7 +203,7 @@ def _decode_leaf(leaf: Leaf, source: io.BytesIO, rows: int | None) -> Any:
     if isinstance(leaf, ArrayLeaf):
         data = bytearray(_read(source, leaf.nbytes * (1 if rows is None else rows)))
         shape = leaf.shape if rows is None else (rows, *leaf.shape)
-        array = np.frombuffer(data, leaf.dtype).reshape(shape)
+        array = leaf.check(np.frombuffer(data, leaf.dtype).reshape(shape), rows)
         return array if leaf.bounds is None else array[()]
     if rows is None:
         return leaf.decode(_read(source, _read_size(source)))

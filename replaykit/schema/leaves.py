@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 _INTEGERS = frozenset({int, np.int64, np.int32})
+_FEW = 48  # up to this many numbers, plain Python checks them faster than NumPy does
 
 
 def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
@@ -52,7 +53,7 @@ def _without_tensors(value: Any) -> Any:
 
 
 class ArrayLeaf:
-    """An array of one dtype and shape. `bounds` are inclusive, and only discrete spaces have them."""
+    """An array of one dtype and shape. Only discrete spaces have `bounds`, both inclusive."""
 
     def __init__(
         self,
@@ -65,6 +66,13 @@ class ArrayLeaf:
         self.name, self.shape, self.bounds, self.finite = name, shape, bounds, finite
         self.dtype: np.dtype = np.dtype(dtype).newbyteorder("=")
         self.nbytes = self.dtype.itemsize * math.prod(shape)
+        # Numbers of these kinds, in this range, are sure to pass.
+        self._kinds = "biuf" if finite else "biu"
+        self._range: tuple[float, float] | None = None
+        if finite:
+            self._range = -float(np.finfo(self.dtype).max), float(np.finfo(self.dtype).max)
+        elif bounds is not None and not shape:
+            self._range = int(bounds[0]), int(bounds[1])
 
     def check(self, value: Any, rows: int | None = None) -> np.ndarray:
         """`value` in this dtype, with a leading axis of `rows` if that is given."""
@@ -76,6 +84,10 @@ class ArrayLeaf:
             if rows != 0 or array.shape != (0,):
                 raise ValueError(f"{self.name} has shape {array.shape}, expected {shape}")
             array = array.reshape(shape)
+        if self._range and 0 < array.size <= _FEW and array.dtype.kind in self._kinds:
+            low, high = self._range
+            if all(low <= x <= high for x in array.ravel().tolist()):
+                return array.astype(self.dtype, copy=False)
         if array.dtype != self.dtype:
             array = self._cast(array)
         if self.bounds is not None:
@@ -88,7 +100,7 @@ class ArrayLeaf:
     def writer(self, target: np.ndarray) -> Callable[[Any], None]:
         """A function that checks one value into `target`, quickly for the usual types."""
         dtype, shape, check = self.dtype, self.shape, self.check
-        low, high = (1, 0) if self.bounds is None or shape else map(int, self.bounds)
+        low, high = self._range or (1, 0)
 
         def write_array(value: Any) -> None:
             usual = type(value) is np.ndarray and value.dtype == dtype and value.shape == shape

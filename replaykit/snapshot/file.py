@@ -85,7 +85,7 @@ def read(path: StrPath) -> Any:
             raise FormatError(_why_unsealed(start))
         file.seek(0)
         found: list[Any] = []
-        allowed = {
+        allowed: dict[tuple[str, str], Any] = {
             ("builtins", "list"): lambda: [],
             ROOT: found.append if sealed else None,
             SB3_ROOT: lambda envelope: found.append(unseal(envelope)["buffer"]),

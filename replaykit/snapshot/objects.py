@@ -41,7 +41,7 @@ for _plain in (complex, collections.OrderedDict, collections.deque, GraphInstanc
 @storable
 def _array(description: Any, shape: tuple[int, ...], data: Any) -> np.ndarray:
     dtype = np.lib.format.descr_to_dtype(description)
-    if dtype == object:
+    if dtype.kind == "O":
         array = np.fromiter(expect("an object array", data, list), object, len(data))
     elif dtype.hasobject or dtype.itemsize == 0:
         raise FormatError("an array has a dtype that replaykit does not load")

@@ -22,7 +22,8 @@ def expect(name: str, value: Any, kind: Any) -> Any:
 
 def pack_bytes(array: np.ndarray) -> pickle.PickleBuffer:
     """The array's memory, which pickle protocol 5 writes with no copy."""
-    return pickle.PickleBuffer(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    flat: Any = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return pickle.PickleBuffer(flat)
 
 
 def unpack_bytes(name: str, data: Any, dtype: Any = np.uint8) -> np.ndarray:
@@ -76,10 +77,10 @@ class Unpacker:
                 return spaces.MultiBinary(self.array(state["n"]).tolist())
             case "Text":
                 charset = expect("a charset", state["charset"], str)
-                low, high = (integer("a text length", state[end], 0) for end in ("min", "max"))
-                return spaces.Text(high, min_length=low, charset=charset)
+                least, most = (integer("a text length", state[end], 0) for end in ("min", "max"))
+                return spaces.Text(most, min_length=least, charset=charset)
             case "Dict":
-                keys = [_key(key) for key in state["keys"]]
+                keys: list[Any] = [_key(key) for key in state["keys"]]
                 return spaces.Dict(list(zip(keys, parts, strict=True)))
             case "Tuple":
                 return spaces.Tuple(parts)

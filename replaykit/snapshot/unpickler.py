@@ -15,7 +15,7 @@ from replaykit.snapshot.errors import FormatError
 
 Allowed = Mapping[tuple[str, str], Any]
 
-_Base: Any = pickle._Unpickler  # type: ignore[attr-defined]
+_Base: Any = pickle._Unpickler
 _MAX_KEY_PARTS = 10_000
 _MAX_KEY_DEPTH = 32
 

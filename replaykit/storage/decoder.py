@@ -3,9 +3,24 @@
 from typing import Any
 
 from replaykit._jit import BYTES, INT, INTS, TABLE, inline, kernel
-from replaykit._jit.memory import PAD, Span, at, copy, fill, prefetch, read_i64, span_of, write_i64
+from replaykit._jit.memory import (
+    LINE,
+    PAD,
+    PIECE,
+    Span,
+    at,
+    fence,
+    fill,
+    move_line,
+    prefetch,
+    read_i64,
+    span_of,
+    stream_line,
+    stream_piece,
+    write_i64,
+)
 from replaykit.storage import delta
-from replaykit.storage.layouts import interleave
+from replaykit.storage.layouts import MAX_DEPTH, Layout, interleave
 from replaykit.storage.log import locate
 from replaykit.storage.records import (
     DELTA,
@@ -25,15 +40,29 @@ from replaykit.storage.rows import FIRST_LAYOUT, NBYTES, REFS_AT
 
 _GROUP = 16  # steps whose records are fetched together
 _CHAIN_BYTES = 8 * MAX_CHAIN
-WORK_HEADER = _CHAIN_BYTES + 16 * 2 * _GROUP
+WORK_HEADER = 2 * _CHAIN_BYTES + 2 * 16 * _GROUP
+# A batch this large would not stay in the cache, so reading its old lines in is only a cost.
+_STREAM_FROM = 2**22
 
 
 @inline
-def _fetch(log: Any, walks: Span, count: int) -> None:
-    """Pull in the records of several (position, depth) walks, a link of each in turn.
+def _fetch(log: Any, layouts: Any, refs: Span, places: Any, first_side: int, walks: Span) -> None:
+    """Pull in the records of several steps, a link of each in turn.
 
-    One walk is a chain of cache misses that wait for each other; side by side, they overlap.
+    One step's records are cache misses that wait for each other; side by side, they overlap.
     """
+    count = 0
+    for index in range(len(places)):
+        side = index & 1
+        if places[index] >= 0 and side >= first_side:
+            ref = read_i64(refs, places[index] + 8 * side)
+            for line in range(0, 4 * LINE, LINE):
+                prefetch(locate(log, ref >> LAYOUT_BITS), line)
+            # In one step, `next_obs` usually adds just that record to those of `obs`.
+            if side == first_side or places[index] != places[index - 1]:
+                write_i64(walks, 16 * count, ref >> LAYOUT_BITS)
+                write_i64(walks, 16 * count + 8, layouts[ref & LAYOUT_MASK, 1])
+                count += 1
     while count:
         going = 0
         for walk in range(count):
@@ -41,7 +70,7 @@ def _fetch(log: Any, walks: Span, count: int) -> None:
             record = locate(log, position)
             back, kind, tokens = header_of(record)
             if kind >= KEY:
-                for line in range(64, min(6 * tokens + 64, 1024), 64):
+                for line in range(LINE, min(6 * tokens, 1024) + LINE, LINE):
                     prefetch(record, line)
             if back and (depth > 0 or kind == DELTA):
                 prefetch(locate(log, position - back), 0)
@@ -52,40 +81,83 @@ def _fetch(log: Any, walks: Span, count: int) -> None:
 
 
 @inline
-def _decode_stack(
-    log: Any, position: int, out: Span, depth: int, size: int, known: int, prior: Span, chain: Span
-) -> None:
-    """Decode frames one after another into `out`, reusing the stack `prior`, which ends at `known`."""
-    length = 0
-    while position != known:
+def _walk(log: Any, ref: int, depth: int, known: int, chain: Span) -> int:
+    """List the records that a stack needs beyond those of the stack `known`, newest first."""
+    position, length = ref >> LAYOUT_BITS, 0
+    while position << LAYOUT_BITS | ref & LAYOUT_MASK != known:
         write_i64(chain, 8 * length, position)
         length += 1
         back, kind, _ = header_of(locate(log, position))
         if length >= depth and kind != DELTA:
             break
         position -= back
-    before = at(prior, (depth - 1) * size)
-    if length < depth:
-        copy(out, at(prior, length * size), (depth - length) * size)
-    for age in range(length - 1, -1, -1):
-        # Frames older than the stack are only stepping stones, so they share its first place.
-        frame = at(out, max(depth - 1 - age, 0) * size)
-        position = read_i64(chain, 8 * age)
-        record = locate(log, position)
-        _, kind, count = header_of(record)
-        body = at(record, HEADER)
-        if kind == FILL:
-            fill(frame, count, size)
-        elif kind == RAW:
-            copy(frame, body, size)
+    return length
+
+
+@inline
+def _copy_frame(target: Span, source: Span, size: int, streaming: bool) -> None:
+    """Whole aligned lines, which beat memcpy's string instructions at these sizes."""
+    head = -target[0] & (LINE - 1)
+    tail = size - (size - head & (LINE - 1))
+    if streaming:
+        for offset in range(0, head, PIECE):
+            stream_piece(target, source, offset)
+        for offset in range(head, tail, LINE):
+            stream_line(target, source, offset)
+        for offset in range(tail, size, PIECE):
+            stream_piece(target, source, offset)
+    else:
+        move_line(target, source, 0)
+        for offset in range(head, tail, LINE):
+            move_line(target, source, offset)
+        move_line(target, source, size - LINE)
+
+
+@inline
+def _advance(log: Any, position: int, canvas: Span, size: int) -> None:
+    """Turn the canvas, which holds the frame before, into the frame of this record."""
+    record = locate(log, position)
+    _, kind, count = header_of(record)
+    if kind == FILL:
+        fill(canvas, count, size)
+        return
+    if kind != DELTA:
+        raw = record if kind == RAW else locate(log, base_of(record, position))
+        _copy_frame(canvas, at(raw, HEADER), size, False)
+    if kind != RAW:
+        delta.apply(canvas, at(record, KEY_HEADER if kind == KEY else HEADER), count)
+
+
+@inline
+def _play(
+    log: Any,
+    chain: Span,
+    length: int,
+    canvas: Span,
+    layout: Layout,
+    frames: Span,
+    prior: Span,
+    start: int,
+    later: Span,
+    shift: int,
+    streaming: bool,
+) -> None:
+    """Write a stack's frames from `start` on, and those from `shift` on to the stack `later` too.
+
+    Frames that the chain does not reach are the newest ones of the stack `prior`.
+    """
+    outer, depth, inner = layout
+    size = outer * inner
+    for index in range(min(depth - length, start), depth):
+        if index >= depth - length:
+            _advance(log, read_i64(chain, 8 * (depth - 1 - index)), canvas, size)
+            source = canvas
         else:
-            if kind == KEY:
-                before = at(locate(log, base_of(record, position)), HEADER)
-                body = at(record, KEY_HEADER)
-            if before[0] != frame[0]:
-                copy(frame, before, size)
-            delta.apply(frame, body, count)
-        before = frame
+            source = at(prior, (index + length) * size)
+        if index >= 0:
+            _copy_frame(at(frames, index * size), source, size, streaming)
+        if index >= shift:
+            _copy_frame(at(later, (index - shift) * size), source, size, streaming)
 
 
 @kernel(BYTES, INTS, TABLE, TABLE, INT, INTS, INT, BYTES, BYTES)
@@ -104,42 +176,45 @@ def decode(
 
     `places` has two row offsets a step, one for each side; -1 gives zeros.
     """
-    nbytes, refs_at = plan[channel, NBYTES], plan[channel, REFS_AT]
-    own = layouts[plan[channel, FIRST_LAYOUT] :]
+    nbytes, own = plan[channel, NBYTES], layouts[plan[channel, FIRST_LAYOUT] :]
+    refs = at(span_of(rows), min(plan[channel, REFS_AT], len(rows)))
     count, side_bytes = len(places) // 2, len(out) // (2 - first_side)
-    chain, walks = span_of(work), at(span_of(work), _CHAIN_BYTES)
-    known, prior, turn = -1, span_of(out), 0
-    for group in range(0, count, _GROUP):
-        end, walking = min(group + _GROUP, count), 0
-        for item in range(group, end):
-            for side in range(first_side, 2):
-                if places[2 * item + side] < 0:
-                    continue
-                ref = read_i64(span_of(rows), places[2 * item + side] + refs_at + 8 * side)
-                for line in range(0, 256, 64):
-                    prefetch(locate(log, ref >> LAYOUT_BITS), line)
-                # In one step, `next_obs` usually adds just that record to those of `obs`.
-                if side == first_side or places[2 * item] != places[2 * item + 1]:
-                    write_i64(walks, 16 * walking, ref >> LAYOUT_BITS)
-                    write_i64(walks, 16 * walking + 8, own[ref & LAYOUT_MASK, 1])
-                    walking += 1
-        _fetch(log, walks, walking)
-
-        for item in range(group, end):
-            for side in range(first_side, 2):
-                stack = at(span_of(out), (side - first_side) * side_bytes + item * nbytes)
-                if places[2 * item + side] < 0:
-                    fill(stack, 0, nbytes)
-                    continue
-                ref = read_i64(span_of(rows), places[2 * item + side] + refs_at + 8 * side)
-                layout = layout_at(own, ref & LAYOUT_MASK)
-                outer, depth, inner = layout
-                turn ^= 1
-                frames = at(chain, WORK_HEADER + turn * (nbytes + PAD)) if outer > 1 else stack
-                shared = known >> LAYOUT_BITS if (known ^ ref) & LAYOUT_MASK == 0 else -1
-                _decode_stack(
-                    log, ref >> LAYOUT_BITS, frames, depth, outer * inner, shared, prior, chain
-                )
-                if outer > 1:
-                    interleave(stack, frames, layout)
-                known, prior = ref, frames
+    chains = span_of(work)
+    # Each frame is built on one canvas, which stays in the first-level cache, and copied out.
+    canvas = at(chains, WORK_HEADER + (-(chains[0] + WORK_HEADER) & (LINE - 1)))
+    planes = at(canvas, nbytes + PAD)  # for two stacks whose frames have yet to be interleaved
+    bypass = len(out) >= _STREAM_FROM and span_of(out)[0] % PIECE == 0
+    known, prior = -1, planes
+    for item in range(count):
+        if item % _GROUP == 0:
+            group = places[2 * item : 2 * (item + _GROUP)]
+            _fetch(log, own, refs, group, first_side, at(chains, 2 * _CHAIN_BYTES))
+        stacks = at(span_of(out), item * nbytes)
+        last = at(stacks, (1 - first_side) * side_bytes)
+        if places[2 * item] < 0:
+            fill(stacks, 0, nbytes)
+            fill(last, 0, nbytes)
+            continue
+        pair = read_i64(refs, places[2 * item]), read_i64(refs, places[2 * item + 1] + 8)
+        depth = own[pair[1] & LAYOUT_MASK, 1]
+        # Walked first: it tells which frames of `obs` can go to `next_obs` while they are at hand.
+        newer = _walk(log, pair[1], depth, known if first_side else pair[0], chains)
+        for side in range(first_side, 2):
+            layout = layout_at(own, pair[side] & LAYOUT_MASK)
+            outer, depth, inner = layout
+            stack, later = last if side else stacks, last if outer == 1 else planes
+            frames = stack if outer == 1 else at(planes, (1 - side) * (nbytes + PAD))
+            chain, length, start, shift = chains, newer, 0, MAX_DEPTH
+            if side == 0:
+                chain = at(chains, _CHAIN_BYTES)
+                length = _walk(log, pair[0], depth, known, chain)
+                if (pair[0] ^ pair[1]) & LAYOUT_MASK == 0:
+                    shift = newer
+            elif first_side == 0:
+                start = max(depth - newer, 0)
+            streaming = bypass and outer == 1 and inner % PIECE == 0
+            _play(log, chain, length, canvas, layout, frames, prior, start, later, shift, streaming)
+            if outer > 1:
+                interleave(stack, frames, layout)
+            known, prior = pair[side], frames
+    fence()

@@ -53,7 +53,7 @@ def with_room(store: Store, before: int, after: int) -> np.ndarray:
 
 
 def links_agree(store: Store) -> bool:
-    """Whether each link joins neighbours in one stream, both ways, and none leaves an ended step."""
+    """Whether links join neighbours in one stream, both ways, and none leaves an ended step."""
     order, is_start = by_stream(store)
     stream, back, ahead, flags = (
         store.column(name)[order] for name in ("stream", "back", "ahead", "flags")

@@ -2,11 +2,16 @@
 
 from typing import Any
 
-from replaykit._jit import BYTES, FLOAT, INT, INTS, TABLE, kernel
+from replaykit._jit import BYTES, FLOAT, INT, INTS, TABLE, inline, kernel
 from replaykit._jit.memory import (
+    LINE,
+    WIDTH,
+    Span,
     at,
     copy,
     fill,
+    move_vector,
+    move_word,
     prefetch,
     read_f32,
     read_i64,
@@ -36,6 +41,19 @@ LEAVES = 46
 
 # A leaf's column is (source, offset, bytes, start); the source is the row or a flat observation.
 FROM_ROW, FROM_OBS, FROM_NEXT_OBS = -1, 0, 1
+
+
+@inline
+def _copy_value(target: Span, source: Span, size: int) -> None:
+    """Most values are so small that calling memcpy would take longer than the copy."""
+    if 8 <= size <= WIDTH:
+        for offset in (0, 8, 16, 24):
+            move_word(target, source, min(offset, size - 8))
+    elif WIDTH < size <= 4 * WIDTH:
+        for offset in (0, 32, 64, 96):
+            move_vector(target, source, min(offset, size - WIDTH))
+    else:
+        copy(target, source, size)
 
 
 @kernel(INTS, BYTES, INTS, TABLE, TABLE, BYTES, INT, INT, INT, FLOAT)
@@ -83,7 +101,7 @@ def gather(
                 for reference in (first + r.REFS, last + r.REFS + 8):
                     flat = locate(log, read_i64(stored, reference))
                     prefetch(flat, 0)
-                    prefetch(flat, flat_bytes - 1)
+                    prefetch(flat, min(flat_bytes - 1, LINE))
         terminated = flags & r.TERMINATED != 0
         write_i64(places, 16 * item + 8, last)
         write_f32(out, REWARD * padded + 4 * item, reward)
@@ -93,13 +111,14 @@ def gather(
 
     for column in range(len(columns)):
         side, offset, size = columns[column, 0], columns[column, 1], columns[column, 2]
+        targets = at(out, columns[column, 3] * padded)
         for item in range(count):
-            target = at(out, columns[column, 3] * padded + item * size)
+            target = at(targets, item * size)
             place = read_i64(places, 16 * item + 8 * (side == FROM_NEXT_OBS))
             if place < 0:
                 fill(target, 0, size)
-            elif side == FROM_ROW:
-                copy(target, at(stored, place + offset), size)
-            else:
-                flat = locate(log, read_i64(stored, place + r.REFS + 8 * side))
-                copy(target, at(flat, offset), size)
+                continue
+            source = at(stored, place)
+            if side != FROM_ROW:
+                source = locate(log, read_i64(source, r.REFS + 8 * side))
+            _copy_value(target, at(source, offset), size)

@@ -1,6 +1,7 @@
-"""Where each leaf of a schema goes: into the row, the flat channel, a channel of frames, or a blob."""
+"""Where each leaf of a schema goes: the row, the flat channel, a channel of frames, or a blob."""
 
 import reprlib
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from replaykit.storage.log import MAX_SHIFT
 
 Frames = Literal["auto"] | Stacking | None
 
+_CHUNK_BYTES = 2**22
 _MIN_IMAGE = 256  # bytes; below this, whole values are as small and faster
 
 
@@ -79,7 +81,7 @@ class Plan:
         self.staged_bytes = self.staged_next + aligned(self.obs_bytes)
         largest = max((self.arrays[i].nbytes for i in self.images), default=0)
         self.largest_record = max(largest + records.KEY_HEADER, self.flat_bytes) + PAD
-        self.work_bytes = decoder.WORK_HEADER + 3 * (largest + PAD) + PAD
+        self.work_bytes = decoder.WORK_HEADER + 3 * (largest + PAD) + 2 * PAD
         headers = len(self.images) * layouts.MAX_DEPTH * records.KEY_HEADER
         # Two whole observations, and the end of a block that a record did not fit.
         self.worst_step = 3 * (self.obs_bytes + headers) + self.largest_record
@@ -90,6 +92,11 @@ class Plan:
         expected = capacity * (self.flat_bytes + (self.obs_bytes - self.flat_bytes) // 128)
         size = max(8 * self.largest_record, min(expected // 64, 2**21), 2**14)
         return min((size - 1).bit_length(), MAX_SHIFT)
+
+    def chunks(self, count: int) -> Iterator[slice]:
+        """Slices of `count` steps, each small enough to decode at once."""
+        size = max(1, _CHUNK_BYTES // self.staged_bytes)
+        return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
     def row_dtype(self) -> np.dtype:
         """A row as NumPy sees it; the field of the column for leaf i is named str(i)."""

@@ -23,7 +23,8 @@ class Stage:
     def __init__(self, plan: Plan, size: int) -> None:
         self.size = size
         self.memory = np.zeros(size * plan.staged_bytes + PAD, np.uint8)
-        self.fields = np.ndarray((size,), STAGED_FIELDS, self.memory, 0, (plan.staged_bytes,))
+        fields = np.ndarray((size,), STAGED_FIELDS, self.memory, 0, (plan.staged_bytes,))
+        self.fields = {name: fields[name] for name in STAGED_FIELDS.names or ()}
         self.blobs: list[dict[int, bytes]] = [{} for _ in range(size if plan.blobs else 0)]
         self.views: dict[int, np.ndarray] = {}
         for index, leaf in plan.arrays.items():

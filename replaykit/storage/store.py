@@ -76,14 +76,14 @@ class Store:
     def add_many(self, leaves: list[Any], fields: dict[str, np.ndarray]) -> None:
         """Store checked steps in order. `fields` has reward, terminated, truncated and stream."""
         count = len(fields["stream"])
-        lanes = np.array([self._lane(stream) for stream in fields["stream"].tolist()], np.uint16)
-        fields = {"restart": np.zeros(count, bool), **fields, "lane": lanes}
+        lanes = [*map(self._lane, fields["stream"].tolist())]
+        staged = {"restart": np.zeros(count, bool), **fields, "lane": lanes}
         size = max(1, min(count, _STAGE_BYTES // self.plan.staged_bytes))
         if self._stage is None or self._stage.size < size:
             self._stage = Stage(self.plan, size)
         for start in range(0, count, size):
             end = min(start + size, count)
-            self._stage.put(leaves, fields, slice(start, end))
+            self._stage.put(leaves, staged, slice(start, end))
             self._append(self._stage, end - start)
 
     def end_episode(self, stream: int | None) -> None:
