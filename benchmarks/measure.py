@@ -1,0 +1,53 @@
+"""Timing, process memory and tables, shared by the benchmarks."""
+
+import ctypes
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import psutil
+
+_ROUND = 0.004  # seconds
+
+
+def race(calls: Mapping[str, Callable[[], Any]], rounds: int = 25) -> dict[str, float]:
+    """Median microseconds a call. Short rounds take turns, so that noise hits all alike."""
+    repeats, times = {}, {name: [] for name in calls}
+    for name, call in calls.items():
+        _time(call, 3)
+        repeats[name] = max(4, round(_ROUND / _time(call, 3)))
+    for _ in range(rounds):
+        for name, call in calls.items():
+            _time(call, 2)  # the others have just emptied the caches
+            times[name].append(_time(call, repeats[name]))
+    return {name: 1e6 * statistics.median(seconds) for name, seconds in times.items()}
+
+
+def _time(call: Callable[[], Any], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        _held = call()  # as in a training loop, a batch lives until the next has been made
+    return (time.perf_counter() - start) / repeats
+
+
+def resident() -> int:
+    """The bytes that this process holds, after giving back what it has freed."""
+    gc.collect()
+    if psutil.LINUX:
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return psutil.Process().memory_info().rss
+
+
+def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Markdown, with three significant digits or whole numbers."""
+
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
+        return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+    header = list(header)
+    lines = [header, ["---"] * len(header), *([cell(value) for value in row] for row in rows)]
+    print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
