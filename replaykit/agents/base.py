@@ -158,6 +158,15 @@ class Agent(abc.ABC, Generic[Config, Network]):
             self._env.close()
             self._env = None
 
+    def to_sb3(self, env: Any = None) -> Any:
+        """A Stable-Baselines3 model with this agent's outputs, and a copy of all it has learnt.
+
+        It trains in `env`, any environment that SB3 takes, or else in one like the agent's.
+        """
+        from replaykit.agents import swap  # SB3 is slow to import
+
+        return swap.to_sb3(self, env)
+
     def save(self, path: StrPath) -> None:
         """Write everything but the replay buffer, which has a `save` of its own."""
         write_checkpoint(self._state(), path)
@@ -185,6 +194,14 @@ class Agent(abc.ABC, Generic[Config, Network]):
         agent = kind(env, config, buffer=buffer, spaces=spaces, **settings)
         with _blaming(path):
             agent._restore(state)
+        return agent
+
+    @classmethod
+    def from_sb3(cls, model: Any, env: AnyEnv | None = None) -> Self:
+        """`replaykit.agents.from_sb3`, for a model of this algorithm."""
+        agent = from_sb3(model, env)
+        if not isinstance(agent, cls):
+            raise ValueError(f"a {type(model).__name__} model cannot become a {cls.__name__}")
         return agent
 
     def _state(self) -> dict[str, Any]:
@@ -250,6 +267,16 @@ class Agent(abc.ABC, Generic[Config, Network]):
 def load_agent(path: StrPath, env: AnyEnv | None = None, **options: Any) -> Agent:
     """`DQN.load` or `PPO.load`, whichever the checkpoint or run folder at `path` needs."""
     return Agent.load(path, env, **options)
+
+
+def from_sb3(model: Any, env: AnyEnv | None = None) -> Agent:
+    """The agent with the outputs and settings of a Stable-Baselines3 DQN or PPO model.
+
+    It trains in `env`, or else in the model's environment, made anew from its id.
+    """
+    from replaykit.agents import swap
+
+    return swap.from_sb3(model, env)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,102 @@
+"""Training speed of the reference agents beside SB3's, with equal networks and settings.
+
+Each agent is made from the SB3 model by `from_sb3`, so it has that model's network, weights,
+number of environments, batch size and updates per step. Each side uses its own environments.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import stable_baselines3 as sb3
+import torch
+import tyro
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecFrameStack
+
+from benchmarks.measure import print_table
+from replaykit.agents.base import from_sb3
+
+_ATARI = "PongNoFrameskip-v4"
+# SB3's defaults, except that exploration is at its final rate and rollouts are short.
+_DQN = {"buffer_size": 10_000, "learning_starts": 32, "exploration_fraction": 1e-6}
+# Algorithm, environment, number of environments, settings, and steps to a turn.
+CASES = [
+    (sb3.DQN, "CartPole-v1", 1, _DQN, 2000),
+    (sb3.PPO, "CartPole-v1", 8, {"n_steps": 32}, 1536),
+    (sb3.DQN, _ATARI, 1, _DQN, 160),
+    (sb3.PPO, _ATARI, 8, {"n_steps": 32, "batch_size": 256, "n_epochs": 4}, 512),
+]
+
+
+class Laps(BaseCallback):
+    """Times from the end of one round of updates to the end of the last, so not the reset."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.marks: list[tuple[int, float, float]] = []
+
+    def mark(self, learner: Any) -> None:
+        if learner.num_timesteps > _DQN["learning_starts"]:
+            self.marks.append((learner.num_timesteps, time.perf_counter(), time.process_time()))
+
+    def rates(self) -> tuple[float, float]:
+        steps, wall, cpu = (b - a for a, b in zip(self.marks[0], self.marks[-1], strict=True))
+        return steps / wall, steps / cpu
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_rollout_start(self) -> None:
+        self.mark(self.model)
+
+    _on_training_end = _on_rollout_start
+
+
+def runners(kind: Any, env_id: str, count: int, settings: dict) -> dict[str, Callable]:
+    """For each contender, a function that trains for some more steps."""
+    if env_id == _ATARI:
+        policy, env = "CnnPolicy", VecFrameStack(make_atari_env(env_id, count, seed=0), 4)
+    else:
+        policy, env = "MlpPolicy", make_vec_env(env_id, count, seed=0)
+    model = kind(policy, env, seed=0, device="cpu", **settings)
+    model.set_logger(Logger(None, []))
+    agent = from_sb3(model)
+    agents = {"replaykit": agent}
+    if env_id == _ATARI:
+        agents["replaykit, default precision"] = type(agent)(None, agent.config, precision="auto")
+    found = {"SB3": lambda steps, laps: model.learn(steps, laps, reset_num_timesteps=False)}
+    return found | {
+        name: lambda steps, laps, agent=agent: agent.learn(steps, laps.mark)
+        for name, agent in agents.items()
+    }
+
+
+def main(turns: int = 2, scale: int = 1, only: str = "") -> None:
+    """Run each case whose name contains `only` for `turns` turns, each `scale` times as long."""
+    torch.set_num_threads(1)
+    rows = []
+    for kind, env_id, count, settings, steps in CASES:
+        if only not in (case := f"{kind.__name__} {env_id}"):
+            continue
+        contenders = runners(kind, env_id, count, settings)
+        rates: dict[str, list] = {name: [] for name in contenders}
+        for _ in range(turns):
+            for name, run in contenders.items():
+                run(steps * scale, laps := Laps())
+                rates[name].append(laps.rates())
+        medians = {
+            name: list(map(statistics.median, zip(*found, strict=True)))
+            for name, found in rates.items()
+        }
+        for name, (wall, cpu) in medians.items():
+            rows.append([case, name, wall, wall / medians["SB3"][0], cpu / medians["SB3"][1]])
+    header = ["", "", "steps a second", "times SB3's", "the same by CPU time"]
+    print_table("One thread; float32 unless it says otherwise", header, rows)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

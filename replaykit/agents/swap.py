@@ -1,0 +1,300 @@
+"""Turning an agent into a Stable-Baselines3 model, and back."""
+
+import copy
+import math
+import warnings
+from fractions import Fraction
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import stable_baselines3 as sb3
+from gymnasium.vector import VectorEnv
+from stable_baselines3.common.atari_wrappers import ClipRewardEnv
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import (
+    VecEnv,
+    VecMonitor,
+    VecNormalize,
+    VecTransposeImage,
+    is_vecenv_wrapped,
+)
+
+from replaykit.agents import sb3_weights
+from replaykit.agents.base import Agent, AnyEnv
+from replaykit.agents.dqn import DQN
+from replaykit.agents.encoders import CNN
+from replaykit.agents.evaluation import env_for
+from replaykit.agents.ppo import PPO
+from replaykit.agents.sb3_env import ClipRewards, VectorAsVecEnv
+from replaykit.agents.seeding import derive_seed
+from replaykit.buffers import ReplayBuffer
+from replaykit.envs.factory import make_env
+from replaykit.sb3 import PrioritizedDQN, RolloutBuffer
+from replaykit.sb3 import ReplayBuffer as Adapter
+from replaykit.sb3.recorder import VecRecordTransitions, describe
+from replaykit.sb3.recordings import fitted
+
+# Settings that mean the same in both libraries: ours, and SB3's name.
+_SHARED = {"gamma": "gamma", "batch_size": "batch_size"}
+_DQN = _SHARED | {
+    "buffer_size": "buffer_size",
+    "exploration_fraction": "exploration_fraction",
+    "final_epsilon": "exploration_final_eps",
+}
+_PPO = _SHARED | {
+    "horizon": "n_steps",
+    "epochs": "n_epochs",
+    "gae_lambda": "gae_lambda",
+    "entropy_weight": "ent_coef",
+    "value_weight": "vf_coef",
+}
+
+
+def to_sb3(agent: Agent, env: Any = None) -> BaseAlgorithm:
+    """See `Agent.to_sb3`."""
+    _check_spaces(agent.observation_space, agent.action_space)
+    if env is None:
+        env = agent._env if not agent._owns_env else _new_env(agent)
+    if isinstance(env, VectorEnv):
+        agent.check_env(env)
+        env = as_vec_env(agent, env)
+    model = _build(agent, env)
+    sb3_weights.copy_to_policy(agent, model.policy)
+    model.num_timesteps, model._current_progress_remaining = agent.num_timesteps, 1 - agent.progress
+    if isinstance(agent, DQN):
+        model.exploration_rate, model._n_updates = agent.epsilon, agent.updates
+        model._n_calls = agent.num_timesteps // model.n_envs
+        model.replay_buffer.merge(agent.buffer)
+    return model
+
+
+def from_sb3(model: Any, env: AnyEnv | None = None) -> Agent:
+    """See `replaykit.agents.from_sb3`."""
+    if not isinstance(model, sb3.DQN | sb3.PPO):
+        raise ValueError(f"from_sb3 takes an SB3 DQN or PPO model, not a {type(model).__name__}")
+    kind: Any = DQN if isinstance(model, sb3.DQN) else PPO
+    settings = _common_settings(model) | sb3_weights.network_settings(model.policy)
+    settings |= _dqn_settings(model) if kind is DQN else _ppo_settings(model)
+    extractor = sb3_weights.extractors(model.policy)[0]
+    env, space = _environment(model, env)
+    if isinstance(extractor, sb3_weights.AgentFeatures):
+        space = extractor.encoder.space
+    spaces = copy.deepcopy((space, model.action_space))
+    agent = kind(env, kind.config_class().replace(**settings), spaces=spaces)
+    take_state(model, agent)
+    if kind is DQN and isinstance(model.replay_buffer, Adapter):
+        agent.buffer.merge(fitted(model.replay_buffer.buffer, agent.buffer))
+    if model._n_updates:  # the weights were learnt on pixels as they are scaled now
+        for part in agent.network.encoder.parts:
+            if isinstance(part, CNN):
+                part.calibrated.fill_(True)
+    steps = [int(held["step"]) for held in agent.optimizer.state.values()]
+    agent.updates = max(steps, default=0)
+    return agent
+
+
+def take_state(model: Any, agent: Agent) -> None:
+    """Give `agent` what `model` has learnt."""
+    sb3_weights.copy_from_policy(model.policy, agent)
+    agent.num_timesteps = model.num_timesteps
+    if isinstance(agent, PPO) and (normalizer := model.get_vec_normalize_env()):
+        vars(agent._return_spread).update(copy.deepcopy(vars(normalizer.ret_rms)))
+
+
+def as_vec_env(
+    agent: Agent, env: VectorEnv, *, record: ReplayBuffer | None = None, transpose: bool = True
+) -> VecEnv:
+    """`env` with the rewards that the agent learns from. SB3's reports keep the true ones."""
+    wrapped: VecEnv = VectorAsVecEnv(env)
+    if record is not None:
+        wrapped = VecRecordTransitions(wrapped, record)
+    wrapped = VecMonitor(wrapped)
+    if _as_sb3_sees(wrapped.observation_space) != wrapped.observation_space:
+        wrapped = VecTransposeImage(wrapped, skip=not transpose)  # else SB3 adds one outermost
+    if agent.config.clip_rewards:
+        wrapped = ClipRewards(wrapped)
+    if isinstance(agent, PPO) and agent.config.scale_rewards:
+        wrapped = VecNormalize(wrapped, norm_obs=False, gamma=agent.config.gamma)
+        vars(wrapped.ret_rms).update(copy.deepcopy(vars(agent._return_spread)))
+    return wrapped
+
+
+def _check_spaces(observation_space: Any, action_space: Any) -> None:
+    is_dict = isinstance(observation_space, gym.spaces.Dict)
+    for space in (*(observation_space.values() if is_dict else [observation_space]), action_space):
+        if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+            raise ValueError(f"SB3 takes no Tuple or nested space, such as {space}")
+        if np.any(getattr(space, "start", 0)):
+            raise ValueError(f"SB3 needs discrete spaces that start at 0, unlike {space}")
+
+
+def _check_alike(model: Any, space: gym.Space, actions: gym.Space, *owners: str) -> None:
+    if model.action_space != actions or model.observation_space not in (space, _as_sb3_sees(space)):
+        raise ValueError(
+            f"the {owners[0]} has the spaces {model.observation_space} and {model.action_space}, "
+            f"the {owners[1]} {space} and {actions}"
+        )
+
+
+def _new_env(agent: Agent) -> VectorEnv | None:
+    return env_for(agent, agent.config.num_envs) if agent.config.env else None
+
+
+def _build(agent: Any, env: Any) -> Any:
+    config, space = agent.config, _as_sb3_sees(agent.observation_space)
+    kind, options = _dqn_options(agent) if isinstance(agent, DQN) else _ppo_options(config)
+    rate = config.learning_rate
+    options |= {
+        "learning_rate": LinearSchedule(rate, rate * config.final_learning_fraction, 1.0),
+        "max_grad_norm": config.max_grad_norm or math.inf,
+        "seed": derive_seed(config.seed, agent.num_timesteps),
+        "device": agent.device,
+    }
+    policy = "MultiInputPolicy" if isinstance(space, gym.spaces.Dict) else "MlpPolicy"
+    try:
+        model = kind(policy, env, **options, _init_setup_model=False)
+    except AssertionError as error:
+        raise ValueError(f"SB3 refuses this agent: {error}") from None
+    if env is None:
+        model.observation_space, model.action_space = copy.deepcopy((space, agent.action_space))
+        model.n_envs = config.num_envs
+    _check_alike(model, agent.observation_space, agent.action_space, "environment", "agent")
+    model.policy_kwargs |= sb3_weights.policy_arguments(agent, model.observation_space == space)
+    if isinstance(agent, DQN):
+        updates = Fraction(model.n_envs / config.train_every)
+        updates = updates.limit_denominator(max(8, math.ceil(1 / updates)))
+        model.gradient_steps, model.train_freq = updates.numerator, updates.denominator
+    model._setup_model()
+    return model
+
+
+def _dqn_options(agent: DQN) -> tuple[Any, dict[str, Any]]:
+    config = agent.config
+    options = {theirs: getattr(config, ours) for ours, theirs in _DQN.items()}
+    options |= {
+        "exploration_fraction": max(config.exploration_fraction, 1e-9),  # SB3 divides by it
+        "learning_starts": max(
+            min(config.learning_starts, config.buffer_size) - len(agent.buffer), 0
+        ),
+        "target_update_interval": max(round(config.target_every * config.train_every), 1),
+    }
+    if config.prioritized:
+        options |= {"alpha": config.alpha, "beta": config.beta, "double_q": config.double}
+        return PrioritizedDQN, options | {"n_steps": config.n_step}
+    buffer_options = {"n_steps": config.n_step, "gamma": config.gamma}
+    return sb3.DQN, options | {
+        "replay_buffer_class": Adapter,
+        "replay_buffer_kwargs": buffer_options,
+    }
+
+
+def _ppo_options(config: Any) -> tuple[Any, dict[str, Any]]:
+    options = {theirs: getattr(config, ours) for ours, theirs in _PPO.items()}
+    return sb3.PPO, options | {
+        "clip_range": config.clip_range,
+        "rollout_buffer_class": RolloutBuffer,
+        "policy_kwargs": {"ortho_init": False},  # it fails on channels-last weights
+    }
+
+
+def _common_settings(model: Any) -> dict[str, Any]:
+    first, last = float(model.lr_schedule(1.0)), float(model.lr_schedule(0.0))
+    settings = {
+        "num_envs": model.n_envs,
+        "seed": model.seed or 0,
+        "device": str(model.device),
+        "learning_rate": first,
+        "final_learning_fraction": min(last / first, 1.0) if first else 1.0,
+        "adam_eps": model.policy.optimizer.defaults.get("eps", 1e-8),
+        "max_grad_norm": model.max_grad_norm if math.isfinite(model.max_grad_norm) else 0.0,
+        "clip_rewards": bool(model.env) and _clips_rewards(model.env),
+    }
+    steps = max(model._total_timesteps, model.num_timesteps)
+    return settings | ({"steps": steps} if steps else {})
+
+
+def _clips_rewards(env: VecEnv) -> bool:
+    return is_vecenv_wrapped(env, ClipRewards) or env.env_is_wrapped(ClipRewardEnv, indices=0)[0]
+
+
+def _dqn_settings(model: Any) -> dict[str, Any]:
+    settings = {ours: getattr(model, theirs) for ours, theirs in _DQN.items()}
+    frequency, updates = model.train_freq, model.gradient_steps
+    by_steps = frequency.unit.value == "step" and updates > 0
+    train_every = frequency.frequency * model.n_envs / updates if by_steps else 1.0
+    # A target that follows softly, at the rate tau, lags by about 1 / tau of its updates.
+    lag = model.target_update_interval / max(model.tau, 1e-9) / train_every
+    if isinstance(model, PrioritizedDQN):
+        options = model._buffer_options()
+        settings |= {"prioritized": True, "alpha": options["alpha"], "beta": options["beta"]}
+    return settings | {
+        "exploration_fraction": min(model.exploration_fraction, 1.0),
+        "learning_starts": model.learning_starts,
+        "train_every": train_every,
+        "target_every": max(round(lag), 1),
+        "n_step": getattr(model.replay_buffer, "n_steps", 1),
+        "double": getattr(model, "double_q", False),
+        "dueling": False,
+    }
+
+
+def _ppo_settings(model: Any) -> dict[str, Any]:
+    normalizer = model.get_vec_normalize_env()
+    return {ours: getattr(model, theirs) for ours, theirs in _PPO.items()} | {
+        "clip_range": float(model.clip_range(1.0)),
+        "scale_rewards": bool(normalizer and normalizer.norm_reward),
+    }
+
+
+def _environment(model: Any, env: Any) -> tuple[Any, gym.Space]:
+    """The agent's environment, if one is given or can be told, and its observation space."""
+    given = env is not None
+    if (normalizer := model.get_vec_normalize_env()) and normalizer.norm_obs:
+        warnings.warn(
+            "the model learnt from observations that VecNormalize had scaled; the agent does not "
+            "scale them, so give it scaled ones too",
+            stacklevel=4,
+        )
+    elif not given and model.env is not None:
+        env = _env_id(model.env)
+    if env is None:
+        return None, model.observation_space
+    try:
+        space, actions = _spaces_of(env)
+        _check_alike(model, space, actions, "model", "environment")
+    except ValueError:
+        if given:
+            raise
+        return None, model.observation_space  # its wrappers made it another environment
+    if isinstance(space, gym.spaces.Dict):  # features follow the model's order of keys
+        space = gym.spaces.Dict([(key, space[key]) for key in model.observation_space])
+    return env, space
+
+
+def _env_id(env: VecEnv) -> str | None:
+    if isinstance(base := env.unwrapped, VectorAsVecEnv):
+        return base.env.spec and base.env.spec.id
+    return describe(env)[0]
+
+
+def _spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
+    if isinstance(env, str):
+        env = make_env(env)
+        env.close()
+    if isinstance(env, VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    if not isinstance(env, gym.Env):
+        raise ValueError(f"env must be an id, an Env or a VectorEnv, not {type(env).__name__}")
+    return env.observation_space, env.action_space
+
+
+def _as_sb3_sees(space: Any) -> gym.Space:
+    """`space` after the `VecTransposeImage` that SB3 adds for channel-last pictures."""
+    if isinstance(space, gym.spaces.Dict):
+        return gym.spaces.Dict([(key, _as_sb3_sees(part)) for key, part in space.items()])
+    if is_image_space(space) and not is_image_space_channels_first(space):
+        return VecTransposeImage.transpose_space(space)
+    return space
