@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from replaykit._files import StrPath, atomic_path
 from replaykit.snapshot.errors import FormatError
+from replaykit.snapshot.plain import unpack_bytes
 from replaykit.snapshot.unpickler import TreeUnpickler
 
 # Every file ever written names one of these, so neither function may move.
@@ -156,13 +157,12 @@ def _digest(value: Any) -> str:
             )
             for part in parts:
                 feed(part, depth + 1)
-        elif isinstance(value, bytes | bytearray | pickle.PickleBuffer):
-            digest.update(b"b%d:" % memoryview(value).nbytes)
-            digest.update(value)
         elif value is None or type(value) in (bool, int, float, str):
             digest.update(ascii(value).encode() + b";")
         else:
-            raise FormatError(f"it holds a {type(value).__name__}, which is not plain data")
+            data = unpack_bytes("a part that should be plain data", value)
+            digest.update(b"b%d:" % data.size)
+            digest.update(data.data)
 
     feed(value, 0)
     return digest.hexdigest()

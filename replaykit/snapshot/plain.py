@@ -11,8 +11,6 @@ from replaykit.schema.fields import MAX_NESTING
 from replaykit.schema.leaves import integer
 from replaykit.schema.steps import MAX_LEAVES, MAX_STEP_BYTES
 
-_BYTES = (bytes, bytearray, pickle.PickleBuffer)
-
 
 def expect(name: str, value: Any, kind: Any) -> Any:
     if not isinstance(value, kind):
@@ -27,8 +25,13 @@ def pack_bytes(array: np.ndarray) -> pickle.PickleBuffer:
 
 
 def unpack_bytes(name: str, data: Any, dtype: Any = np.uint8) -> np.ndarray:
-    """A flat array over stored bytes, with no copy."""
-    return np.frombuffer(expect(name, data, _BYTES), dtype)
+    """A flat array over stored bytes, with no copy. Out of band, they come in any buffer type."""
+    try:
+        if "O" in memoryview(data).format:  # an object array would give away its addresses
+            raise TypeError
+        return np.frombuffer(data, dtype)
+    except TypeError:
+        raise ValueError(f"{name} has the wrong type, {type(data).__name__}") from None
 
 
 def pack_array(array: Any) -> dict[str, Any]:

@@ -52,6 +52,13 @@ def test_a_reset_after_loading_starts_an_episode(path):
     assert [len(episode) for episode in fill(rk.load(path), 3, seed=1).episodes()] == [2, 3]
 
 
+def test_out_of_band_pickling_takes_any_read_only_buffer():
+    buffer, parts = fill(rk.PrioritizedReplayBuffer(9), 12), []
+    data = pickle.dumps(buffer, 5, buffer_callback=parts.append)
+    loaded = pickle.loads(data, buffers=[np.frombuffer(bytes(p.raw()), np.uint8) for p in parts])
+    assert parts and same_batches(fill(loaded, 3)[:], fill(buffer, 3)[:])
+
+
 def test_settings_are_saved(path):
     buffer = fill(rk.ReplayBuffer(9, n_step=2, gamma=0.5, extras={"s": "é"}, frames=(0, 4)), 2)
     buffer.metadata["env_id"] = "Pong"
