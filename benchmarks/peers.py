@@ -89,16 +89,20 @@ class SB3(Contender):
 class SB3Extra(SB3):
     """With the codec that its documentation recommends."""
 
-    name = "sb3-extra-buffers (zstd-3)"
+    name, codec = "sb3-extra-buffers (zstd)", "zstd-3"
 
     def __init__(self, data: Recording, capacity: int, prioritized: bool) -> None:
         from sb3_extra_buffers.compressed import CompressedReplayBuffer, find_buffer_dtypes
 
         space = data.observation_space
-        dtypes = find_buffer_dtypes(space.shape, space.dtype.type, "zstd-3")
+        dtypes = find_buffer_dtypes(space.shape, space.dtype.type, self.codec)
         self.buffer = CompressedReplayBuffer(
-            capacity, space, data.action_space, "cpu", dtypes=dtypes, compression_method="zstd-3"
+            capacity, space, data.action_space, "cpu", dtypes=dtypes, compression_method=self.codec
         )
+
+
+class SB3ExtraLZ4(SB3Extra):
+    name, codec = "sb3-extra-buffers (LZ4)", "lz4-block/1"
 
 
 class Cpprb(Contender):
@@ -197,4 +201,4 @@ class TorchRL(Contender):
         return batch
 
 
-PEERS = [SB3, Cpprb, CpprbNextOf, Tianshou, TorchRL, SB3Extra]
+PEERS = [SB3, Cpprb, CpprbNextOf, Tianshou, TorchRL, SB3Extra, SB3ExtraLZ4]

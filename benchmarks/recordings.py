@@ -103,9 +103,9 @@ def play(env: Any) -> Iterator[Step]:
         obs = env.reset()[0] if terminated or truncated else next_obs
 
 
-def atari(game: str) -> Recording:
+def atari(game: str, steps: int = STEPS) -> Recording:
     """Random play as 4x84x84 stacks; `game` is in snake case."""
-    return cached(game, lambda: collect(_play_atari(game), STEPS, stacked=True))
+    return cached(f"{game}-{steps}", lambda: collect(_play_atari(game), steps, stacked=True))
 
 
 def vectors() -> Recording:

@@ -72,7 +72,8 @@ def compare(data: Recording, capacity: int) -> tuple[dict[str, Row], Row]:
             try:
                 peer = Entry(kind, data, capacity, prioritized)
             except Exception as error:
-                rows[f"{kind.name}: does not load ({type(error).__name__}: {error})"] = {}
+                name = kind.name + (", prioritized" if prioritized else "")
+                print(f"{name}: does not load ({type(error).__name__}: {error})")
                 continue
             exact = is_exact(peer.contender, data)
             row = rows.setdefault(kind.name + ("" if exact else ": WRONG FRAMES"), {})

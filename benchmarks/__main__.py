@@ -1,0 +1,7 @@
+"""The headline comparison. The other modules here each run as `python -m benchmarks.NAME`."""
+
+from benchmarks import memory, speed
+
+if __name__ == "__main__":
+    memory.main()
+    speed.main()
