@@ -7,8 +7,9 @@ import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import tyro
 
@@ -39,6 +40,14 @@ class Options:
     """A recorded buffer: DQN starts from it, and PPO adds to a copy of it."""
     quiet: bool = False
     """Show no progress."""
+    backend: Literal["replaykit", "sb3"] | None = None
+    """Whose algorithm trains: by default replaykit's, or on resuming the one that the run had."""
+    actors: int = 0
+    """Collect with this many Ray actors into a sharded buffer, Ape-X style (DQN only)."""
+    shards: int | None = None
+    """The shards of that buffer; by default 2, or as many as the run has."""
+    ray: str | None = None
+    """The Ray for --actors: auto, HOST:PORT, or by default local, which starts a private one."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -51,8 +60,10 @@ def main(argv: Sequence[str]) -> None:
     out = options.out or _default_out(config)
     buffer = load(options.buffer) if options.buffer else None
     again = f"replaykit train {config.algorithm} --resume --out {shlex.quote(str(out))}"
+    run, flags = _runner(options, out)
+    again += flags
     try:
-        agent = train(
+        agent = run(
             config, out, resume=options.resume, buffer=buffer, progress_bar=not options.quiet
         )
     except KeyboardInterrupt:
@@ -60,6 +71,34 @@ def main(argv: Sequence[str]) -> None:
             print(f"To go on from the last checkpoint: {again}", file=sys.stderr)
         raise
     print(f"{Progress.of(agent)}\nThe run is in {out}")
+
+
+def _runner(options: Options, out: Path) -> tuple[Any, str]:
+    """The function that trains, and the flags that choose it."""
+    if not options.actors:
+        if options.ray is not None or options.shards is not None:
+            raise ValueError("--ray and --shards need --actors N")
+        if options.resume and (out / "shards").is_dir() and not RunFolder(out).buffer.exists():
+            raise ValueError(f"the run in {out} keeps its buffer in shards: pass --actors N")
+        return _backend(options, out)
+    if options.backend == "sb3":
+        raise ValueError("--actors cannot be combined with --backend sb3")
+    from replaykit.distributed import apex
+
+    address = "local" if options.ray is None else options.ray
+    run = partial(apex.train, actors=options.actors, shards=options.shards, address=address)
+    return run, f" --actors {options.actors} --ray {shlex.quote(address)}"
+
+
+def _backend(options: Options, out: Path) -> tuple[Any, str]:
+    marker = out / "backend.txt"  # the SB3 backend leaves it
+    if options.backend == "sb3" or (options.resume and not options.backend and marker.exists()):
+        from replaykit.agents import sb3_backend
+
+        return sb3_backend.train, ""
+    if marker.exists() and (options.resume or not RunFolder(out).checkpoint.exists()):
+        marker.unlink()
+    return train, ""
 
 
 def _parse(algorithm: str, argv: Sequence[str]) -> tuple[Any, AgentConfig]:

@@ -1,0 +1,320 @@
+"""The learner's end of a sharded buffer."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import ray
+from gymnasium import Space
+
+from replaykit._files import StrPath
+from replaykit.buffers import Batch, PrioritizedReplayBuffer, ReplayBuffer
+from replaykit.buffers.actions import rescale
+from replaykit.buffers.base import MAX_BATCH, Prioritized, _as_ids
+from replaykit.buffers.merging import check_mergeable
+from replaykit.distributed.calls import (
+    AWAY,
+    Deadline,
+    answer,
+    insist,
+    pass_gate,
+    require_connection,
+)
+from replaykit.distributed.gate import Gate
+from replaykit.distributed.parcels import Drawn, extend, interleave, whole
+from replaykit.distributed.shard import Shard, Status
+from replaykit.distributed.writer import Link, Writer
+from replaykit.schema import integer, number
+from replaykit.storage.ring import MAX_CAPACITY
+
+MAX_SHARDS = 1024
+
+# An id is a shard's own id, under the number of that life of that shard.
+_ID_BITS = 44
+_ACTOR = {"num_cpus": 0, "max_restarts": -1}
+
+
+class ShardedReplayBuffer:
+    """One replay buffer over several Ray actors, filled through `writer()`s and sampled here.
+
+    Spaces, `n_step`, `gamma`, `extras` and the options of priorities are those of `ReplayBuffer`
+    and `PrioritizedReplayBuffer`. Each shard keeps the newest steps of its share of `capacity`.
+
+    Args:
+        min_size: Sampling first waits for this many steps.
+        samples_per_insert: Beyond `min_size`, hold this ratio of sampled to inserted steps:
+            whichever side is ahead by `slack` inserts waits for the other.
+        checkpoint_dir: Where shards save themselves, every `checkpoint_seconds` (0: only at
+            `checkpoint`). A shard that starts or restarts takes up what it finds there.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        shards: int = 2,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        extras: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        prioritized: bool = False,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        beta_steps: int = 100_000,
+        eps: float = 1e-6,
+        min_size: int = 1,
+        samples_per_insert: float | None = None,
+        slack: int = 1000,
+        checkpoint_dir: StrPath | None = None,
+        checkpoint_seconds: float = 120.0,
+    ) -> None:
+        shards = integer("shards", shards, 1, MAX_SHARDS)
+        self.capacity = integer("capacity", capacity, shards, shards * MAX_CAPACITY)
+        self._min_size = integer("min_size", min_size, 1, self.capacity)
+        period = number("checkpoint_seconds", checkpoint_seconds, 0, math.inf)
+        slack = integer("slack", slack, 1)
+        if samples_per_insert is not None:
+            samples_per_insert = number("samples_per_insert", samples_per_insert, 1e-9, 1e9)
+        if observation_space is None or action_space is None:
+            raise ValueError("a sharded buffer needs its observation space and action space")
+        kind: Any = PrioritizedReplayBuffer if prioritized else ReplayBuffer
+        options = {"n_step": n_step, "gamma": gamma, "extras": extras, "seed": seed}
+        if prioritized:
+            options |= {"alpha": alpha, "beta": beta, "beta_steps": beta_steps, "eps": eps}
+        # It checks inputs as a shard would, and keeps beta's schedule.
+        spaces = observation_space, action_space
+        self._empty = kind(1, *spaces, **options)
+        require_connection()
+
+        self._rng = np.random.default_rng(seed)
+        self._folder = None if checkpoint_dir is None else Path(checkpoint_dir).resolve()
+        self._shards: list[Any] = [
+            ray.remote(Shard)
+            .options(**_ACTOR, scheduling_strategy="SPREAD")
+            .remote(
+                whole(kind((self.capacity + index) // shards, *spaces, **options)),
+                (index, shards),
+                int(self._rng.integers(2**63)),
+                self._folder / f"shard-{index}.pkl" if self._folder else None,
+                period,
+            )
+            for index in range(shards)
+        ]
+        self._gate: Any = None
+        if ratio := samples_per_insert:
+            gate = ray.remote(Gate).options(**_ACTOR)
+            self._gate = gate.remote(ratio, ratio * slack, self._min_size)
+        self._lives: dict[str, int] = {}
+        self._current = [""] * shards  # the latest life of each shard
+        self._away: dict[int, Any] = {}  # a call that each restarting shard answers on its return
+        self._largest = 0.0
+        self._flowing = False  # whether there were steps to draw when last asked
+        self._await_start()
+
+    @property
+    def observation_space(self) -> Any:
+        return self._empty.observation_space
+
+    @property
+    def action_space(self) -> Any:
+        return self._empty.action_space
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the next batch's weights. Setting it ends the schedule."""
+        return self._empty.beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self._empty.beta = value
+
+    @property
+    def shard_sizes(self) -> list[int | None]:
+        """The steps in each shard; None for one that is restarting."""
+        statuses = self._statuses()
+        return [statuses[i].size if i in statuses else None for i in range(len(self._shards))]
+
+    def __len__(self) -> int:
+        return sum(status.size for status in self._statuses().values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(status.nbytes for status in self._statuses().values())
+
+    @property
+    def compression(self) -> float:
+        statuses = self._statuses().values()
+        plain = sum(status.nbytes * status.compression for status in statuses)
+        return plain / max(1, sum(status.nbytes for status in statuses))
+
+    def writer(self, *, parcel_size: int = 256) -> Writer:
+        """A way in, for this process or to hand to a Ray task or actor."""
+        parcel_size = integer("parcel_size", parcel_size, 1, 2**20)
+        return Writer(Link(self._empty, self._shards, self._gate, parcel_size))
+
+    def merge(self, other: ReplayBuffer) -> None:
+        """Copy in the episodes of an ordinary buffer, without waiting for the learner."""
+        if not isinstance(other, ReplayBuffer):
+            raise ValueError(f"cannot merge a {type(other).__name__} into a transition buffer")
+        if not len(other):
+            return
+        check_mergeable(self._empty, other)
+        with Writer(Link(self._empty, self._shards, None, 1024)) as writer:
+            for steps in other.episodes():
+                steps.action = rescale(self.action_space, steps.action, other.action_scale, "env")
+                priority = None
+                if isinstance(other, Prioritized) and isinstance(self._empty, Prioritized):
+                    priority = other.priorities(steps.id)
+                extend(writer, steps, priority=priority)
+                writer.end_episode()
+        if self._gate:
+            answer(self._gate.preloaded.remote(len(other)))
+
+    def sample(self, batch_size: int, *, timeout: float | None = None) -> Batch:
+        """Draw a batch as one buffer of all the steps would, leaving out a restarting shard.
+
+        It waits for `min_size` and for back-pressure, then raises `TimeoutError`.
+        """
+        return self.sample_batches(batch_size, 1, timeout=timeout)[0]
+
+    def sample_batches(
+        self, batch_size: int, count: int, *, timeout: float | None = None
+    ) -> list[Batch]:
+        """`count` batches for the messages of one."""
+        size = integer("batch_size", batch_size, 1, MAX_BATCH)
+        total = size * integer("count", count, 1, MAX_BATCH // size)
+        require_connection()
+        deadline = Deadline(timeout, "the writers to add more steps")
+        if self._gate:
+            if not self._flowing:  # a wait that times out must not count as samples taken
+                self._await_steps(deadline)
+            pass_gate(self._gate.sample, total, deadline)
+        batch = None
+        while batch is None:
+            batch = self._draw(self._await_steps(deadline), total)
+        return [
+            self._weighted(batch, slice(start, start + size)) for start in range(0, total, size)
+        ]
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set raw priorities. Ids since evicted, or from before a restart, are dropped."""
+        ids = _as_ids(ids)
+        priorities = self._empty._check_priority(priorities, len(ids))
+        lives, own_ids = np.divmod(ids, 1 << _ID_BITS)
+        if (foreign := ids[(lives < 0) | (lives >= len(self._lives))]).size:
+            raise KeyError(f"id {foreign[0]} was never issued by this buffer")
+        require_connection()
+        self._largest = priorities.max(initial=self._largest)
+        for index, shard in self._present():
+            life = self._current[index]
+            rows = lives == self._lives[life]
+            # No need to wait: Ray runs this before the next call from here.
+            shard.update.remote(life, own_ids[rows], priorities[rows], self._largest)
+
+    def checkpoint(self) -> None:
+        """Have every shard save itself now. One that is restarting has nothing new to save."""
+        if not self._folder:
+            raise ValueError("this buffer has no checkpoint_dir")
+        require_connection()
+        for reference in [shard.checkpoint.remote() for shard in self._shards]:
+            answer(reference)
+
+    def close(self) -> None:
+        """End the actors. What no checkpoint holds is gone."""
+        for actor in [*self._shards, self._gate]:
+            if actor and ray.is_initialized():
+                ray.kill(actor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a sharded buffer stays with its learner: hand collectors a writer()")
+
+    def _await_start(self) -> None:
+        try:
+            forever, size = Deadline(None, "the shards"), 0
+            for index, shard in enumerate(self._shards):
+                size += self._note(index, insist(shard.status, deadline=forever)).size
+            if self._gate:
+                insist(self._gate.preloaded, size, deadline=forever)
+        except BaseException:
+            self.close()
+            raise
+
+    def _note(self, index: int, status: Status) -> Status:
+        self._lives.setdefault(status.life, len(self._lives))
+        self._current[index] = status.life
+        self._largest = max(self._largest, status.largest)
+        return status
+
+    def _statuses(self) -> dict[int, Status]:
+        require_connection()
+        for index, probe in list(self._away.items()):
+            if ray.wait([probe], timeout=0)[0]:
+                del self._away[index]
+        calls = {index: shard.status.remote(self._largest) for index, shard in self._present()}
+        statuses = {}
+        for index, call in calls.items():
+            if (status := answer(call)) is AWAY:
+                # Each further call would take Ray a second to refuse; this one waits its turn.
+                self._away[index] = self._shards[index].status.options(max_task_retries=-1).remote()
+            else:
+                statuses[index] = self._note(index, status)
+        return statuses
+
+    def _present(self) -> list[tuple[int, Any]]:
+        return [
+            (index, shard) for index, shard in enumerate(self._shards) if index not in self._away
+        ]
+
+    def _await_steps(self, deadline: Deadline) -> dict[int, Status]:
+        """The statuses of the shards that have something to draw."""
+        while True:
+            statuses = {i: status for i, status in self._statuses().items() if status.mass}
+            if sum(status.size for status in statuses.values()) >= self._min_size:
+                self._min_size = 1  # from now on, a lost shard does not stop the learner
+                self._flowing = True
+                return statuses
+            self._flowing = False
+            if self._gate:
+                self._gate.starving.remote()
+            deadline.pause()
+
+    def _draw(self, statuses: dict[int, Status], count: int) -> Batch | None:
+        """A shard in proportion to its mass, then a step within it. None if a shard went away."""
+        shares = np.array([status.mass for status in statuses.values()])
+        shares /= shares.sum()
+        picks = self._rng.choice(len(shares), count, p=shares)
+        asked = [
+            (self._shards[index].draw.remote(status.life, len(rows)), status.life, share, rows)
+            for pick, ((index, status), share) in enumerate(
+                zip(statuses.items(), shares, strict=True)
+            )
+            if len(rows := np.flatnonzero(picks == pick))
+        ]
+        batches = []
+        for reference, life, share, _ in asked:
+            if not isinstance(drawn := answer(reference), Drawn):
+                return None
+            batch = drawn.unpack()
+            # The chance that each really had, even if steps arrived between the two questions.
+            probability = share * drawn.masses / drawn.total
+            ids = batch.id + (self._lives[life] << _ID_BITS)
+            batches.append(dataclasses.replace(batch, id=ids, probability=probability))
+        return interleave(batches, [rows for *_, rows in asked])
+
+    def _weighted(self, drawn: Batch, rows: slice) -> Batch:
+        batch = drawn._map(lambda values: values[rows])
+        if isinstance(self._empty, PrioritizedReplayBuffer):
+            batch.weight[:] = (batch.probability.min() / batch.probability) ** self.beta
+            self._empty._sampler.advance()
+        return batch

@@ -1,0 +1,59 @@
+"""Calls to actors that may be restarting."""
+
+import math
+import time
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayActorError
+
+from replaykit._ray import get
+
+PAUSE = 0.05  # seconds between attempts
+
+
+class Deadline:
+    def __init__(self, seconds: float | None, waiting_for: str) -> None:
+        self.end = time.monotonic() + (math.inf if seconds is None else seconds)
+        self.message = f"waited {seconds} s for {waiting_for}"
+
+    def left(self, at_most: float) -> float:
+        return max(0.0, min(at_most, self.end - time.monotonic()))
+
+    def pause(self) -> None:
+        """Wait a moment before another attempt, or raise `TimeoutError`."""
+        if time.monotonic() >= self.end:
+            raise TimeoutError(self.message)
+        time.sleep(self.left(PAUSE))
+
+
+AWAY = object()
+
+
+def require_connection() -> None:
+    """Without one, any call would start a Ray by itself, with its traffic to outside addresses."""
+    if not ray.is_initialized():
+        raise ConnectionError("Ray is not connected: use replaykit.distributed.connect")
+
+
+def answer(reference: Any) -> Any:
+    """The result, or `AWAY` if the actor died and Ray is bringing it back."""
+    try:
+        return get(reference)
+    except ActorUnavailableError:
+        return AWAY
+    except RayActorError as error:
+        raise ConnectionError("the sharded buffer is closed, or has lost an actor") from error
+
+
+def insist(method: Any, *arguments: Any, deadline: Deadline) -> Any:
+    """Call `method` until its actor answers."""
+    while (result := answer(method.remote(*arguments))) is AWAY:
+        deadline.pause()
+    return result
+
+
+def pass_gate(method: Any, count: int, deadline: Deadline) -> None:
+    # In short waits, so that a caller which has died leaves no request behind.
+    while answer(method.remote(count, deadline.left(1.0))) is not True:
+        deadline.pause()

@@ -1,0 +1,90 @@
+"""An Ape-X actor: it plays with a copy of the learner's network, and sends what it sees."""
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+
+from replaykit.agents.config import DQNConfig
+from replaykit.agents.networks import QNetwork, to_tensors
+from replaykit.agents.scores import OpenEpisodes, first_real
+from replaykit.distributed.writer import Writer
+from replaykit.envs.factory import make_env
+from replaykit.wrappers.autoreset import AutoresetTracker, VectorStep
+
+
+def exploration_ladder(index: int, actors: int, num_envs: int) -> np.ndarray:
+    """Ape-X's epsilons, 0.4 to 0.4 ** 8, over all environments; each actor gets a spread."""
+    ranks = np.arange(num_envs) * actors + index
+    return 0.4 ** (8 - 7 * ranks / max(1, actors * num_envs - 1))
+
+
+class Collector:
+    def __init__(self, config: DQNConfig, writer: Writer, ladder: np.ndarray) -> None:
+        self.config, self.writer, self.ladder = config, writer, ladder
+        self.started = False
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def start(self, seed: int, pid: int) -> int:
+        """Build the environments. Taking `pid` makes Ray hold the call until the actor is up."""
+        config, writer = self.config, self.writer
+        torch.set_num_threads(1)
+        env = make_env(config.env, config.num_envs, stack=config.stack or None)
+        self.tracker, self.episodes = AutoresetTracker(env), OpenEpisodes(config.num_envs)
+        self.tracker.reset(seed=seed)
+        self.rng = np.random.default_rng(seed)
+        self.network = QNetwork(
+            writer.observation_space, int(writer.action_space.n), config, dueling=config.dueling
+        )
+        writer.end_episode()
+        self.started = True
+        return pid
+
+    def collect(
+        self, weights: dict[str, np.ndarray], epsilon: float, steps: int
+    ) -> list[float] | None:
+        """Play and send exactly `steps` transitions; return the returns of episodes that ended.
+
+        None means that this actor has restarted, and needs `start` again.
+        """
+        if not self.started:
+            return None
+        self.network.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})
+        returns: list[float] = []
+        values = self._values(self.tracker.obs)
+        while steps:
+            choices = self._choose(values, np.maximum(epsilon, self.ladder))
+            actions = choices + int(self.writer.action_space.start)
+            step = self.tracker.step(actions)
+            returns += self.episodes.advance(step)
+            # These environments reset on the next step, so `next_obs` is also what to act on.
+            taken, values = values[np.arange(len(choices)), choices], self._values(step.next_obs)
+            kept = first_real(step, steps)
+            self._store(kept, actions, taken, values.max(1))
+            for stream in np.flatnonzero(step.real & ~kept.real):
+                self.writer.end_episode(stream)
+            steps -= int(kept.real.sum())
+        self.writer.flush()
+        return returns
+
+    def _values(self, obs: Any) -> np.ndarray:
+        with torch.no_grad():
+            return self.network(to_tensors(obs, torch.device("cpu"))).float().numpy()
+
+    def _choose(self, values: np.ndarray, epsilon: np.ndarray) -> np.ndarray:
+        random = self.rng.integers(values.shape[1], size=len(values))
+        return np.where(self.rng.random(len(values)) < epsilon, random, values.argmax(1))
+
+    def _store(
+        self, step: VectorStep, actions: np.ndarray, taken: np.ndarray, best_next: np.ndarray
+    ) -> None:
+        config = self.config
+        reward = np.clip(step.reward, -1, 1) if config.clip_rewards else step.reward
+        error = reward + config.gamma * np.where(step.terminated, 0, best_next) - taken
+        self.writer.add_batch(
+            step.obs, actions, reward, step.next_obs, step.terminated, step.truncated,
+            mask=step.real, priority=np.abs(error) if config.prioritized else None,
+        )  # fmt: skip

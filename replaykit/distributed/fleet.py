@@ -1,0 +1,84 @@
+"""Keeping the collectors busy, through their deaths, up to an exact number of steps."""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError
+
+from replaykit._ray import get
+from replaykit.agents.config import DQNConfig
+from replaykit.agents.seeding import derive_seed
+from replaykit.distributed.collector import Collector, exploration_ladder
+from replaykit.distributed.writer import Writer
+
+_MAX_DEATHS = 5  # of one collector in a row, with no work done between them
+
+_log = logging.getLogger("replaykit.distributed")
+
+
+class Fleet:
+    """`actors` collectors, each given `shift` steps to play at a time."""
+
+    def __init__(
+        self, config: DQNConfig, writer: Writer, actors: int, shift: int, seed: int
+    ) -> None:
+        remote = ray.remote(Collector).options(num_cpus=1, max_restarts=-1)
+        self.collectors: list[Any] = [
+            remote.remote(config, writer, exploration_ladder(index, actors, config.num_envs))
+            for index in range(actors)
+        ]
+        self.shift, self.seed, self.starts = shift, seed, 0
+        self.pids: dict[int, int] = {}
+        self.deaths = [0] * actors
+        self.calls: dict[Any, tuple[int, int]] = {}  # the collector and its steps; 0 for a start
+        self.idle: list[int] = []
+        for index in range(actors):
+            self._start(index)
+
+    def assign(self, wanted: int, policy: Callable[[], tuple[Any, float]]) -> None:
+        """Have at most `wanted` steps under way. `policy()` gives the weights and epsilon."""
+        wanted -= sum(steps for _, steps in self.calls.values())
+        arguments = policy() if self.idle and wanted > 0 else ()
+        while self.idle and wanted > 0:
+            index, steps = self.idle.pop(0), min(self.shift, wanted)
+            self.calls[self.collectors[index].collect.remote(*arguments, steps)] = index, steps
+            wanted -= steps
+
+    def finished(self) -> Iterator[tuple[int, list[float]]]:
+        """The steps and episode returns of each shift that has ended."""
+        for call in ray.wait(list(self.calls), num_returns=len(self.calls), timeout=0)[0]:
+            index, steps = self.calls.pop(call)
+            try:
+                result = get(call)
+            except RayActorError:
+                result = None
+            if result is None:
+                self._revive(index)
+                continue
+            self.idle.append(index)
+            if steps:
+                self.deaths[index] = 0
+                yield steps, result
+            else:
+                self.pids[index] = result
+
+    def close(self) -> None:
+        for collector in self.collectors:
+            ray.kill(collector)
+
+    def _start(self, index: int) -> None:
+        """Only a collector that has answered gets steps, so one that awaits a CPU holds none."""
+        self.starts += 1
+        collector = self.collectors[index]
+        # Ray spends a retry for each second of a restart, however slow; a crash must not retry.
+        pid = collector.pid.options(max_task_retries=-1).remote()
+        self.calls[collector.start.remote(derive_seed(self.seed, self.starts), pid)] = index, 0
+
+    def _revive(self, index: int) -> None:
+        self.deaths[index] += 1
+        if self.deaths[index] >= _MAX_DEATHS:
+            raise ChildProcessError(f"collector {index} died {_MAX_DEATHS} times in a row")
+        _log.warning("Collector %d died, with the steps it had not sent; restarting it.", index)
+        self._start(index)
