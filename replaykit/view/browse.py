@@ -150,7 +150,7 @@ class Browser:
             return place
         if jump not in ("reward", "end"):
             raise ValueError("jump must be reward, end or priority")
-        places = np.flatnonzero(catalog.reward) if jump == "reward" else catalog.ends - 1
+        places = catalog.rewarded if jump == "reward" else catalog.ends - 1
         later = places[np.searchsorted(places, place, side="right") :]
         if not len(later):
             raise LookupError(
@@ -168,10 +168,12 @@ class Browser:
 
     def _highest_priority(self) -> int:
         with self._buffer._lock:
-            priorities = priorities_of(self._buffer)
-            if priorities is None or not len(priorities):
-                raise LookupError("the buffer has no priorities")
-            return self._buffer._ring.first + int(priorities.argmax())
+            ids, priorities = self._catalog.ids, self._catalog.priorities
+            if self._live:  # training has changed them since
+                ids, priorities = self._buffer._ring.ids(), priorities_of(self._buffer)
+        if priorities is None or not len(priorities):
+            raise LookupError("the buffer has no priorities")
+        return int(ids[priorities.argmax()])
 
     def _series(self, ids: np.ndarray) -> dict[str, Any]:
         vectors = [part for part in self._parts if part.kind == "vector"]

@@ -1,5 +1,7 @@
 """Everything about a buffer that needs no decoding, copied at one moment."""
 
+import functools
+
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
@@ -45,6 +47,11 @@ class Catalog:
         self.endings = self._endings()
         self.has_start = self.flags[self.starts] & r.STARTS != 0
         self.whole = self.has_start & np.isin(self.endings, (1, 2))
+
+    @functools.cached_property
+    def rewarded(self) -> np.ndarray:
+        """The places of rewards that are not zero."""
+        return np.flatnonzero(self.reward)
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -111,7 +111,8 @@ class _Tiles:
         panels = [self._panel(part, values[part.number][row]) for part in self._parts]
         picture = canvas.row(panels or [canvas.blank(1, 1)], 4)
         width = max(picture.shape[1], _TILE)
-        return canvas.column([picture, *(canvas.text(*line, width) for line in caption)])
+        lines = [canvas.text(line, colour, width) for line, colour in caption]
+        return canvas.column([picture, *lines])
 
     def _panel(self, part: Part, value: Any) -> np.ndarray:
         if part.kind == "image":

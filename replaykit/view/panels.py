@@ -1,18 +1,18 @@
 """Observations as the web page shows them: one step's, and an episode's over time."""
 
+import base64
 from typing import Any
 
 import numpy as np
 
 from replaykit.view import frames
-from replaykit.view.images import data_url
 from replaykit.view.labels import text_of
 from replaykit.view.parts import Part
 
 MAX_VALUES = 128  # of one vector
 
 _MAX_FRAMES = 64
-_MAX_SIDE = 1024
+_MAX_SIDE = 512
 
 
 def step_panel(part: Part, old: Any, new: Any) -> dict[str, Any]:
@@ -27,17 +27,26 @@ def step_panel(part: Part, old: Any, new: Any) -> dict[str, Any]:
 
 def _images(part: Part, old: np.ndarray, new: np.ndarray) -> dict[str, Any]:
     before, after = part.split(old[0]), part.split(new[0])
-    total, size = len(before), before[0].shape[:2]
-    stride = -(-max(size) // _MAX_SIDE)
+    total, stride = len(before), -(-max(before[0].shape[:2]) // _MAX_SIDE)
     before, after = ([x[::stride, ::stride] for x in xs[-_MAX_FRAMES:]] for xs in (before, after))
+
+    def encode(frame: np.ndarray) -> str:
+        rgb = frames.to_rgb(frame, *part.levels)
+        return _pixels(rgb[..., 0] if frame.ndim == 2 and frame.dtype.kind != "f" else rgb)
+
     return {
         "total": total,
-        "size": size,
+        "size": before[0].shape[:2],
         "levels": [text_of(float(level)) for level in part.levels],
-        "obs": [data_url(frames.to_rgb(frame, *part.levels)) for frame in before],
-        "next_obs": [data_url(frames.to_rgb(frame, *part.levels)) for frame in after],
-        "difference": [*map(data_url, map(frames.difference, before, after))],
+        "obs": [*map(encode, before)],
+        "next_obs": [*map(encode, after)],
+        "difference": [*map(_pixels, map(frames.difference, before, after))],
     }
+
+
+def _pixels(image: np.ndarray) -> str:
+    """Plain grey or RGB bytes: on loopback, they cost both sides less than a PNG."""
+    return base64.b64encode(image.tobytes()).decode()
 
 
 def _values(part: Part, old: np.ndarray, new: np.ndarray) -> dict[str, Any]:

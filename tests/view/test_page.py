@@ -14,12 +14,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=20_000)
 pytestmark = pytest.mark.skipif(not chromium.find(), reason="Chromium is not on PATH")
 
-PIXELS = """(image) => {
-  const [width, height] = [image.naturalWidth, image.naturalHeight];
-  const context = new OffscreenCanvas(width, height).getContext("2d");
-  context.drawImage(image, 0, 0);
-  return context.getImageData(0, 0, width, height).data.join();
-}"""
+PIXELS = "(c) => c.getContext('2d').getImageData(0, 0, c.width, c.height).data.join()"
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +53,8 @@ def test_pong(browser):
         expect(page.locator("#verdict")).to_have_text("nothing looks wrong")
         name = buffer.metadata["action_names"][game.action[30]]
         expect(page.locator("#action")).to_have_text(f"{name} ({game.action[30]})")
-        expect(page.locator(".strip img")).to_have_count(12)
-        newest = rgb(page.locator(".next_obs img").last)
+        expect(page.locator(".strip canvas")).to_have_count(12)
+        newest = rgb(page.locator(".next_obs canvas").last)
         np.testing.assert_array_equal(newest[:, 0], game.next_obs[30, -1].ravel())
 
         for key, time in [("ArrowRight", 31), ("Shift+ArrowLeft", 21), ("Home", 0)]:
@@ -113,7 +108,7 @@ def test_text_stays_text_and_red_stays_red(browser):
             expect(page.locator(place)).to_contain_text(buffers.MARKUP)
         expect(page.locator(".part")).to_have_count(3)
         assert page.locator("img[src=x]").count() == 0 and page.title() != "ran"
-        assert (rgb(page.locator(".obs img")) == (255, 0, 0)).all()
+        assert (rgb(page.locator(".obs canvas")) == (255, 0, 0)).all()
         page.locator("#warnings a").first.click()
         expect(page.locator("#flags")).to_contain_text("unflagged reset")
 

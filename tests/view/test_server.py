@@ -1,6 +1,5 @@
 import base64
 import http.client
-import io
 import pickle
 import socket
 import threading
@@ -10,7 +9,6 @@ import httpx
 import numpy as np
 import pytest
 from gymnasium import spaces
-from PIL import Image
 
 import replaykit as rk
 from replaykit import view
@@ -27,18 +25,16 @@ def client():
         yield client
 
 
-def pixels(url):
-    return np.array(Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))))
+def pixels(encoded):
+    return np.frombuffer(base64.b64decode(encoded), np.uint8).reshape(84, 84, -1).squeeze()
 
 
 def test_a_step_is_served_bit_for_bit(client):
     stored, served = buffers.pong()[501], client.get("api/step?id=501").json()
     part = served["parts"][0]
     for side in ("obs", "next_obs"):
-        np.testing.assert_array_equal(
-            [pixels(x)[..., 0] for x in part[side]], getattr(stored, side)
-        )
-    changed = [pixels(url).any(2) for url in part["difference"]]
+        np.testing.assert_array_equal([pixels(x) for x in part[side]], getattr(stored, side))
+    changed = [pixels(x).any(2) for x in part["difference"]]
     np.testing.assert_array_equal(changed, stored.obs != stored.next_obs)
     assert part["overlaps"] is True
 

@@ -3,7 +3,7 @@
 import { timelineChart } from "./charts.js";
 import { selectEpisode } from "./episodes.js";
 import { $, ask, count, el, notify } from "./page.js";
-import { loadImages, showDetails, showParts } from "./step.js";
+import { showDetails, showParts } from "./step.js";
 
 const FRAME_MS = 1000 / 15;
 const wishes = []; // functions from the current step to a request
@@ -41,9 +41,7 @@ async function wish(request, replaces = false) {
 
 async function fetchStep(request) {
   try {
-    const next = await ask("step", request);
-    await loadImages(next);
-    show(next);
+    show(await ask("step", request));
   } catch (error) {
     notify(error);
     pause();
@@ -89,7 +87,7 @@ async function loadTimeline({ first, last }) {
   if (mine !== timeline || !data) return;
   timeline.data = data;
   $("timeline").replaceChildren(...timelineChart(data));
-  showParts(step, data);
+  if (data.series_times.length) showParts(step, data);
 }
 
 function pause() {

@@ -6,17 +6,18 @@ import { $, count, el, fillList, signClass } from "./page.js";
 const SIDES = ["obs", "next_obs", "difference"];
 const DIFFERENCE = "Orange where next_obs is brighter, blue where it is darker";
 
-// Decoded before they are shown, so that playing does not flicker.
-export async function loadImages(step) {
-  const load = async (src) => {
-    const image = Object.assign(new Image(), { src, alt: "" });
-    await image.decode().catch(() => {});
-    return image;
-  };
-  const strips = step.parts.filter((part) => part.kind === "image").flatMap((part) =>
-    SIDES.map(async (side) => (part[side] = await Promise.all(part[side].map(load)))),
-  );
-  await Promise.all(strips);
+// Canvases are kept from step to step: making them costs more than filling them.
+const canvases = new Map();
+
+function frame(key, encoded, [height, width]) {
+  if (!canvases.has(key)) canvases.set(key, Object.assign(el("canvas"), { width, height }));
+  const [bytes, image] = [atob(encoded), new ImageData(width, height)];
+  const [channels, rgba] = [bytes.length / (width * height), image.data.fill(255)];
+  for (let pixel = 0; pixel < width * height; pixel++) {
+    for (let c = 0; c < 3; c++) rgba[4 * pixel + c] = bytes.charCodeAt(channels * pixel + (c % channels));
+  }
+  canvases.get(key).getContext("2d", { willReadFrequently: true }).putImageData(image, 0, 0);
+  return canvases.get(key);
 }
 
 export function showParts(step, timeline) {
@@ -42,7 +43,8 @@ function heading(part) {
 
 function strips(part) {
   const cells = SIDES.flatMap((side) => {
-    const strip = el("div", `strip ${side}`, ...part[side]);
+    const frames = part[side].map((pixels, i) => frame([part.name, part.size, side, i].join(), pixels, part.size));
+    const strip = el("div", `strip ${side}`, ...frames);
     strip.title = side === "difference" ? DIFFERENCE : `${side}, oldest frame at the left`;
     return [el("span", "faint", side), strip];
   });
