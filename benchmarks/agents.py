@@ -18,7 +18,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from benchmarks.measure import print_table
-from replaykit.agents.base import from_sb3
+from replaykit.agents import from_sb3
 
 _ATARI = "PongNoFrameskip-v4"
 # SB3's defaults, except that exploration is at its final rate and rollouts are short.

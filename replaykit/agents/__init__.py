@@ -1,6 +1,6 @@
 """The reference agents, and what trains, scores and feeds them."""
 
-from replaykit.agents.base import load_agent
+from replaykit.agents.base import from_sb3, load_agent
 from replaykit.agents.collector import RolloutCollector
 from replaykit.agents.config import DQNConfig, PPOConfig
 from replaykit.agents.dqn import DQN
@@ -17,6 +17,7 @@ __all__ = [
     "Progress",
     "RolloutCollector",
     "evaluate",
+    "from_sb3",
     "load_agent",
     "train",
     "train_and_score",

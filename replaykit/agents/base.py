@@ -67,7 +67,8 @@ class Agent(abc.ABC, Generic[Config, Network]):
         self.rng = np.random.default_rng(self.config.seed)
         self._predict_rng = np.random.default_rng([self.config.seed, 1])
         with seeded_torch(derive_seed(self.config.seed)), fast_torch(self.config.threads):
-            self.network = self._build_network().to(self.device)
+            self.network = self._build_network()
+            self.network.to(self.device)
         self.optimizer = torch.optim.Adam(
             self.network.parameters(),
             self.config.learning_rate,

@@ -149,7 +149,7 @@ def _networks(agent: Any, policy: Any) -> list[tuple[Any, Any]]:
     return [(agent.network, policy)]
 
 
-def _pairs(ours: Any, theirs: Any) -> list[tuple[nn.Parameter, nn.Parameter]]:
+def _pairs(ours: Any, theirs: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """The parameters that correspond one to one."""
     modules = [(ours.encoder, theirs.features_extractor)]
     pairs = []

@@ -85,7 +85,7 @@ def from_sb3(model: Any, env: AnyEnv | None = None) -> Agent:
     spaces = copy.deepcopy((space, model.action_space))
     agent = kind(env, kind.config_class().replace(**settings), spaces=spaces)
     take_state(model, agent)
-    if kind is DQN and isinstance(model.replay_buffer, Adapter):
+    if isinstance(model, sb3.DQN) and isinstance(model.replay_buffer, Adapter):
         agent.buffer.merge(fitted(model.replay_buffer.buffer, agent.buffer))
     if model._n_updates:  # the weights were learnt on pixels as they are scaled now
         for part in agent.network.encoder.parts:
@@ -276,7 +276,7 @@ def _environment(model: Any, env: Any) -> tuple[Any, gym.Space]:
 
 def _env_id(env: VecEnv) -> str | None:
     if isinstance(base := env.unwrapped, VectorAsVecEnv):
-        return base.env.spec and base.env.spec.id
+        return base.env.spec.id if base.env.spec else None
     return describe(env)[0]
 
 

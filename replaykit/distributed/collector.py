@@ -64,7 +64,7 @@ class Collector:
             taken, values = values[np.arange(len(choices)), choices], self._values(step.next_obs)
             kept = first_real(step, steps)
             self._store(kept, actions, taken, values.max(1))
-            for stream in np.flatnonzero(step.real & ~kept.real):
+            for stream in np.flatnonzero(step.real & ~kept.real).tolist():
                 self.writer.end_episode(stream)
             steps -= int(kept.real.sum())
         self.writer.flush()

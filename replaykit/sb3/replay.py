@@ -69,6 +69,8 @@ class ReplayBuffer(sb3.ReplayBuffer):
                 "model's: give gamma beside n_steps in replay_buffer_kwargs",
                 stacklevel=2,
             )
+        # The model has seeded NumPy. Drawing from a copy leaves its later draws as they were.
+        bits = copy.deepcopy(np.random.get_bit_generator())  # type: ignore[attr-defined]
         buffer = self._new_buffer(
             max(integer("buffer_size", buffer_size, 1) // n_envs, 1) * n_envs,
             *copy.deepcopy((observation_space, action_space)),
@@ -76,8 +78,7 @@ class ReplayBuffer(sb3.ReplayBuffer):
             gamma=0.99 if gamma is None else gamma,
             frames=frames,
             extras=extras,
-            # The model has seeded NumPy. Drawing from a copy leaves its later draws as they were.
-            seed=int(copy.deepcopy(np.random.get_bit_generator()).random_raw()),
+            seed=int(bits.random_raw()),
         )
         buffer._action_scale = "unit"
         self._adopt(buffer, device, n_envs, optimize_memory_usage, handle_timeout_termination)
@@ -280,18 +281,18 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def __init__(
         self, *args: Any, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6, **kwargs: Any
     ) -> None:
-        self._priority_options = {"alpha": alpha, "beta": beta, "eps": eps}
+        self._priority_options: dict[str, Any] = {"alpha": alpha, "beta": beta, "eps": eps}
         super().__init__(*args, **kwargs)
         self._buffer.beta = beta
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> PrioritizedSamples:
-        """Draw `batch_size` transitions by priority, normalized by `env`."""
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """Draw `PrioritizedSamples` of `batch_size` transitions, normalized by `env`."""
         self._check_answered()
         with self._buffer._lock:
             batch = self._buffer.sample(batch_size)
             fields = [*self._fields(batch, env), self._column(batch.weight), batch.id]
         self._unanswered += 1
-        return PrioritizedSamples(*fields)
+        return PrioritizedSamples._make(fields)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the raw priorities of a batch, usually to its absolute TD errors."""
@@ -310,7 +311,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             warnings.warn(f"{self._unanswered} batches got no priorities: {advice}", stacklevel=3)
 
     def _new_buffer(self, *arguments: Any, **options: Any) -> buffers.ReplayBuffer:
-        return buffers.PrioritizedReplayBuffer(*arguments, **options, **self._priority_options)
+        return buffers.PrioritizedReplayBuffer(*arguments, **(options | self._priority_options))
 
 
 class _EpisodeEnds:

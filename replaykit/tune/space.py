@@ -164,7 +164,8 @@ def _dimension(value: Any) -> Dimension:
             f'a tuple is (low, high), then perhaps int or "log", not {value!r:.60}; '
             "categories go in a list"
         )
-    return Range(*value[:2], log="log" in marks, integer=int in marks, step=int(int in marks))
+    low, high, whole = value[0], value[1], int in marks
+    return Range(low, high, log="log" in marks, integer=whole, step=int(whole))
 
 
 def _from_ray(domain: Any) -> Dimension:
