@@ -60,7 +60,7 @@ class ReplayDataset(Dataset[Any]):
     Args:
         graphs: `Data` objects or Gymnasium `GraphInstance`s.
         buffer: It holds `GraphRecord`s, or any named tuples, dataclasses, dicts or plain tuples
-            with the graph's index as `graph_index` or as their first field.
+            with the graph's index as `graph_index`, `graph` or their first field.
         replay_size: Draws per graph in an epoch: the length is `len(graphs) * replay_size`.
         record_type: The named tuple that items are made of. Its field `graph`, or else its
             first, takes the graph. The others are filled from the record by name (by position
@@ -74,6 +74,10 @@ class ReplayDataset(Dataset[Any]):
         replay_size: int = 1,
         record_type: Any = GraphTransition,
     ) -> None:
+        if not isinstance(buffer, ObjectBuffer):
+            raise TypeError(
+                f"buffer must be an ObjectBuffer of records, not {type(buffer).__name__}"
+            )
         if operator.index(replay_size) < 1:
             raise ValueError(f"replay_size must be at least 1, not {replay_size}")
         if not getattr(record_type, "_fields", None):
@@ -124,7 +128,8 @@ class ReplayDataset(Dataset[Any]):
 
     def _item(self, record: Any, draw: dict[str, Any]) -> Any:
         stored = self._by_name(record)
-        index = stored.get("graph_index", next(iter(stored.values()), None))
+        first = next(iter(stored.values()), None)
+        index = stored.get("graph_index", stored.get("graph", first))
         known = {**self.record_type._field_defaults, **draw, **stored}
         missing = [name for name in self._other_fields if name not in known]
         if missing:

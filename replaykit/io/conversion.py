@@ -4,12 +4,12 @@ import dataclasses
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from gymnasium import Space
 
 from replaykit._files import StrPath
-from replaykit.buffers import ReplayBuffer
+from replaykit.buffers import ObjectBuffer, ReplayBuffer
 from replaykit.io import minari_writer
 from replaykit.io.detect import read_source
 from replaykit.io.merging import merged
@@ -50,7 +50,8 @@ def convert(
 
     A source is a buffer, a replaykit file, a classic DQN pickle, a saved SB3 replay buffer, an
     .npz with D4RL's names, or a Minari dataset (its folder, or "minari:ID"). No code in it runs.
-    One that cannot be read raises `FormatError`, and nothing is written.
+    One that cannot be read raises `FormatError`, and nothing is written. A lone live buffer that
+    needs no change is not copied: the result holds that buffer itself.
 
     Args:
         format: By default "npz" if `out` ends in .npz, "minari" for "minari:ID", else "replaykit".
@@ -58,7 +59,10 @@ def convert(
         observation_space, action_space: The spaces of the result, for sources that have none or
             that hold their images in another channel order.
     """
-    given = [sources] if isinstance(sources, str | os.PathLike | ReplayBuffer) else list(sources)
+    single = str | bytes | os.PathLike | ReplayBuffer | ObjectBuffer
+    given: list[Any] = [sources]
+    if isinstance(sources, Iterable) and not isinstance(sources, single):
+        given = list(sources)
     if not given:
         raise ValueError("convert needs at least one source")
     if capacity is not None:
@@ -81,7 +85,8 @@ def _read(given: StrPath | ReplayBuffer, position: int) -> Source:
     if isinstance(given, ReplayBuffer):
         return Source(type(given).__name__, given, name=f"source {position}")
     if not isinstance(given, str | os.PathLike):
-        raise ValueError(f"a source is a path or a ReplayBuffer, not a {type(given).__name__}")
+        kind = f"{type(given).__module__}.{type(given).__name__}"  # SB3's is a ReplayBuffer too
+        raise ValueError(f"a source is a path or an rk.ReplayBuffer, not a {kind}")
     source = read_source(os.fspath(given))
     source.name = os.fspath(given)
     if source.kind != "replaykit buffer":

@@ -1,7 +1,6 @@
 """A buffer as other formats want it: episode by episode, with actions as they were played."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -39,7 +38,7 @@ class Export:
         self.unflagged = last[flags[last] & (r.TERMINATED | r.TRUNCATED) == 0]
         self._truncated = flags & r.TRUNCATED != 0
         self._truncated[self.unflagged] = True
-        self._rescales = buffer.action_scale == "unit" and _has_own_scale(buffer.action_space)
+        self._rescales = buffer.action_scale == "unit" and actions._scales(buffer.action_space)
 
     def description(self) -> str:
         return describe(self.buffer, self.unflagged)
@@ -63,8 +62,3 @@ class Export:
         if self._rescales:
             notes.append("actions are rescaled from SB3's [-1, 1] to the environment's bounds")
         return notes
-
-
-def _has_own_scale(space: Any) -> bool:
-    """Rescaling to [-1, 1] itself would only round."""
-    return actions._scales(space) and not ((space.low == -1).all() and (space.high == 1).all())

@@ -16,7 +16,7 @@ from replaykit.io.fit import parts_of
 from replaykit.io.minari_writer import DESCRIPTION, KEPT, load_minari
 from replaykit.io.source import MAX_EXPANSION, Source, count_rounded, listed, rounding_notes
 from replaykit.io.steps import Steps, append
-from replaykit.schema import Field, integer
+from replaykit.schema import ArrayLeaf, Field, integer
 from replaykit.schema.steps import TRUNCATED
 from replaykit.snapshot.plain import expect
 from replaykit.storage.ring import MAX_CAPACITY
@@ -50,6 +50,7 @@ def _read(folder: Path) -> Source:
     if DESCRIPTION in metadata:
         described = Description.parse(metadata[DESCRIPTION], total)
     buffer, rounded, skipped = described.buffer if described else None, 0, set()
+    narrowed: set[str] = set()
     for episode in storage.get_episodes(indices):
         infos, unfit = _infos(episode)
         if buffer is None:
@@ -61,10 +62,13 @@ def _read(folder: Path) -> Source:
         skipped |= unfit | _keep_declared(buffer, infos)
         _add_episode(buffer, episode, infos, described)
         rounded += count_rounded(episode["rewards"])
+        narrowed.update(_narrowed(buffer, episode))
     if buffer is None or buffer._ring.end != total:
         raise ValueError(f"its episodes do not hold the {total:,} steps that metadata.json counts")
     _describe(buffer, metadata)
     notes = rounding_notes(rounded) + _notes(storage, indices, described is None, buffer)
+    if narrowed:
+        notes.append(f"values are rounded to the dtype of their space: {listed(sorted(narrowed))}")
     if skipped:
         notes.append(f"infos are left out where they are irregular: {listed(sorted(skipped))}")
     return Source("Minari dataset", buffer, notes)
@@ -133,6 +137,16 @@ def _add_episode(buffer: ReplayBuffer, episode: Any, infos: dict[str, Any], desc
         )  # fmt: skip
         append(buffer, steps)
     buffer.end_episode()
+
+
+def _narrowed(buffer: ReplayBuffer, episode: Any) -> Iterator[str]:
+    """The leaves that lost bits. Minari keeps what it was given, such as float64 for float32."""
+    schema = buffer._require_store().plan.schema
+    for field, key in ((schema.obs, "observations"), (schema.action, "actions")):
+        for leaf, values in zip(field.leaves, field.flatten(episode[key]), strict=True):
+            dtype = leaf.dtype if isinstance(leaf, ArrayLeaf) else None
+            if dtype is not None and dtype.kind == "f" and count_rounded(values, dtype):
+                yield leaf.name
 
 
 def _check_lengths(episode: Any, name: str, leaves: list[Any], expected: int) -> None:

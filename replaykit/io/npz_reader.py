@@ -200,17 +200,22 @@ def _infer(arrays: _Arrays) -> ReplayBuffer:
         name.removeprefix("infos/"): "" if x.dtype.kind == "U" else np.zeros(x.shape[1:], x.dtype)
         for name, x in infos.items()
     }
-    return inferred_buffer(arrays.steps, [_space(*root) for root in roots.items()], extras)
+    found = [_space(root, columns, arrays) for root, columns in roots.items()]
+    return inferred_buffer(arrays.steps, found, extras)
 
 
-def _space(root: str, columns: dict[str, Column]) -> spaces.Space:
+def _space(root: str, columns: dict[str, Column], arrays: _Arrays) -> spaces.Space:
     """observations/a and observations/b make a Dict."""
     if column := columns.get(root):
         column.check_plain()
-        return widest_space(root, column.dtype, column.shape[1:])
+        dtype = column.dtype
+        following = arrays.left.get(f"next_{root}") if root.startswith("observations") else None
+        if following and {dtype.kind, following.dtype.kind} <= set("biuf"):
+            dtype = np.result_type(dtype, following.dtype)  # one space must hold both exactly
+        return widest_space(root, dtype, column.shape[1:])
     if root.count("/") > MAX_NESTING:
         raise ValueError(f"{root[:60]} nests arrays more than {MAX_NESTING} deep")
     groups: dict[str, dict[str, Column]] = {}
     for name, column in columns.items():
         groups.setdefault(name[len(root) + 1 :].split("/")[0], {})[name] = column
-    return spaces.Dict([(key, _space(f"{root}/{key}", group)) for key, group in groups.items()])
+    return spaces.Dict([(k, _space(f"{root}/{k}", group, arrays)) for k, group in groups.items()])

@@ -30,6 +30,8 @@ class _Saved:
         self.size = integer("buffer_size", _plain(state, "buffer_size"), 1, MAX_CAPACITY)
         head, full = integer("pos", _plain(state, "pos"), 0, self.size - 1), _plain(state, "full")
         self.optimized = bool(_plain(state, "optimize_memory_usage"))
+        # Old versions allowed both options, though a time limit's next_obs is then overwritten.
+        self.has_timeouts = "timeouts" in state and not self.optimized
         # The newest next_obs has overwritten the obs of the oldest row.
         self.lost = int(bool(full) and self.optimized)
         self.first, self.count = (head + self.lost, self.size - self.lost) if full else (0, head)
@@ -44,7 +46,7 @@ class _Saved:
 
         obs_space, action_space = self.spaces
         done = read("dones") != 0
-        timeout = read("timeouts") != 0 if "timeouts" in self.state else np.zeros_like(done)
+        timeout = read("timeouts") != 0 if self.has_timeouts else np.zeros_like(done)
         following = ("observations", 1) if self.optimized else ("next_observations", 0)
         return Steps(
             read("observations", obs_space), read("actions", action_space), read("rewards"),
@@ -102,7 +104,7 @@ def read_sb3(pickled: Foreign) -> Source:
 
 def _notes(saved: _Saved, ends: int) -> list[str]:
     notes = []
-    if not saved.state.get("handle_timeout_termination"):
+    if not (saved.has_timeouts and saved.state.get("handle_timeout_termination")):
         notes.append("it does not tell time limits from true endings: all became terminated")
     if saved.optimized and ends:
         notes.append(

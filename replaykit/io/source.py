@@ -39,10 +39,13 @@ def inferred_buffer(capacity: int, spaces: list[Space], extras: Any = None) -> R
     return buffer
 
 
-def count_rounded(rewards: Any) -> int:
-    """How many rewards change on the way to float32."""
+def count_rounded(values: Any, dtype: Any = np.float32) -> int:
+    """How many values change on the way to a float `dtype`, by default that of rewards."""
+    values = np.asarray(values)
+    if values.dtype == dtype:
+        return 0
     with np.errstate(over="ignore"):
-        return int(np.count_nonzero(np.asarray(rewards).astype(np.float32) != rewards))
+        return int(np.count_nonzero((values.astype(dtype) != values) & ~np.isnan(values)))
 
 
 def rounding_notes(count: int) -> list[str]:

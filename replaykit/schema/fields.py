@@ -51,16 +51,22 @@ class Field:
         if self._children is None:
             return [value]
         keys = self._children.keys()
+        if batched and self._is_rows(value):
+            rows = [[None] * len(self.leaves) if v is None else self.flatten(v) for v in value]
+            return [[row[index] for row in rows] for index in range(len(self.leaves))]
         if isinstance(self.space, spaces.Tuple):
             if not isinstance(value, tuple | list | np.ndarray) or _length(value) != len(keys):
                 raise ValueError(f"{self.name} must be a tuple of {len(keys)}, got {_show(value)}")
-        elif batched and isinstance(value, list | tuple):  # one dict a row
-            rows = [[None] * len(self.leaves) if v is None else self.flatten(v) for v in value]
-            return [[row[index] for row in rows] for index in range(len(self.leaves))]
         elif not isinstance(value, Mapping) or value.keys() != keys:
             got = list(value) if isinstance(value, Mapping) else type(value).__name__
             raise ValueError(f"{self.name} must be a dict with the keys {list(keys)}, got {got}")
         return [x for key in keys for x in self._children[key].flatten(value[key], batched)]
+
+    def _is_rows(self, batch: Any) -> bool:
+        """Whether `batch` has one dict or tuple a row, rather than one batch a part."""
+        if isinstance(self.space, spaces.Dict):
+            return isinstance(batch, list | tuple)
+        return isinstance(batch, list) and all(v is None or isinstance(v, tuple) for v in batch)
 
     def builder(self, indices: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
         """A function that nests the values found at `indices`, one for each leaf."""

@@ -43,7 +43,7 @@ def apply_symmetry(state: Any, policy: Any, k: int) -> tuple[Any, Any]:
 
 def random_symmetry(experience: Experience, rng: np.random.Generator) -> Experience:
     """A buffer transform: one of the symmetries that fit the board and policy, uniformly."""
-    allowed = _symmetries(_indexable(experience.state), _indexable(experience.policy))
+    allowed = _symmetries(*_position(experience))
     return _moved(experience, allowed[rng.integers(len(allowed))])
 
 
@@ -53,8 +53,16 @@ def random_mirror(experience: Experience, rng: np.random.Generator) -> Experienc
 
 
 def _moved(experience: Experience, k: int) -> Experience:
-    state, policy = apply_symmetry(experience.state, experience.policy, k)
+    state, policy = apply_symmetry(*_position(experience), k)
+    if hasattr(experience, "_replace"):
+        return experience._replace(state=state, policy=policy)
     return dataclasses.replace(experience, state=state, policy=policy)
+
+
+def _position(experience: Experience) -> tuple[Any, Any]:
+    if not (hasattr(experience, "state") and hasattr(experience, "policy")):
+        raise TypeError(f"expected an Experience, not a {type(experience).__name__}")
+    return _indexable(experience.state), _indexable(experience.policy)
 
 
 def _indexable(value: Any) -> Any:

@@ -2,7 +2,6 @@
 hooks of NumPy and torch trust their input."""
 
 import collections
-import contextlib
 import importlib
 import io
 import math
@@ -22,6 +21,8 @@ T = TypeVar("T")
 
 _BATCH = 64  # items a pickle
 _KNOWN: dict[tuple[str, str], Any] = {}
+# Importing these registers their storable classes. A file can cause no other import of ours.
+_RECORD_MODULES = "replaykit.graphs.records", "replaykit.selfplay.experience"
 
 
 def storable(definition: T) -> T:
@@ -68,6 +69,8 @@ def _tensor(name: str, shape: tuple[int, ...], data: Any) -> Any:
 
 class _ItemPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.memmap:
+            value = np.asarray(value)
         if type(value) is np.ndarray and value.dtype == object:
             return _array, ("|O", value.shape, list(value.flat))
         if type(value) is np.ndarray and not value.dtype.hasobject:
@@ -92,13 +95,15 @@ class _ItemPickler(pickle.Pickler):
 
 class _ItemUnpickler(SafeUnpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("replaykit.") and (module, name) not in _KNOWN:
-            with contextlib.suppress(ModuleNotFoundError):
-                importlib.import_module(module)  # which registers its storable classes
+        if module in _RECORD_MODULES:
+            importlib.import_module(module)
         return _KNOWN.get((module, name)) or super().find_class(module, name)
 
     def refuse(self, name: str) -> None:
-        raise FormatError(f"it holds a {name}; if you trust that class, pass it in allow=[...]")
+        raise FormatError(
+            f"it holds a {name}; if that is a class you trust, pass it in allow=[...], "
+            "and if it is a function, only pickle.load opens the file"
+        )
 
 
 class _Chunks(io.RawIOBase):

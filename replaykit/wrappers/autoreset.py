@@ -209,7 +209,11 @@ def _row_info(info: Any, row: int, keys: Iterable[str]) -> dict[str, Any]:
         mask = info.get(f"_{key}")
         if key in info and (mask is None or mask[row]):
             value = info[key]
-            found[key] = _row_info(value, row, value) if isinstance(value, dict) else value[row]
+            if isinstance(value, dict):
+                found[key] = _row_info(value, row, value)
+            else:  # a native vector environment may give one value for all rows
+                has_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+                found[key] = value[row] if has_rows else value
     return found
 
 

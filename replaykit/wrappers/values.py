@@ -28,6 +28,15 @@ def private_copy(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
+def with_tuples(space: Space, batch: Any) -> Any:
+    """Gymnasium reads a list as the parts of a Tuple, where a buffer may read it as the rows."""
+    if isinstance(space, spaces.Tuple) and isinstance(batch, list | tuple):
+        return tuple(map(with_tuples, space, batch))
+    if isinstance(space, spaces.Dict) and isinstance(batch, dict):
+        return batch | {key: with_tuples(space[key], batch[key]) for key in space if key in batch}
+    return batch
+
+
 def same(first: Any, second: Any) -> bool:
     """Whether two values of one space are equal, NaN included."""
     if isinstance(first, dict):

@@ -8,7 +8,7 @@ from replaykit.buffers import ReplayBuffer
 from replaykit.wrappers.autoreset import AutoresetTracker
 from replaykit.wrappers.describe import action_names, env_id
 from replaykit.wrappers.recorder import OnInvalid, Recorder, check_on_invalid
-from replaykit.wrappers.values import private_copy
+from replaykit.wrappers.values import private_copy, with_tuples
 
 __all__ = ["RecordTransitions"]
 
@@ -61,7 +61,7 @@ class RecordTransitions(VectorWrapper):
         infos = self._tracker.infos(step, names) if names else ()
         recorder.add_batch(
             step.obs,
-            taken,
+            with_tuples(self.single_action_space, taken),
             step.reward,
             step.next_obs,
             step.terminated,

@@ -112,3 +112,13 @@ def test_the_selection_program_beats_chance():
     main = runpy.run_path(str(HERE.parents[1] / "agents" / "graph_selection.py"))["main"]
     scores = main(epochs=2, n_graphs=100)
     assert scores["learned"] > max(scores["chance"], scores["untrained"]) + 1
+
+
+def test_a_field_named_graph_is_the_index_wherever_it_stands():
+    buffer = holding({"reward": 0, "labels": [0, 0, 0], "graph": 1})
+    assert ReplayDataset(GRAPHS, buffer, record_type=Step)[0].graph is GRAPHS[1]
+
+
+def test_a_transition_buffer_is_refused():
+    with pytest.raises(TypeError, match="ObjectBuffer"):
+        ReplayDataset(GRAPHS, rk.ReplayBuffer(1))

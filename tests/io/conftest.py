@@ -1,13 +1,13 @@
 import pytest
 
-from replaykit.buffers import transitions
+from replaykit.storage import plan
 
 
 @pytest.fixture(params=["whole", "in chunks"])
 def chunking(request, monkeypatch):
     """Small data crosses the edges of chunks too."""
     if request.param == "in chunks":
-        monkeypatch.setattr(transitions, "_CHUNK_BYTES", 700)
+        monkeypatch.setattr(plan, "_CHUNK_BYTES", 700)
 
 
 @pytest.fixture(autouse=True)

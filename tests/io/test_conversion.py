@@ -157,3 +157,9 @@ def test_unreadable_sources(tmp_path, make, cause):
 def test_bad_options_are_refused_before_reading(options, cause):
     with pytest.raises((ValueError, OSError), match=cause):
         convert("absent", **options)
+
+
+@pytest.mark.parametrize("source", [5, b"path", rk.ObjectBuffer(1)])
+def test_something_that_is_no_source(source):
+    with pytest.raises(ValueError, match=f"a source is a path.*{type(source).__name__}"):
+        convert(source)

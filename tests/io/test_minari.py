@@ -130,3 +130,11 @@ def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "minari", None)
     with pytest.raises(ImportError, match=r"pip install .*\[minari\]"):
         convert(played(*SPACES["vector"], 2), "minari:data-v0")
+
+
+@pytest.mark.parametrize("offset", [0, 1e-12])
+def test_values_wider_than_their_space_are_reported(offset):
+    obs = OBS.astype(np.float64) + offset
+    obs[1, 1] = np.nan
+    create(obs)
+    assert bool(noted(convert("their/data-v0"), "dtype of their space: obs")) == bool(offset)

@@ -142,3 +142,10 @@ def test_damage_is_noticed(tmp_path):
     for damaged in (data[:-30], data.replace(rewards, rewards[::-1])):
         (tmp_path / "data").write_bytes(damaged)
         assert_refused(tmp_path / "data", "damaged or cut short")
+
+
+def test_next_observations_of_a_wider_dtype_keep_every_bit(tmp_path):
+    arrays = d4rl(next_observations=np.full((7, 2), 0.1))
+    batch = convert(saved(tmp_path, arrays)).buffer[:]
+    assert_same(batch.next_obs, arrays["next_observations"])
+    assert_same(batch.obs, arrays["observations"].astype(np.float64))

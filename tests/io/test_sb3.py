@@ -181,3 +181,12 @@ def test_reading_imports_neither_sb3_nor_torch(tmp_path):
     arguments = ["convert", pickled(tmp_path / "saved", theirs), "--out", tmp_path / "out"]
     subprocess.run([sys.executable, "-c", code, *arguments], check=True)
     assert len(rk.load(tmp_path / "out")) == 5
+
+
+def test_an_old_optimized_buffer_never_bootstraps_from_an_overwritten_observation(tmp_path):
+    theirs = sb3.ReplayBuffer(40, VECTOR, UNIT, "cpu", 1, True, False)
+    theirs.handle_timeout_termination = True  # as SB3 once allowed
+    twin = fill(theirs, 30)[:]
+    ours = convert(pickled(tmp_path / "saved", theirs, 5)).buffer[:]
+    assert twin.truncated.any() and not ours.truncated.any()
+    assert_same(ours.terminated, twin.terminated | twin.truncated)

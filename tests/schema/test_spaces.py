@@ -71,3 +71,12 @@ def test_a_wrong_variable_size_value_is_refused(space, value):
     with pytest.raises(ValueError, match="action"):
         buffer.add(0, value, 0, 0, False)
     assert len(buffer) == 0
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+@pytest.mark.parametrize("space", [None, spaces.Tuple([spaces.Discrete(9)] * 2)])
+def test_a_list_of_tuples_is_one_tuple_a_row(space, steps):
+    rows = [(1, 2), (3, 4), (5, 6)][:steps]
+    buffer = rk.ReplayBuffer(9, space, spaces.Discrete(2))
+    buffer.extend(rows, [0] * steps, [0] * steps, tuple(zip(*rows, strict=True)), False)
+    assert [step.obs for step in buffer] == [step.next_obs for step in buffer] == rows

@@ -1,3 +1,5 @@
+from collections import namedtuple
+
 import numpy as np
 import pyspiel
 import pytest
@@ -135,3 +137,14 @@ def test_transforms_follow_the_buffers_seed(transform, shape, moves, images):
 
     assert draws(0) == draws(0) != draws(1)
     assert len(set(draws(0))) == images
+
+
+@pytest.mark.parametrize("transform", [random_symmetry, random_mirror])
+def test_transforms_take_named_tuples_but_not_plain_ones(transform):
+    item = namedtuple("Sample", "state policy value")(np.arange(9).reshape(3, 3), np.arange(9), 1)
+    rng = np.random.default_rng(0)
+    result = transform(item, rng)
+    assert type(result) is type(item) and result.value == 1
+    assert result.state.ravel().tolist() == result.policy.tolist() != list(range(9))
+    with pytest.raises(TypeError, match="expected an Experience"):
+        transform(tuple(item), rng)

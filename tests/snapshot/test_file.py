@@ -198,3 +198,19 @@ def test_damage_under_a_valid_checksum_is_refused_or_harmless():
     )
     assert result.returncode == 0, result.stderr
     assert all(int(count) > 200 for count in re.findall(r"\d+", result.stdout)), result.stdout
+
+
+def test_a_memory_mapped_item_loads_as_an_array(tmp_path):
+    np.save(tmp_path / "data.npy", np.arange(4))
+    (buffer := rk.ObjectBuffer(1)).add(np.load(tmp_path / "data.npy", mmap_mode="r")[1:3])
+    buffer.save(tmp_path / "buffer.pkl")
+    assert rk.load(tmp_path / "buffer.pkl")[0].tolist() == [1, 2]
+
+
+def test_a_file_does_not_choose_what_is_imported(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "replaykit.__main__", raising=False)
+    state = rk.ObjectBuffer(1)._detached_state() | {"items": [b"creplaykit.__main__\nmain\n."]}
+    file.write(tmp_path / "buffer.pkl", restore, state)
+    with pytest.raises(rk.FormatError, match=r"only pickle\.load"):
+        rk.load(tmp_path / "buffer.pkl")
+    assert "replaykit.__main__" not in sys.modules

@@ -211,3 +211,21 @@ def test_a_worker_may_record_into_a_buffer_of_its_own():
     run(env, 2, NEXT)
     assert pairs(env.get_attr("buffer")[0]) == FOUR[:2]
     env.close()
+
+
+def test_tuple_actions_in_a_list_are_stored_as_they_were_played():
+    space, log = gym.spaces.Dict(a=gym.spaces.Tuple([gym.spaces.Discrete(9)] * 2)), []
+    env, buffer = recorded(SyncVectorEnv([lambda: Noise(space, log)] * 2))
+    env.step({"a": [(1, 2), (3, 4)]})
+    assert buffer[0].action == {"a": (1, 3)}
+    assert_holds(buffer, log)
+
+
+def test_an_info_without_rows_goes_to_every_environment():
+    class Shared(gym.vector.VectorWrapper):
+        def step(self, actions):
+            return *self.env.step(actions)[:4], {"level": "easy", "tick": 7}
+
+    env, buffer = recorded(Shared(counters({}, {})), extras={"level": "", "tick": 0})
+    env.step([0, 0])
+    assert [step.extras for step in buffer] == [{"level": "easy", "tick": 7}] * 2
