@@ -23,6 +23,7 @@ from replaykit.agents.scores import Scores
 from replaykit.agents.seeding import derive_seed, seeded_torch
 from replaykit.buffers import ReplayBuffer
 from replaykit.envs.factory import make_env
+from replaykit.envs.identity import plain_id
 from replaykit.envs.images import has_image
 from replaykit.snapshot import FormatError
 from replaykit.snapshot.plain import Unpacker, pack_space
@@ -44,6 +45,7 @@ class Agent(abc.ABC, Generic[Config, Network]):
     config_class: ClassVar[type[Any]]
     config: Config
     network: Network
+    _learning = False
 
     def __init__(
         self,
@@ -54,7 +56,7 @@ class Agent(abc.ABC, Generic[Config, Network]):
         spaces: tuple[gym.Space, gym.Space] | None = None,
         **settings: Any,
     ) -> None:
-        self._env = None if isinstance(env, str | None) else _as_vector(env)
+        self._env = None if isinstance(env, str | None) else as_vector(env)
         self._owns_env = self._env is None
         self.config = self._resolve(self._env or env, config, settings)
         self.observation_space, self.action_space = spaces or _spaces(self.env)
@@ -120,14 +122,20 @@ class Agent(abc.ABC, Generic[Config, Network]):
         if total_timesteps is not None:
             more = self.config.replace(steps=total_timesteps).steps
             self.config = self.config.replace(steps=self.num_timesteps + more)
+            if self.seconds >= 60 * self.config.minutes:  # a spent time limit would allow no step
+                self.config = self.config.replace(minutes=0)
         self.check_env(self.env)
         start = time.monotonic() - self.seconds
         with fast_torch(self.config.threads), contextlib.closing(self._iterate()) as iterations:
-            while self.progress < 1:
-                next(iterations)
-                self.seconds = time.monotonic() - start
-                if callback and callback(self) is False:
-                    break
+            self._learning = True
+            try:
+                while self.progress < 1:
+                    next(iterations)
+                    self.seconds = time.monotonic() - start
+                    if callback and says_stop(callback(self)):
+                        break
+            finally:
+                self._learning = False
         return self
 
     def predict(
@@ -256,8 +264,7 @@ class Agent(abc.ABC, Generic[Config, Network]):
         if isinstance(env, VectorEnv):
             if settings.get("stack"):
                 raise ValueError("stack applies to an environment id; wrap your own environment")
-            spec = env.spec or getattr(env.unwrapped, "envs", [env])[0].spec
-            settings = {"env": spec.id if spec else "", **settings, "num_envs": env.num_envs}
+            settings = {"env": plain_id(env), **settings, "num_envs": env.num_envs}
         elif env is not None:
             settings = {**settings, "env": env}
         if config is None and env is not None:
@@ -302,7 +309,12 @@ def _blaming(path: StrPath) -> Iterator[None]:
         raise FormatError(f"cannot load {path}: {error!s:.300}") from error
 
 
-def _as_vector(env: Any) -> VectorEnv:
+def says_stop(answer: Any) -> bool:
+    """Whether a callback answered `False`, which a comparison of NumPy numbers does too."""
+    return isinstance(answer, bool | np.bool_) and not answer
+
+
+def as_vector(env: Any) -> VectorEnv:
     if isinstance(env, gym.Env):
         return SyncVectorEnv([lambda: env])
     if not isinstance(env, VectorEnv):

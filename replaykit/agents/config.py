@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 import gymnasium as gym
+import numpy as np
+import torch
 
 from replaykit.envs.factory import MAX_ENVS, MAX_STACK, make_env
 from replaykit.envs.presets import preset
@@ -173,8 +175,8 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
         fits, wanted = {
             int: (is_number and value == int(value), "a whole number"),
             float: (is_number, "a finite number"),
-            bool: (isinstance(value, bool), "true or false"),
-            str: (isinstance(value, str), "text"),
+            bool: (isinstance(value, bool | np.bool_), "true or false"),
+            str: (isinstance(value, str | torch.device), "text"),
         }[kind]
         if fits:
             return kind(value)

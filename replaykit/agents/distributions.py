@@ -21,6 +21,8 @@ class ActionHead(nn.Module):
         if not isinstance(space, _SPACES):
             names = ", ".join(kind.__name__ for kind in _SPACES)
             raise ValueError(f"PPO needs one of {names} for actions, not {space}")
+        if isinstance(space, gym.spaces.Box) and space.dtype.kind != "f":
+            raise ValueError(f"PPO's Box actions are floats: use MultiDiscrete in place of {space}")
         self.space = space
         self.linear = nn.Linear(width, gym.spaces.flatdim(space))
         if isinstance(space, gym.spaces.Box):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
-from replaykit.agents.base import Agent, fast_torch
+from replaykit.agents.base import Agent, AnyEnv, as_vector, fast_torch
 from replaykit.agents.networks import to_tensors
 from replaykit.agents.seeding import derive_seed
 from replaykit.envs.factory import make_env
@@ -44,21 +44,26 @@ def evaluate(
     agent: Agent,
     episodes: int = 10,
     *,
-    env: VectorEnv | None = None,
+    env: AnyEnv | None = None,
     seed: int = 0,
     deterministic: bool = True,
     max_steps: int = MAX_STEPS,
 ) -> list[float]:
     """The true returns of `episodes` whole episodes, on `env` or on new copies of the agent's.
 
+    An environment that its id does not describe cannot be copied, so the agent's own is played.
     An episode that has not ended after `max_steps` counts with what it has earned.
     """
     if min(episodes, max_steps) < 1:
         raise ValueError(f"episodes and max_steps must be at least 1, not {episodes}, {max_steps}")
     with contextlib.ExitStack() as stack:
         stack.enter_context(fast_torch(agent.config.threads))
-        if env is None:
-            env = stack.enter_context(contextlib.closing(env_for(agent, min(episodes, 10))))
+        if env is None and not agent.config.env and not agent._learning:
+            env = agent._env
+        if env is None or isinstance(env, str):
+            copies = env_for(agent, min(episodes, 10), env_id=env)
+            env = stack.enter_context(contextlib.closing(copies))
+        env = as_vector(env)
         returns: list[float] = []
         # One episode from each environment a round: taking the first to end favours short ones.
         for turn in range(-(-episodes // env.num_envs)):
@@ -68,13 +73,15 @@ def evaluate(
     return returns
 
 
-def env_for(agent: Agent, num_envs: int, *, render_mode: str | None = None) -> VectorEnv:
-    """New environments like those that `agent` was trained on."""
+def env_for(
+    agent: Agent, num_envs: int, *, env_id: str | None = None, render_mode: str | None = None
+) -> VectorEnv:
+    """New environments like those that `agent` was trained on, or of another id."""
     config = agent.config
-    if not config.env:
-        raise ValueError("this agent's environment has no id: give one to play in")
+    if not (env_id := env_id or config.env):
+        raise ValueError("no id describes this agent's environment: give one to play in, as env")
     stack, threads = config.stack or None, config.threads
-    return make_env(config.env, num_envs, stack=stack, threads=threads, render_mode=render_mode)
+    return make_env(env_id, num_envs, stack=stack, threads=threads, render_mode=render_mode)
 
 
 def _round_seed(seed: int, turn: int) -> int:

@@ -20,15 +20,18 @@ _ATARI_ZOOM = 4
 
 
 def film(agent: Agent, path: StrPath, *, seed: int, deterministic: bool, max_steps: int) -> None:
-    """Write the first episode that `evaluate` plays with the same arguments."""
+    """Write an episode from the first start that `evaluate` has with the same seed."""
     from replaykit.view.video import write_video
 
+    with contextlib.closing(env_for(agent, 1)) as env:
+        if not (is_ale(env) or "rgb_array" in (env.metadata.get("render_modes") or ())):
+            raise ValueError(f"{agent.config.env} cannot be filmed: it has no rgb_array mode")
     with (
         contextlib.closing(env_for(agent, 1, render_mode="rgb_array")) as env,
         fast_torch(agent.config.threads),
     ):
         steps = play(env, agent, seed=seed, deterministic=deterministic)
-        fps = _ATARI_FPS if is_ale(env) else env.metadata.get("render_fps", 30)
+        fps = _ATARI_FPS if is_ale(env) else env.metadata.get("render_fps") or 30
         write_video(path, _frames(env, itertools.islice(steps, max_steps)), fps=fps)
 
 

@@ -8,6 +8,8 @@ from gymnasium.vector import VectorEnv
 
 from replaykit.agents.config import DQNConfig
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from replaykit.io.fit import fit
+from replaykit.view.parts import require_transitions
 from replaykit.wrappers.autoreset import VectorStep
 from replaykit.wrappers.describe import action_names, env_id
 
@@ -22,6 +24,9 @@ def replay_for(
 ) -> ReplayBuffer:
     """`recorded` itself if it suits `config`, else a new buffer with a copy of its steps."""
     if recorded is not None:
+        require_transitions(recorded, filled=False)
+        if len(recorded) and not _fits(recorded.observation_space, observation_space):
+            recorded = fit(recorded, observation_space)  # its channels may lie elsewhere
         check_recording(recorded, observation_space, action_space)
         unbound = _spaces(recorded) == (None, None)
         alike = unbound or _spaces(recorded) == (observation_space, action_space)
@@ -44,9 +49,8 @@ def replay_for(
     return buffer
 
 
-def check_recording(buffer: object, observation_space: gym.Space, action_space: gym.Space) -> None:
-    if not isinstance(buffer, ReplayBuffer):
-        raise ValueError(f"an agent needs a buffer of transitions, not a {type(buffer).__name__}")
+def check_recording(buffer: Any, observation_space: gym.Space, action_space: gym.Space) -> None:
+    require_transitions(buffer, filled=False)
     for name, held, wanted in (
         ("observation", buffer.observation_space, observation_space),
         ("action", buffer.action_space, action_space),

@@ -24,6 +24,7 @@ class RunFolder:
         self.checkpoint = self.path / CHECKPOINT
         self.buffer = self.path / "buffer.pkl"
         self.curve = self.path / "curve.png"
+        self.backend = self.path / "backend.txt"  # only while SB3 does the training
 
     def check_unused(self) -> None:
         for path in (self.checkpoint, self.buffer):

@@ -46,7 +46,7 @@ def train(
         show_progress(quiet=not progress_bar) as show,
     ):
         model = _model_for(agent)
-        (folder.path / "backend.txt").write_text("sb3\n", encoding="utf-8")
+        folder.backend.write_text("sb3\n", encoding="utf-8")
         # The agent keeps its clock, reports and checkpoints, and lends out only its loop.
         vars(agent)["_iterate"] = functools.partial(_iterate, agent, model)
         supervise(agent, agent.learn, folder, [show])

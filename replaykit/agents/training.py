@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from replaykit._files import StrPath
-from replaykit.agents.base import Agent
-from replaykit.agents.config import AgentConfig
+from replaykit.agents.base import Agent, says_stop
+from replaykit.agents.config import AgentConfig, PPOConfig
 from replaykit.agents.dqn import DQN
 from replaykit.agents.evaluation import evaluate
 from replaykit.agents.ppo import PPO
@@ -45,6 +45,8 @@ def train(
     `callback(progress)` is called about 200 times, and at least every five seconds; `False`
     from it ends the run. Ctrl-C and SIGTERM write a checkpoint, then raise `KeyboardInterrupt`.
     """
+    if not isinstance(config, AgentConfig):
+        raise ValueError(f"config must be a DQNConfig or a PPOConfig, not {config!r:.40}")
     if out is None and resume:
         raise ValueError("resume needs the run folder as out")
     folder = None if out is None else RunFolder(out)
@@ -53,6 +55,8 @@ def train(
             stack.enter_context(folder.locked())
         agent = open_agent(config, folder, resume, buffer)
         stack.callback(agent.close)
+        if folder:
+            folder.backend.unlink(missing_ok=True)
         listeners = [callback] if callback else []
         if progress_bar:
             listeners.append(stack.enter_context(show_progress()))
@@ -87,6 +91,12 @@ def open_agent(
         folder.check_unused()
         folder.recover()
     return kind(None, config, buffer=buffer)
+
+
+def load_for(config: AgentConfig, path: StrPath) -> ReplayBuffer:
+    """A saved buffer. PPO records into it as it is, so there it gets the config's size."""
+    capacity = config.buffer_size if isinstance(config, PPOConfig) else 0
+    return load(path, capacity=capacity or None)
 
 
 def supervise(
@@ -137,7 +147,7 @@ class _Watcher:
             return True
         self.last = Progress.of(self.agent)
         answers = [listener(self.last) for listener in self.listeners]
-        return all(answer is not False for answer in answers)
+        return not any(map(says_stop, answers))
 
     def checkpoint(self) -> None:
         if self.folder:
@@ -154,7 +164,7 @@ def _resumed(
         if (was := getattr(saved, name, None)) != (now := getattr(config, name, None)):
             raise ValueError(f"{name} cannot change on resuming: it was {was!r}, not {now!r}")
     # The run's own buffer already holds the recording that it started from.
-    buffer = load(folder.buffer) if folder.buffer.exists() else recorded
+    buffer = load_for(config, folder.buffer) if folder.buffer.exists() else recorded
     if buffer is None and saved.buffer_size:
         raise FileNotFoundError(f"{folder.buffer} is missing: put it back, or pass --buffer")
     return kind.load(folder.checkpoint, buffer=buffer, **dataclasses.asdict(config))

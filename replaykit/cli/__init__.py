@@ -42,6 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (ValueError, OSError, ImportError, MemoryError) as error:
         return _fail(str(error) or type(error).__name__, 1)
+    except RuntimeError as error:  # torch has no MemoryError, on the CPU or on a GPU
+        if not any(words in str(error) for words in ("out of memory", "allocate memory")):
+            raise
+        return _fail(str(error), 1)
     return 0
 
 

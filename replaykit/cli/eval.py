@@ -34,7 +34,7 @@ class Options:
     json: bool = False
     """Print only JSON: mean_return, std_return and returns."""
     video: Path | None = None
-    """Also film the first episode, into a .mp4 or .gif file."""
+    """Also film one episode, into a .mp4 or .gif file."""
 
 
 def main(argv: Sequence[str]) -> None:

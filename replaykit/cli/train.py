@@ -17,8 +17,7 @@ from replaykit.agents.config import AgentConfig
 from replaykit.agents.config_file import read_settings
 from replaykit.agents.progress import Progress
 from replaykit.agents.run import RunFolder
-from replaykit.agents.training import AGENTS, train
-from replaykit.buffers import load
+from replaykit.agents.training import AGENTS, load_for, train
 from replaykit.cli._parse import parse
 
 _USAGE = """usage: replaykit train {dqn,ppo} --env ID [--steps N] [--seed S] [--out DIR] ...
@@ -58,7 +57,7 @@ def main(argv: Sequence[str]) -> None:
         raise ValueError(f"train needs an algorithm first: {' or '.join(AGENTS)}")
     options, config = _parse(argv[0], argv[1:])
     out = options.out or _default_out(config)
-    buffer = load(options.buffer) if options.buffer else None
+    buffer = load_for(config, options.buffer) if options.buffer else None
     again = f"replaykit train {config.algorithm} --resume --out {shlex.quote(str(out))}"
     run, flags = _runner(options, out)
     again += flags
@@ -71,6 +70,8 @@ def main(argv: Sequence[str]) -> None:
             print(f"To go on from the last checkpoint: {again}", file=sys.stderr)
         raise
     print(f"{Progress.of(agent)}\nThe run is in {out}")
+    if options.resume and agent.num_timesteps < config.steps:
+        print(f"Its {config.minutes:g} minutes are spent: to go on, raise --minutes or set it to 0")
 
 
 def _runner(options: Options, out: Path) -> tuple[Any, str]:
@@ -80,7 +81,7 @@ def _runner(options: Options, out: Path) -> tuple[Any, str]:
             raise ValueError("--ray and --shards need --actors N")
         if options.resume and (out / "shards").is_dir() and not RunFolder(out).buffer.exists():
             raise ValueError(f"the run in {out} keeps its buffer in shards: pass --actors N")
-        return _backend(options, out)
+        return _backend(options, out), ""
     if options.backend == "sb3":
         raise ValueError("--actors cannot be combined with --backend sb3")
     from replaykit.distributed import apex
@@ -90,15 +91,13 @@ def _runner(options: Options, out: Path) -> tuple[Any, str]:
     return run, f" --actors {options.actors} --ray {shlex.quote(address)}"
 
 
-def _backend(options: Options, out: Path) -> tuple[Any, str]:
-    marker = out / "backend.txt"  # the SB3 backend leaves it
-    if options.backend == "sb3" or (options.resume and not options.backend and marker.exists()):
+def _backend(options: Options, out: Path) -> Any:
+    was_sb3 = options.resume and RunFolder(out).backend.exists()
+    if options.backend == "sb3" or (was_sb3 and not options.backend):
         from replaykit.agents import sb3_backend
 
-        return sb3_backend.train, ""
-    if marker.exists() and (options.resume or not RunFolder(out).checkpoint.exists()):
-        marker.unlink()
-    return train, ""
+        return sb3_backend.train
+    return train
 
 
 def _parse(algorithm: str, argv: Sequence[str]) -> tuple[Any, AgentConfig]:

@@ -50,7 +50,7 @@ class Options:
     space: Path | None = None
     """A TOML file of what to search, in place of the default space."""
     config: Path | None = None
-    """A TOML file of the settings that are not searched, as for train."""
+    """A TOML file of settings, as for train. Those in the space are searched all the same."""
     episodes: int | None = None
     """Greedy episodes that score a trial; by default 10."""
     random_trials: int | None = None
@@ -128,6 +128,8 @@ def _new(options: Options) -> Study:
         random_steps=integer("random_trials", random, 0),
     )
     episodes = integer("episodes", 10 if options.episodes is None else options.episodes, 1)
+    if (overruled := ", ".join(name for name in space if name in settings)) and not options.quiet:
+        print(f"The search chooses {overruled}, though given; --space narrows it", file=sys.stderr)
     return Study(_folder(options, config.env), config, search, trials, episodes)
 
 

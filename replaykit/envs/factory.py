@@ -51,7 +51,7 @@ def find_spec(env_id: str) -> EnvSpec:
     """The registry's entry for `env_id`; a name without a version means the latest."""
     module, _, name = env_id.rpartition(":")
     if module and not module.startswith("."):
-        importlib.import_module(module)
+        _import(module)
     versions = [s for s in gym.registry.values() if s.id.rpartition("-v")[0] == name]
     if name not in gym.registry and versions:
         return max(versions, key=lambda spec: spec.version or 0)
@@ -63,6 +63,14 @@ def find_spec(env_id: str) -> EnvSpec:
 
 def is_atari(spec: EnvSpec) -> bool:
     return str(spec.entry_point).startswith("ale_py") and spec.kwargs.get("obs_type") != "ram"
+
+
+def _import(module: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        # Unlike `python`, an installed command does not look in the current folder.
+        raise ImportError(f"{error}: install it, or put its folder on PYTHONPATH") from error
 
 
 def _atari(spec: EnvSpec, num_envs: int, stack: int, threads: int) -> VectorEnv:
@@ -86,4 +94,6 @@ def _single(spec: EnvSpec, stack: int | None, render_mode: str | None) -> gym.En
         env = gym.make(spec, **options)
     except gym.error.DependencyNotInstalled as error:
         raise ImportError(f"{spec.id} cannot start: {error}") from None
+    except (gym.error.Error, TypeError) as error:
+        raise ValueError(f"{spec.id} cannot start: {error}") from error
     return gym.wrappers.FrameStackObservation(env, stack) if stack else env

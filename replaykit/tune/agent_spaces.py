@@ -2,12 +2,11 @@
 
 import dataclasses
 import math
-import tomllib
 from typing import Any
 
 from replaykit._files import StrPath
 from replaykit.agents.config import AgentConfig, check_names
-from replaykit.agents.config_file import _read_text
+from replaykit.agents.config_file import read_table
 from replaykit.tune.dimensions import Range, is_number
 from replaykit.tune.space import Space
 
@@ -38,10 +37,7 @@ def read_space(path: StrPath, config: AgentConfig) -> dict[str, Any]:
     """The space in a TOML file, with every end and choice checked as a setting of `config`."""
     kinds = {field.name: field.type for field in dataclasses.fields(config)}
     try:
-        table = tomllib.loads(_read_text(path))
-        entries = {key.replace("-", "_"): value for key, value in table.items()}
-        if len(entries) < len(table):
-            raise ValueError("a setting is given twice, with dashes and with underscores")
+        entries = read_table(path)
         check_names(entries, kinds, config.algorithm)
         if "env" in entries:
             raise ValueError("env cannot be searched: pass --env")

@@ -38,9 +38,15 @@ class Part:
         return values.reshape(len(values), values[:1].size)
 
 
+def kind_of(value: Any) -> str:
+    """For an error. SB3's adapter is called ReplayBuffer too, so its name alone would puzzle."""
+    holds_one = isinstance(getattr(value, "buffer", None), ReplayBuffer)
+    return type(value).__name__ + ", which only holds one: pass its .buffer" * holds_one
+
+
 def require_transitions(buffer: Any, *, filled: bool = True) -> None:
     if not isinstance(buffer, ReplayBuffer):
-        raise ValueError(f"this needs a buffer of transitions, got {type(buffer).__name__}")
+        raise ValueError(f"this needs a buffer of transitions, got {kind_of(buffer)}")
     if filled and not len(buffer):
         raise ValueError("the buffer is empty")
 
@@ -59,6 +65,7 @@ def scatter(count: int, limit: int) -> np.ndarray:
 
 def read_step(buffer: ReplayBuffer, index: int | None) -> Batch:
     """A batch of the one step at `index`, or of a random one."""
+    require_transitions(buffer, filled=False)
     with buffer._lock:
         require_transitions(buffer)
         if index is None:  # a generator of its own: looking must not change training

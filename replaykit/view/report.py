@@ -11,6 +11,7 @@ from replaykit.view.catalog import Catalog, priorities_of
 from replaykit.view.images import data_url
 from replaykit.view.labels import printable
 from replaykit.view.overview import facts, overview
+from replaykit.view.parts import kind_of
 
 
 class Summary:
@@ -67,7 +68,7 @@ def summary(buffer: ReplayBuffer | ObjectBuffer, *, thorough: bool = False) -> S
         data = overview(buffer, catalog) | checks.check(buffer, catalog, thorough=thorough)
         return Summary(data, buffer)
     if not isinstance(buffer, ObjectBuffer):
-        raise ValueError(f"this needs a replay or object buffer, got {type(buffer).__name__}")
+        raise ValueError(f"this needs a replay or object buffer, got {kind_of(buffer)}")
     with buffer._lock:
         found = checks.check_priorities(buffer._ring.ids(), priorities_of(buffer))
         warnings = [*map(dataclasses.asdict, found)]

@@ -1,4 +1,6 @@
+import numpy as np
 import pytest
+import torch
 
 from replaykit.agents import DQNConfig, PPOConfig
 from replaykit.agents.config_file import read_settings, write_config
@@ -14,7 +16,7 @@ def test_a_written_config_reads_back(tmp_path, kind):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_typed_files(tmp_path, encoding, newline):
-    text = newline.join(["# café", "steps = 1e5", "learning-rate = 1", "hidden = [32]"])
+    text = newline.join(["# café", "steps =\xa01e5", "learning-rate = 1", "hidden = [32]"])
     (tmp_path / "c.toml").write_bytes(text.encode(encoding))
     config = DQNConfig(**read_settings(tmp_path / "c.toml", DQNConfig))
     assert repr((config.steps, config.learning_rate, config.hidden)) == "(100000, 1.0, (32,))"
@@ -44,3 +46,8 @@ def test_mistakes_are_named(tmp_path, text, message):
     (tmp_path / "c.toml").write_text(text)
     with pytest.raises(ValueError, match=message):
         read_settings(tmp_path / "c.toml", DQNConfig)
+
+
+def test_torch_and_numpy_values_become_plain():
+    config = DQNConfig(device=torch.device("cuda", 1), double=np.False_, seed=np.int64(3))
+    assert repr((config.device, config.double, config.seed)) == "('cuda:1', False, 3)"

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from replaykit.envs import BlindCliffwalk, Corridor, factory, make_env, preset
+from replaykit.envs.identity import plain_id
 from replaykit.envs.images import image_axes
 
 
@@ -82,3 +83,28 @@ def test_cliffwalk_pays_only_for_the_whole_chain():
     env.reset()
     assert [env.step(a)[1:3] for a in (0, 0)] == [(0, False), (0, True)]
     assert env.optimal_q(0.5).tolist() == [[0.25, 0], [0, 0.5], [1, 0]]
+
+
+def test_only_an_unchanged_environment_keeps_its_id():
+    def of(env):
+        return plain_id(gym.vector.SyncVectorEnv([lambda: env]))
+
+    name, counted = "CartPole-v1", gym.wrappers.RecordEpisodeStatistics
+    assert of(counted(gym.make(name, render_mode="rgb_array"))) == name
+    assert plain_id(make_env(name, 2)) == plain_id(gym.make_vec(name, 2)) == name
+    assert plain_id(make_env("ALE/Pong-v5")) == "ALE/Pong-v5"
+    assert not of(gym.make("FrozenLake-v1", is_slippery=False))
+    assert not of(gym.make(name, max_episode_steps=3))
+    assert not of(gym.wrappers.ClipReward(gym.make(name), 0, 0.5))
+    assert not plain_id(gym.make_vec(name, 2, max_episode_steps=3))
+    assert not plain_id(gym.wrappers.vector.NormalizeReward(make_env(name)))
+    assert not of(Corridor())
+
+
+def test_an_environment_that_cannot_be_made_says_why(monkeypatch):
+    with pytest.raises(ImportError, match=r"no_such_module.*PYTHONPATH"):
+        make_env("no_such_module:Mine-v0")
+    spec = gym.envs.registration.EnvSpec("Needy-v0", lambda size: Corridor(size))
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    with pytest.raises(ValueError, match=r"Needy-v0 cannot start.*size"):
+        make_env(spec.id)

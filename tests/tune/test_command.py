@@ -87,6 +87,12 @@ def test_an_interrupted_search_resumes_to_the_same_trials(scripted, tmp_path, ca
     assert table(tmp_path / "cut") == table(tmp_path / "whole")
 
 
+def test_a_given_setting_that_the_search_overrules_is_named(scripted, tmp_path, capsys):
+    (tmp_path / "c.toml").write_text("env = 'CartPole-v1'\ngamma = 0.5")
+    assert tune(tmp_path, "--config", tmp_path / "c.toml", "--trials", 1) == 0
+    assert "chooses gamma," in capsys.readouterr().err
+
+
 def test_a_study_of_format_1_goes_on(scripted, tmp_path):
     shutil.copy(HERE / "study-v1.json", tmp_path / "study.json")
     assert tune(tmp_path, "--resume", "--trials", 4) == 0
