@@ -1,5 +1,6 @@
 """How kernels are compiled: on first use, cached on disk, releasing the GIL."""
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable
@@ -45,6 +46,7 @@ class Kernel:
         jit = functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
         try:
             self._dispatcher = jit(cache=True)(self._function)
+            _load_quickly(self._dispatcher)
             return self._dispatcher.compile(self._arguments)
         except (RuntimeError, OSError):  # no cache folder is writable, or its disk is full
             self._dispatcher = jit(cache=False)(self._function)
@@ -54,6 +56,12 @@ class Kernel:
 def kernel(*arguments: Any) -> Callable[[Callable[..., Any]], Kernel]:
     """Declare a kernel with these argument types."""
     return lambda function: Kernel(function, arguments)
+
+
+def _load_quickly(dispatcher: Any) -> None:
+    """Numba imports its whole library, and SciPy, before it reads a cache. Kernels need neither."""
+    with contextlib.suppress(AttributeError):  # a Numba that has changed takes the slow way
+        dispatcher._cache.load_overload = dispatcher._cache._load_overload
 
 
 @functools.cache

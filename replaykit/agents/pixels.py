@@ -2,10 +2,14 @@
 
 import sys
 
-import numba
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numba import types
+
+from replaykit._jit import kernel
+
+_WORDS = types.uint32[:, :, :, ::1]
 
 
 def shrink(images: torch.Tensor) -> torch.Tensor:
@@ -17,7 +21,7 @@ def shrink(images: torch.Tensor) -> torch.Tensor:
         return shrink_with_torch(images)
     batch, channels, height, width = images.shape
     out = torch.empty((batch, height // 4, width // 4, 4 * channels), dtype=torch.uint8)
-    _shrink_words(images.contiguous().numpy().view(np.uint32), out.numpy().view(np.uint32))
+    _shrink_words.run(images.contiguous().numpy().view(np.uint32), out.numpy().view(np.uint32))
     return out.permute(0, 3, 1, 2)
 
 
@@ -28,7 +32,7 @@ def shrink_with_torch(images: torch.Tensor) -> torch.Tensor:
     return folded.contiguous(memory_format=torch.channels_last)
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel(_WORDS, _WORDS)
 def _shrink_words(words: np.ndarray, out: np.ndarray) -> None:
     # A word holds four pixels of a row, so a 4x4 block is four words in and one word out.
     # Masking alternate bytes leaves two 16-bit lanes, which sum two 2x2 blocks at once.

@@ -73,6 +73,8 @@ class Field:
         if self._children is None:
             return operator.itemgetter(next(indices))
         parts = {key: child.builder(indices) for key, child in self._children.items()}
+        if isinstance(self.space, spaces.Dict) and not parts:  # as the extras usually are
+            return lambda values: {}
         if isinstance(self.space, spaces.Dict):
             return lambda values: {key: part(values) for key, part in parts.items()}
         return lambda values: tuple(part(values) for part in parts.values())

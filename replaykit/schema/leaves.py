@@ -64,7 +64,8 @@ class ArrayLeaf:
         finite: bool = False,
     ) -> None:
         self.name, self.shape, self.bounds, self.finite = name, shape, bounds, finite
-        self.dtype: np.dtype = np.dtype(dtype).newbyteorder("=")
+        # By name, to get NumPy's one shared instance, which is the quickest to compare.
+        self.dtype: np.dtype = np.dtype(np.dtype(dtype).newbyteorder("=").str)
         self.nbytes = self.dtype.itemsize * math.prod(shape)
         # Numbers of these kinds, in this range, are sure to pass.
         self._kinds = "biuf" if finite else "biu"
@@ -100,10 +101,10 @@ class ArrayLeaf:
     def writer(self, target: np.ndarray) -> Callable[[Any], None]:
         """A function that checks one value into `target`, quickly for the usual types."""
         dtype, shape, check = self.dtype, self.shape, self.check
-        low, high = self._range or (1, 0)
+        (low, high), ndarray = self._range or (1, 0), np.ndarray
 
         def write_array(value: Any) -> None:
-            usual = type(value) is np.ndarray and value.dtype == dtype and value.shape == shape
+            usual = type(value) is ndarray and value.dtype == dtype and value.shape == shape
             target[...] = value if usual else check(value)
 
         def write_discrete(value: Any) -> None:

@@ -51,6 +51,7 @@ class Reader:
         self.obs, self.next_obs, self.action, self.extras = (
             field.builder(indices) for field in plan.schema.fields
         )
+        self.batch_fields = self._in_batch_order()
         self._views, self._item_bytes = list(_FIXED), g.LEAVES
         copies = []
         for index in small:
@@ -66,6 +67,16 @@ class Reader:
         self._copies = np.array(copies, np.int64).reshape(-1, 4)
         self._pools = [Pool() for _ in range(plan.channels + 1)]
         self._splitter = functools.lru_cache(8)(functools.partial(_splitter, self._views))
+
+    def _in_batch_order(self) -> Callable[[list[Any]], Any]:
+        """A function from a list of values to the fields of a batch, all but its extras."""
+        pick = operator.itemgetter
+        rest = map(pick, (TERMINATED, TRUNCATED, DISCOUNT, ID, PROBABILITY, WEIGHT))
+        parts: list[Any] = [self.obs, self.action, pick(REWARD), self.next_obs, *rest]
+        if self._plan.schema.obs.is_nested or self._plan.schema.action.is_nested:
+            return lambda values: tuple(part(values) for part in parts)
+        places = range(len(_FIXED) + len(self.positions))
+        return pick(*(part(places) for part in parts))  # one call in place of ten
 
     @functools.cached_property
     def work(self) -> np.ndarray:

@@ -14,7 +14,6 @@ from replaykit.storage.rows import STAGED_FIELDS
 _pack_fields = struct.Struct("<fHH????").pack_into
 _NUMBERS = frozenset({float, int, np.float32, np.float64, np.int32, np.int64})
 _FLAGS = frozenset({bool, np.bool_})
-_LARGEST_REWARD = 3.4e38
 
 
 class Stage:
@@ -45,26 +44,24 @@ class Stage:
                     blobs[index] = blob
 
 
-class SingleStage(Stage):
-    """One step, checked and copied with as few Python calls as can be."""
+def single_writer(plan: Plan, stage: Stage) -> Callable[..., None]:
+    """A function that checks one step into `stage`. Every Python call saved here is measurable."""
+    schema, cells, ndarray = plan.schema, stage.memory.data, np.ndarray
+    targets = {index: view[0, ...] for index, view in stage.views.items()}
+    writers = (
+        leaf.writer(targets[index])
+        if (leaf := plan.arrays.get(index))
+        else _blob_writer(stage.blobs[0], index, plan.blobs[index].check)
+        for index in range(len(schema.leaves))
+    )
+    put_obs, put_next_obs, put_action, put_extras = (
+        _field_writer(field, [next(writers) for _ in field.leaves]) for field in schema.fields
+    )
+    has_extras, box = bool(schema.defaults), None if schema.obs.is_nested else plan.arrays.get(0)
+    dtype, shape = (box.dtype, box.shape) if box and box.bounds is None else (None, None)
+    obs_target, next_target = targets.get(0, ndarray(0)), targets.get(1, ndarray(0))
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan, 1)
-        self._schema = plan.schema
-        self._cells = self.memory.data
-        writers = (
-            leaf.writer(self.views[index][0, ...])
-            if (leaf := plan.arrays.get(index))
-            else _blob_writer(self.blobs[0], index, plan.blobs[index].check)
-            for index in range(len(plan.schema.leaves))
-        )
-        self._obs, self._next_obs, self._action, self._extras = (
-            _field_writer(field, [next(writers) for _ in field.leaves])
-            for field in plan.schema.fields
-        )
-
-    def put_one(
-        self,
+    def put(
         obs: Any,
         action: Any,
         reward: Any,
@@ -75,12 +72,19 @@ class SingleStage(Stage):
         lane: int,
         stream: int,
     ) -> None:
-        self._obs(obs)
-        self._action(action)
-        self._next_obs(next_obs)
-        if extras is not None or self._schema.defaults:
-            self._extras(self._schema.with_defaults(extras))
-        if type(reward) not in _NUMBERS or not -_LARGEST_REWARD < reward < _LARGEST_REWARD:
+        if (
+            type(obs) is ndarray is type(next_obs)
+            and obs.dtype is dtype is next_obs.dtype
+            and obs.shape == shape == next_obs.shape
+        ):
+            obs_target[...], next_target[...] = obs, next_obs
+        else:
+            put_obs(obs)
+            put_next_obs(next_obs)
+        put_action(action)
+        if has_extras or extras is not None:
+            put_extras(schema.with_defaults(extras))
+        if type(reward) not in _NUMBERS or not -3.4e38 < reward < 3.4e38:  # float32's range
             reward = as_array("reward", reward)
             # Some environments compute the reward from an action of shape (1,).
             reward = steps.REWARD.check(reward[0] if reward.shape == (1,) else reward)
@@ -88,7 +92,9 @@ class SingleStage(Stage):
             terminated = steps.TERMINATED.check(terminated)
         if type(truncated) not in _FLAGS:
             truncated = steps.TRUNCATED.check(truncated)
-        _pack_fields(self._cells, 0, reward, lane, stream, terminated, truncated, False, False)
+        _pack_fields(cells, 0, reward, lane, stream, terminated, truncated, False, False)
+
+    return put
 
 
 def _blob_writer(

@@ -1,6 +1,7 @@
 """Stored steps: a ring of rows, the log that they point into, and each stream's write state."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from replaykit.storage.log import Log
 from replaykit.storage.plan import Plan, aligned
 from replaykit.storage.reader import Reader
 from replaykit.storage.ring import Ring
-from replaykit.storage.stage import SingleStage, Stage
+from replaykit.storage.stage import Stage, single_writer
 
 _STAGE_BYTES = 2**19  # many steps go through in chunks that stay in the cache
 
@@ -34,14 +35,14 @@ class Store:
         self._lanes = np.zeros((0, self._cursor_cells + aligned(plan.obs_bytes, 8) // 8), np.int64)
         self.lane_of: dict[int, int] = {}
         self._stage: Stage | None = None
-
-    @functools.cached_property
-    def _single(self) -> SingleStage:
-        return SingleStage(self.plan)
+        self._single: tuple[Stage, Callable[..., None]] | None = None
+        # The kernel, bound to the arrays of one step. It is dropped before any is replaced.
+        self._append_single: Callable[[], int] | None = None
 
     @property
     def nbytes(self) -> int:
-        stages = [stage.memory for stage in (self._stage, vars(self).get("_single")) if stage]
+        single = self._single[0] if self._single else None
+        stages: list[Any] = [stage.memory for stage in (self._stage, single) if stage]
         arrays = sum(array.nbytes for array in (self.rows, self._lanes, *stages))
         blobs = self.blobs.nbytes if self.blobs else 0
         return arrays + self.log.nbytes + self.reader.nbytes + blobs
@@ -69,9 +70,16 @@ class Store:
         if lane is None:
             stream = integer("stream", stream, 0, r.MAX_STREAMS - 1)
             lane = self._lane(stream)
-        stage = self._single
-        stage.put_one(obs, action, reward, next_obs, terminated, truncated, extras, lane, stream)
-        return self._append(stage, 1)
+        if self._single is None:
+            stage = Stage(self.plan, 1)
+            self._single = stage, single_writer(self.plan, stage)
+        stage, put = self._single
+        put(obs, action, reward, next_obs, terminated, truncated, extras, lane, stream)
+        if self._append_single and (step := self._append_single()) != writer.NEEDS_ROOM:
+            return step
+        step = self._append(stage, 1)
+        self._append_single = None if self.blobs else self._kernel(stage, 1)
+        return step
 
     def add_many(self, leaves: list[Any], fields: dict[str, np.ndarray]) -> None:
         """Store checked steps in order. `fields` has reward, terminated, truncated and stream."""
@@ -103,22 +111,23 @@ class Store:
         )
 
     def _append(self, stage: Stage, count: int) -> int:
-        plan, ring, blobs = self.plan, self.ring, self.blobs
+        ring, blobs = self.ring, self.blobs
         if blobs:
             last = blobs.prepare(stage, count, ring.end)
-        while True:
-            first = writer.append.run(
-                ring.state, self.rows, self.log.table, plan.table, plan.layouts,
-                self._lanes, stage.memory, self.reader.work, count,
-            )  # fmt: skip
-            if first != writer.NEEDS_ROOM:
-                break
+        while (first := self._kernel(stage, count)()) == writer.NEEDS_ROOM:
             self._make_room(count)
         if blobs:
             blobs.commit(last, ring.first)
         return first
 
+    def _kernel(self, stage: Stage, count: int) -> Callable[[], int]:
+        return functools.partial(
+            writer.append.run, self.ring.state, self.rows, self.log.table, self.plan.table,
+            self.plan.layouts, self._lanes, stage.memory, self.reader.work, count,
+        )  # fmt: skip
+
     def _make_room(self, count: int) -> None:
+        self._append_single = None
         self.log.trim(self.ring.first)
         self.log.make_room(count * self.plan.worst_step)
         needed = min(len(self.ring) + count, self.ring.capacity)
@@ -131,6 +140,7 @@ class Store:
             return self.lane_of[stream]
         lane = len(self.lane_of)
         if lane == len(self._lanes):
+            self._append_single = None
             self._lanes = _grown(self._lanes, max(1, 2 * lane))
         self._lanes[lane] = 0
         if self.dormant.get(stream, -1) >= self.ring.first:
