@@ -12,13 +12,18 @@ from pathlib import Path
 StrPath = str | os.PathLike[str]
 
 
+def expanded(path: StrPath) -> Path:
+    """`path` with a leading ~ as the home folder, which a write would otherwise create."""
+    return Path(os.path.expanduser(path))
+
+
 @contextlib.contextmanager
 def atomic_path(path: StrPath) -> Iterator[Path]:
     """Yield a temporary path with the same suffix, then sync it and rename it to `path`.
 
     After an error `path` is as it was and the temporary file is gone.
     """
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(expanded(path)))
     if target.exists() and not target.is_file():
         kind = IsADirectoryError if target.is_dir() else OSError
         raise kind(f"cannot write {path}: it is not a regular file")

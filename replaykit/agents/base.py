@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Generator, Iterator
-from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import gymnasium as gym
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from replaykit._files import StrPath
+from replaykit._files import StrPath, expanded
 from replaykit.agents.checkpoint import read_checkpoint, write_checkpoint
 from replaykit.agents.config import AgentConfig
 from replaykit.agents.encoders import Observation
@@ -190,7 +189,8 @@ class Agent(abc.ABC, Generic[Config, Network]):
         **settings: Any,
     ) -> Self:
         """Read a checkpoint, or a run folder's. `settings` replace the saved ones."""
-        path = Path(path, CHECKPOINT) if Path(path).is_dir() else path
+        path = expanded(path)
+        path = path / CHECKPOINT if path.is_dir() else path
         state = read_checkpoint(path)
         with _blaming(path):
             kinds = {kind.config_class.algorithm: kind for kind in Agent.__subclasses__()}

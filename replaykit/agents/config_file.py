@@ -7,7 +7,7 @@ from typing import Any
 
 import tomli_w
 
-from replaykit._files import StrPath, atomic_path
+from replaykit._files import StrPath, atomic_path, expanded
 from replaykit.agents.config import AgentConfig
 
 _MAX_BYTES = 1 << 16
@@ -45,7 +45,7 @@ def read_table(path: StrPath) -> dict[str, Any]:
 
 
 def _read_text(path: StrPath) -> str:
-    with open(path, "rb") as file:
+    with open(expanded(path), "rb") as file:
         data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
         raise ValueError(f"a config file holds at most {_MAX_BYTES} bytes")

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from replaykit._files import StrPath
+from replaykit._files import StrPath, expanded
 from replaykit.agents.base import CHECKPOINT
 from replaykit.agents.checkpoint import read_checkpoint
 from replaykit.agents.config import AgentConfig
@@ -19,7 +19,7 @@ class RunFolder:
     """`config.toml`, `metrics.csv`, `curve.png`, `checkpoint.pt` and `buffer.pkl`."""
 
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path)
+        self.path = expanded(path)
         self.config = self.path / "config.toml"
         self.checkpoint = self.path / CHECKPOINT
         self.buffer = self.path / "buffer.pkl"

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from replaykit._files import StrPath
+from replaykit._files import StrPath, expanded
 from replaykit.sampling import PrioritizedSampler, UniformSampler, generator
 from replaykit.schema import as_array, integer, number
 from replaykit.snapshot import file
@@ -174,7 +174,10 @@ class Prioritized(Buffer):
         return found.reshape(np.shape(ids))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """Set raw priorities from arrays or tensors, all or none. Evicted ids are dropped."""
+        """Set raw priorities from arrays or tensors, all or none.
+
+        Evicted ids are dropped, as is the -1 that pads a sequence.
+        """
         with self._lock:
             self._sampler.update(self._ring.window(), _as_ids(ids), priorities)
 
@@ -229,19 +232,20 @@ def restore(state: Any) -> Any:
         return _rebuild(state, None, None)
 
 
-def load(path: StrPath, *, capacity: int | None = None, allow: Iterable[type] = ()) -> Any:
+def load(path: StrPath, *, capacity: int | None = None, allow: Iterable[type] | type = ()) -> Any:
     """Open a saved buffer without running any code from the file.
 
     A smaller `capacity` keeps the newest items. Objects of your own classes load only if `allow`
     lists those classes. A damaged, foreign or newer file raises `FormatError`.
     """
-    path, allow = os.fspath(path), list(allow)
+    allow = [allow] if isinstance(allow, type) else list(allow)
+    source = expanded(path)
     if capacity is not None:
         capacity = integer("capacity", capacity, 1, MAX_CAPACITY)
     if not all(isinstance(allowed, type) for allowed in allow):
         raise ValueError(f"allow must list classes, got {allow}")
     with reading(f"cannot load {path}"):
-        return _rebuild(file.read(path), capacity, allow)
+        return _rebuild(file.read(source), capacity, allow)
 
 
 def _rebuild(state: Any, capacity: int | None, allow: list[type] | None) -> Buffer:

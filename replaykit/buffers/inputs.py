@@ -41,13 +41,20 @@ class Rows:
         if not field.is_nested:
             return [self.check(field.leaves[0], value)]
         parts = field.flatten(value, batched=True)
-        return [self.check(leaf, part) for leaf, part in zip(field.leaves, parts, strict=True)]
+        try:
+            return [self.check(leaf, part) for leaf, part in zip(field.leaves, parts, strict=True)]
+        except ValueError as error:
+            if isinstance(value, tuple) and len(value) == self.total:  # as `zip(*steps)` gives
+                raise ValueError(f"{error}; a tuple holds parts, and rows go in a list") from None
+            raise
 
     def check_flags(self, leaf: ArrayLeaf, values: Any) -> np.ndarray:
         """One flag may stand for every row."""
         if isinstance(values, bool | np.bool_):
             return np.full(self.count, values)
-        return self.check(leaf, values)
+        if isinstance(values, int | float) or getattr(values, "ndim", None) == 0:
+            return np.full(self.count, leaf.check(values))
+        return self.check(leaf, _column(values))
 
     def check_streams(self, streams: Any) -> np.ndarray:
         checked = self.check(_STREAMS, np.arange(self.total) if streams is None else streams)
@@ -69,10 +76,15 @@ class Rows:
         if extras is not None or schema.defaults:
             leaves += self.check_field(schema.extras, schema.with_defaults(extras, self.total))
         return leaves, {
-            "reward": self.check(steps.REWARD, reward),
+            "reward": self.check(steps.REWARD, _column(reward)),
             "terminated": self.check_flags(steps.TERMINATED, terminated),
             "truncated": self.check_flags(steps.TRUNCATED, truncated),
         }
+
+
+def _column(values: Any) -> Any:
+    """(N, 1) as (N,), since many programs keep rewards and flags as columns."""
+    return values[:, 0] if getattr(values, "shape", ())[1:] == (1,) else values
 
 
 def _length(name: str, values: Any) -> int:

@@ -18,7 +18,7 @@ from replaykit.buffers.store_state import pack_store, unpack_store
 from replaykit.buffers.summaries import Episodes, RewardCounts, format_bytes
 from replaykit.schema import Field, Schema, extra_defaults, integer, number
 from replaykit.schema.steps import infer_space
-from replaykit.snapshot.plain import Unpacker, expect, pack_array, pack_space
+from replaykit.snapshot.plain import Unpacker, expect, pack_array, pack_metadata, pack_space
 from replaykit.storage import episodes
 from replaykit.storage import rows as r
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
@@ -240,10 +240,11 @@ class ReplayBuffer(Buffer, kind="transitions"):
             if not (replace and window[1] and type(batch_size) is int and 0 < batch_size < 65536):
                 batch_size = self._check_sample(batch_size, replace)
             assert store
-            block, values = store.reader.allocate(batch_size, True)
+            reader = store.reader
+            block, values = reader.allocate(batch_size, True)
             self._sampler.draw(window, values[0], values[1], values[2], replace)
             self._sampler.advance()
-            store.reader.fill(store, block, values, self._n_step, self._gamma, True)
+            reader.fill(store, block, values, self._n_step, self._gamma, True)
         return _batch(store, values)
 
     def sample_sequences(
@@ -407,10 +408,6 @@ class ReplayBuffer(Buffer, kind="transitions"):
     # Saving
 
     def _state(self, detached: bool) -> dict[str, Any]:
-        try:
-            metadata = json.dumps(dict(self.metadata))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"metadata must be JSON data: {error}") from None
         return super()._state(detached) | {
             "spaces": [None if space is None else pack_space(space) for space in self._spaces],
             "inferred": list(self._inferred),
@@ -422,7 +419,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
             "n_step": self._n_step,
             "gamma": self._gamma,
             "action_scale": self._action_scale,
-            "metadata": metadata,
+            "metadata": pack_metadata(self.metadata),
             "store": pack_store(self._store, detached) if self._store else None,
         }
 
@@ -481,12 +478,7 @@ class PrioritizedReplayBuffer(Prioritized, ReplayBuffer, kind="prioritized trans
 
 
 def _batch(store: Store, values: list[Any], kind: Any = Batch, *more: Any) -> Any:
-    nest = store.reader
-    ids, probability, weight, reward, discount, terminated, truncated = values[:7]
-    return kind(
-        nest.obs(values), nest.action(values), reward, nest.next_obs(values), terminated,
-        truncated, discount, ids, probability, weight, nest.extras(values), *more,
-    )  # fmt: skip
+    return kind(*store.reader.batch_fields(values), store.reader.extras(values), *more)
 
 
 def _first(values: Any) -> Any:

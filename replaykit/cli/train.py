@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, NoReturn
 
 import tyro
 
+from replaykit._files import expanded
 from replaykit.agents.config import AgentConfig
 from replaykit.agents.config_file import read_settings
 from replaykit.agents.progress import Progress
@@ -56,7 +57,7 @@ def main(argv: Sequence[str]) -> None:
     if not argv or argv[0] not in AGENTS:
         raise ValueError(f"train needs an algorithm first: {' or '.join(AGENTS)}")
     options, config = _parse(argv[0], argv[1:])
-    out = options.out or _default_out(config)
+    out = expanded(options.out or _default_out(config))
     buffer = load_for(config, options.buffer) if options.buffer else None
     again = f"replaykit train {config.algorithm} --resume --out {shlex.quote(str(out))}"
     run, flags = _runner(options, out)

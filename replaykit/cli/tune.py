@@ -13,8 +13,9 @@ from typing import Any, Literal
 
 import tyro
 
+from replaykit._files import expanded
 from replaykit._optional import require
-from replaykit._ray import connect
+from replaykit._ray import LOCAL, connect
 from replaykit.agents.config import AgentConfig
 from replaykit.agents.config_file import read_settings
 from replaykit.agents.run import RunFolder
@@ -105,7 +106,11 @@ def _run(study: Study, options: Options) -> None:
             workers, cpus = LocalWorkers(), _usable_cpus()
         else:
             stack.enter_context(connect(options.ray, cpus=options.workers or 0))
-            workers, cpus = RayWorkers(), require("ray", "ray").cluster_resources().get("CPU", 1)
+            resources = require("ray", "ray").cluster_resources()
+            wants_gpu = study.config.device.startswith("cuda")
+            if wants_gpu and options.ray == LOCAL and not resources.get("GPU"):  # none can join
+                raise ValueError(f"device is {study.config.device!r}, but this machine has no GPU")
+            workers, cpus = RayWorkers(), resources.get("CPU", 1)
         # With all trials at once, none could learn from another.
         at_once = max(1, min(int(cpus) // study.config.threads, study.trials // 4))
         study.run(workers, options.workers or at_once, show)
@@ -167,7 +172,7 @@ def _space(options: Options, config: AgentConfig) -> dict[str, Any]:
 
 def _folder(options: Options, env: str) -> Path:
     name = re.sub(r"[^\w.-]+", "-", env)
-    return options.out or Path("runs", f"tune-{options.algorithm}-{name}")
+    return expanded(options.out or f"runs/tune-{options.algorithm}-{name}")
 
 
 def _usable_cpus() -> int:

@@ -100,6 +100,8 @@ class _Folder(RunFolder):
         self.shards.mkdir(exist_ok=True)
         buffer.checkpoint()
         save(self.checkpoint)
+        # Left by a run in one process: the shards hold its steps, and it would grow stale.
+        self.buffer.unlink(missing_ok=True)
 
 
 def train(

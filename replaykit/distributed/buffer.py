@@ -3,14 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import ray
 from gymnasium import Space
 
-from replaykit._files import StrPath
+from replaykit._files import StrPath, expanded
 from replaykit.buffers import Batch, PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.buffers.actions import rescale
 from replaykit.buffers.base import MAX_BATCH, Prioritized, _as_ids
@@ -92,7 +91,7 @@ class ShardedReplayBuffer:
         require_connection()
 
         self._rng = np.random.default_rng(seed)
-        self._folder = None if checkpoint_dir is None else Path(checkpoint_dir).resolve()
+        self._folder = None if checkpoint_dir is None else expanded(checkpoint_dir).resolve()
         self._shards: list[Any] = [
             ray.remote(Shard)
             .options(**_ACTOR, scheduling_strategy="SPREAD")

@@ -9,7 +9,7 @@ import numpy as np
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.schema import integer
-from replaykit.snapshot.plain import Unpacker, expect, pack_array, pack_space
+from replaykit.snapshot.plain import Unpacker, expect, pack_array, pack_metadata, pack_space
 
 VERSION = 1
 
@@ -27,11 +27,8 @@ def describe(buffer: ReplayBuffer, unflagged: np.ndarray) -> str:
         "n_step": buffer.n_step,
         "gamma": buffer.gamma,
         "unflagged": unflagged.tolist(),
+        "metadata": pack_metadata(buffer.metadata),
     }
-    try:
-        state["metadata"] = json.dumps(dict(buffer.metadata))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"metadata must be JSON data: {error}") from None
     return json.dumps(state, default=lambda data: {"base64": base64.b64encode(data).decode()})
 
 

@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 from typing import IO
 
+from replaykit._files import expanded
 from replaykit.buffers import ReplayBuffer, load
 from replaykit.io import classic, minari_writer, sb3
 from replaykit.io.minari_reader import data_folder, read_minari
@@ -46,8 +47,8 @@ def read_source(name: str) -> Source:
 
 
 def _locate(name: str) -> Path:
-    if os.path.exists(name):
-        return Path(name)
+    if os.path.exists(path := expanded(name)):
+        return path
     if name.startswith(minari_writer.PREFIX) or minari_writer.is_id(name):
         folder = minari_writer.folder_of(
             minari_writer.PREFIX + name.removeprefix(minari_writer.PREFIX)

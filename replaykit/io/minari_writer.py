@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from replaykit._files import expanded
 from replaykit._optional import require
 from replaykit.buffers import ReplayBuffer
 from replaykit.io.export import Export
@@ -48,7 +49,7 @@ def root() -> Path:
 def folder_of(name: str) -> Path:
     """The folder that `minari:ID` or a path stands for."""
     if not name.startswith(PREFIX):
-        return Path(name)
+        return expanded(name)
     if not is_id(dataset_id := name.removeprefix(PREFIX)):
         raise ValueError(f"{dataset_id!r} is not a Minari id such as cartpole/random-v0")
     return root() / dataset_id

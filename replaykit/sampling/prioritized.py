@@ -175,7 +175,7 @@ def _update(
 ) -> int:
     """Returns _DONE, or the index of a bad id or value with nothing changed."""
     for item in range(len(ids)):
-        if not (0 <= values[item] <= limit and 0 <= ids[item] < first + count):
+        if not (0 <= values[item] <= limit and -1 <= ids[item] < first + count):
             return item
         slot = ids[item] - first + head
         slots[item] = slot - count if slot >= count else slot

@@ -1,5 +1,6 @@
 """Arrays and spaces as plain values, so that a file names no class of NumPy's or Gymnasium's."""
 
+import json
 import math
 import pickle
 from typing import Any
@@ -32,6 +33,20 @@ def unpack_bytes(name: str, data: Any, dtype: Any = np.uint8) -> np.ndarray:
         return np.frombuffer(data, dtype)
     except TypeError:
         raise ValueError(f"{name} has the wrong type, {type(data).__name__}") from None
+
+
+def pack_metadata(metadata: Any) -> str:
+    """JSON text, in which NumPy values and tensors have become numbers and lists."""
+
+    def plain(value: Any) -> Any:
+        if not hasattr(value, "tolist") or type(listed := value.tolist()) is type(value):
+            raise TypeError(f"it holds a {type(value).__name__}")
+        return listed
+
+    try:
+        return json.dumps(dict(metadata), default=plain)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"metadata must be JSON data: {error}") from None
 
 
 def pack_array(array: Any) -> dict[str, Any]:

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from replaykit._files import expanded
 from replaykit.tune.space import leaves, name_of
 
 
 def earlier_results(source: Any, metric: str) -> Iterator[tuple[Any, Any]]:
     """The trials of a Ray experiment that failed or never reported `metric` are left out."""
     if isinstance(source, str | os.PathLike):
-        results = list(_from_folder(Path(source)))
+        results = list(_from_folder(expanded(source)))
     elif hasattr(source, "get_best_trial"):  # an ExperimentAnalysis
         results = [(t.config, t.last_result) for t in source.trials if t.status == "TERMINATED"]
     elif hasattr(source, "get_best_result"):  # a ResultGrid

@@ -15,6 +15,8 @@ from replaykit.tune.dimensions import Choice, Dimension, Range, is_number
 
 Keys = tuple[Any, ...]
 
+_MAX_LISTED = 1000  # each category is a feature of the model
+
 
 class Space:
     """A point is a row of codes; its features are what the model sees, each from 0 to 1."""
@@ -153,8 +155,12 @@ def _find(config: Any, keys: Keys) -> Any:
 def _dimension(value: Any) -> Dimension:
     if holds_ray_domain(value):
         return _from_ray(value)
-    if isinstance(value, list):
-        return Choice(value)
+    if isinstance(value, range) and value[_MAX_LISTED:]:
+        raise ValueError(f"a range of over {_MAX_LISTED} categories: write (low, high, int)")
+    if isinstance(value, list | range):
+        return Choice(list(value))
+    if isinstance(value, np.ndarray) and value.ndim == 1:
+        return Choice(value.tolist())
     if not isinstance(value, tuple):
         return Choice([value])
     marks = value[2:]

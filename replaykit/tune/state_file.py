@@ -3,10 +3,9 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from replaykit._files import StrPath, atomic_path
+from replaykit._files import StrPath, atomic_path, expanded
 from replaykit.snapshot.errors import reading
 
 VERSION = 1
@@ -23,7 +22,7 @@ def read_state(path: StrPath, kind: str) -> Iterator[dict[str, Any]]:
     """Yield the state. Whatever it provokes inside the block becomes a `FormatError`."""
     with reading(f"cannot load {path}"):
         try:
-            state = json.loads(Path(path).read_bytes())
+            state = json.loads(expanded(path).read_bytes())
         except ValueError:
             state = None
         if not isinstance(state, dict) or state.get("format") != f"replaykit-{kind}":

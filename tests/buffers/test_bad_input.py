@@ -156,3 +156,28 @@ def test_a_vast_capacity_costs_nothing_until_it_is_used():
     buffer = rk.PrioritizedReplayBuffer(2e9, OBS, spaces.Discrete(2))
     buffer.add(**STEP)
     assert len(buffer.sample(2)) == 2 and buffer.nbytes < 3_000_000
+
+
+def test_columns_of_rewards_and_flags_and_one_number_for_a_flag_are_accepted():
+    buffer = rk.ReplayBuffer(4)
+    buffer.extend([0, 1], [0, 0], np.array([[1.0], [2.0]]), [1, 2], torch.tensor([[0], [1]]), 0)
+    assert buffer[:].reward.tolist() == [1, 2]
+    assert buffer[:].terminated.tolist() == [False, True] and not buffer[:].truncated.any()
+    with pytest.raises(ValueError, match="truncated"):
+        buffer.extend([0], [0], [1.0], [1], False, 2)
+
+
+def test_rows_in_a_tuple_get_advice():
+    rows = (np.zeros(4),) * 3
+    with pytest.raises(ValueError, match="rows go in a list"):
+        rk.ReplayBuffer(4).extend(rows, (0, 0, 0), (0, 0, 0), rows, False)
+
+
+def test_the_padding_of_a_sequence_takes_no_priority():
+    buffer = rk.PrioritizedReplayBuffer(4)
+    buffer.add(0, 0, 0, 1, True)
+    windows = buffer.sample_sequences(1, 2)
+    buffer.update_priorities(windows.id, [[3, 9]])
+    assert buffer.priorities([0, buffer.add(5, 0, 0, 6, True)]).tolist() == [3, 3]
+    with pytest.raises(KeyError, match="never issued"):
+        buffer.update_priorities([-2], [1])

@@ -214,3 +214,21 @@ def test_a_file_does_not_choose_what_is_imported(tmp_path, monkeypatch):
     with pytest.raises(rk.FormatError, match=r"only pickle\.load"):
         rk.load(tmp_path / "buffer.pkl")
     assert "replaykit.__main__" not in sys.modules
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    rk.ReplayBuffer(3).save("~/a.pkl")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    assert rk.load("~/a.pkl", allow=dict).capacity == 3
+
+
+def test_numpy_values_in_metadata_are_saved_as_plain_ones(tmp_path):
+    buffer = rk.ReplayBuffer(3)
+    buffer.metadata.update(score=np.float32(1.5), seeds=np.arange(2))
+    buffer.save(tmp_path / "a.pkl")
+    assert rk.load(tmp_path / "a.pkl").metadata == {"score": 1.5, "seeds": [0, 1]}
+    buffer.metadata["other"] = {1}
+    with pytest.raises(ValueError, match="JSON data: it holds a set"):
+        buffer.save(tmp_path / "a.pkl")

@@ -243,3 +243,12 @@ def test_it_needs_neither_ray_nor_torch():
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install ".[ray]"' in done.stderr.splitlines()[-1]
+
+
+def test_a_range_and_an_array_are_categories():
+    search = BayesSearch({"a": range(2), "b": np.array([0.5, 2.0])}, metric="y", mode="max", seed=0)
+    assert {tuple(search.suggest(i).values()) for i in range(4)} == {
+        (0, 0.5), (0, 2), (1, 0.5), (1, 2),
+    }  # fmt: skip
+    with pytest.raises(ValueError, match="low, high, int"):
+        BayesSearch({"a": range(10**30)}, metric="y", mode="max")
