@@ -13,7 +13,7 @@ from replaykit.wrappers.ale import is_ale
 _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "dqn": {
         "pictures": {
-            "steps": 400_000,
+            "steps": 300_000,
             "num_envs": 16,
             "hidden": (),
             "batch_size": 64,
@@ -25,7 +25,7 @@ _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "learning_rate": 7e-4,
             "target_every": 50,
             "adam_eps": 1e-6,
-            "exploration_fraction": 0.06,
+            "exploration_fraction": 0.08,
             "buffer_size": 50_000,
             "overlap": True,
         },
