@@ -1,6 +1,8 @@
 """What a buffer hands out. Arrays are the caller's own: no later call changes them."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -33,13 +35,18 @@ class Arrays:
                 return convert(np.asarray(value))
             return value.to(device) if isinstance(value, torch.Tensor) else value
 
-        return self._map(convert)
+        return self._map(convert, from_numpy if stays else None)
 
-    def _map(self, function: Callable[[Any], Any]) -> Self:
-        values = [getattr(self, name) for name in self.__dataclass_fields__]
-        return type(self)(
-            *[function(x) if type(x) is np.ndarray else map_leaves(function, x) for x in values]
-        )
+    def _map(self, function: Callable[[Any], Any], shortcut: Any = None) -> Self:
+        """`shortcut` does the work of `function` for a field that is a plain array."""
+        plain, array, kind = shortcut or function, np.ndarray, type(self)
+        values = _fields(kind)(self)
+        return kind(*[plain(x) if type(x) is array else map_leaves(function, x) for x in values])
+
+
+@functools.cache
+def _fields(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
+    return operator.attrgetter(*kind.__dataclass_fields__)
 
 
 @dataclasses.dataclass(slots=True, eq=False)

@@ -42,8 +42,8 @@ class Store:
     @property
     def nbytes(self) -> int:
         single = self._single[0] if self._single else None
-        stages: list[Any] = [stage.memory for stage in (self._stage, single) if stage]
-        arrays = sum(array.nbytes for array in (self.rows, self._lanes, *stages))
+        stages = sum(stage.memory.nbytes for stage in (self._stage, single) if stage)
+        arrays = self.rows.nbytes + self._lanes.nbytes + stages
         blobs = self.blobs.nbytes if self.blobs else 0
         return arrays + self.log.nbytes + self.reader.nbytes + blobs
 
