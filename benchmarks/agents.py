@@ -1,14 +1,14 @@
 """Training speed of the reference agents beside SB3's, with equal networks and settings.
 
-Each agent is made from the SB3 model by `from_sb3`, so it has that model's network, weights,
+One side is made from the other, by `from_sb3` or `to_sb3`, so both have the same network, weights,
 number of environments, batch size and updates per step. Each side uses its own environments.
 """
 
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import stable_baselines3 as sb3
 import torch
 import tyro
@@ -18,17 +18,19 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from benchmarks.measure import print_table
-from replaykit.agents import from_sb3
+from replaykit.agents import DQN, PPO, from_sb3
 
 _ATARI = "PongNoFrameskip-v4"
 # SB3's defaults, except that exploration is at its final rate and rollouts are short.
 _DQN = {"buffer_size": 10_000, "learning_starts": 32, "exploration_fraction": 1e-6}
-# Algorithm, environment, number of environments, settings, and steps to a turn.
+# Whose defaults, environment, number of environments, other settings, and steps to a turn.
 CASES = [
     (sb3.DQN, "CartPole-v1", 1, _DQN, 2000),
     (sb3.PPO, "CartPole-v1", 8, {"n_steps": 32}, 1536),
     (sb3.DQN, _ATARI, 1, _DQN, 160),
     (sb3.PPO, _ATARI, 8, {"n_steps": 32, "batch_size": 256, "n_epochs": 4}, 512),
+    (DQN, _ATARI, 16, _DQN | {"prioritized": False, "dueling": False}, 2048),
+    (PPO, _ATARI, 16, {}, 2048),
 ]
 
 
@@ -62,25 +64,26 @@ def runners(kind: Any, env_id: str, count: int, settings: dict) -> dict[str, Cal
         policy, env = "CnnPolicy", VecFrameStack(make_atari_env(env_id, count, seed=0), 4)
     else:
         policy, env = "MlpPolicy", make_vec_env(env_id, count, seed=0)
-    model = kind(policy, env, seed=0, device="cpu", **settings)
+    if kind in (DQN, PPO):
+        agent = kind(env_id, num_envs=count, device="cpu", **settings)
+        model = agent.to_sb3(env)
+    else:
+        model = kind(policy, env, seed=0, device="cpu", **settings)
+        agent = from_sb3(model)
     model.set_logger(Logger(None, []))
-    agent = from_sb3(model)
-    agents = {"replaykit": agent}
-    if env_id == _ATARI:
-        agents["replaykit, default precision"] = type(agent)(None, agent.config, precision="auto")
-    found = {"SB3": lambda steps, laps: model.learn(steps, laps, reset_num_timesteps=False)}
-    return found | {
-        name: lambda steps, laps, agent=agent: agent.learn(steps, laps.mark)
-        for name, agent in agents.items()
+    return {
+        "SB3": lambda steps, laps: model.learn(steps, laps, reset_num_timesteps=False),
+        "replaykit": lambda steps, laps: agent.learn(steps, laps.mark),
     }
 
 
-def main(turns: int = 2, scale: int = 1, only: str = "") -> None:
+def main(turns: int = 5, scale: int = 2, only: str = "") -> None:
     """Run each case whose name contains `only` for `turns` turns, each `scale` times as long."""
     torch.set_num_threads(1)
     rows = []
     for kind, env_id, count, settings, steps in CASES:
-        if only not in (case := f"{kind.__name__} {env_id}"):
+        whose = "our preset" if kind in (DQN, PPO) else "SB3's defaults"
+        if only not in (case := f"{kind.__name__}, {env_id}, {whose}"):
             continue
         contenders = runners(kind, env_id, count, settings)
         rates: dict[str, list] = {name: [] for name in contenders}
@@ -88,14 +91,10 @@ def main(turns: int = 2, scale: int = 1, only: str = "") -> None:
             for name, run in contenders.items():
                 run(steps * scale, laps := Laps())
                 rates[name].append(laps.rates())
-        medians = {
-            name: list(map(statistics.median, zip(*found, strict=True)))
-            for name, found in rates.items()
-        }
-        for name, (wall, cpu) in medians.items():
-            rows.append([case, name, wall, wall / medians["SB3"][0], cpu / medians["SB3"][1]])
-    header = ["", "", "steps a second", "times SB3's", "the same by CPU time"]
-    print_table("One thread; float32 unless it says otherwise", header, rows)
+        theirs, ours = (np.median(found, axis=0) for found in rates.values())
+        rows.append([case, theirs[0], ours[0], *(ours / theirs)])
+    header = ["", "SB3", "replaykit", "ratio", "ratio by CPU time"]
+    print_table("Steps a second, with one torch thread", header, rows)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,8 @@ def measure(game: str, parcels: int) -> list[float]:
 
     agent = DQN(f"ALE/{game}-v5")  # untrained, so it runs its network but plays at random
     spaces = agent.observation_space, agent.action_space
-    shard = Shard(PrioritizedReplayBuffer(10**8, *spaces, n_step=3), (0, 1), 0, None, 0)
+    buffer = PrioritizedReplayBuffer(parcels * PARCEL, *spaces, n_step=3)
+    shard = Shard(buffer, (0, 1), 0, None, 0)
     writer = Writer(Link(PrioritizedReplayBuffer(1, *spaces), [shard], None, 2 * PARCEL))
     moves = play(agent.env, agent, seed=0, deterministic=False)
     for _ in range(parcels):

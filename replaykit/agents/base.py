@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -13,6 +14,7 @@ import torch
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from replaykit._files import StrPath, expanded
+from replaykit.agents.adam import ClippedAdam
 from replaykit.agents.checkpoint import read_checkpoint, write_checkpoint
 from replaykit.agents.config import AgentConfig
 from replaykit.agents.encoders import Observation
@@ -70,11 +72,8 @@ class Agent(abc.ABC, Generic[Config, Network]):
         with seeded_torch(derive_seed(self.config.seed)), fast_torch(self.config.threads):
             self.network = self._build_network()
             self.network.to(self.device)
-        self.optimizer = torch.optim.Adam(
-            self.network.parameters(),
-            self.config.learning_rate,
-            eps=self.config.adam_eps,
-            fused=self.device.type in ("cpu", "cuda"),
+        self.optimizer = ClippedAdam(
+            self.network.parameters(), self.config.learning_rate, self.config.adam_eps
         )
         self._setup()
 
@@ -243,19 +242,14 @@ class Agent(abc.ABC, Generic[Config, Network]):
         """One step of Adam at the scheduled learning rate."""
         config = self.config
         self.stats["loss"] = loss.item()
-        if not np.isfinite(self.stats["loss"]):
+        if not math.isfinite(self.stats["loss"]):
             raise ValueError(
                 f"the loss is {self.stats['loss']} at step {self.num_timesteps}: look for NaN "
                 "in the observations, or lower learning_rate"
             )
         rate = config.learning_rate * (1 - (1 - config.final_learning_fraction) * self.progress)
         self.optimizer.param_groups[0]["lr"] = self.stats["learning_rate"] = rate
-        self.optimizer.zero_grad()
-        loss.backward()
-        if config.max_grad_norm:
-            parameters = self.optimizer.param_groups[0]["params"]
-            torch.nn.utils.clip_grad_norm_(parameters, config.max_grad_norm, foreach=True)
-        self.optimizer.step()
+        self.optimizer.descend(loss, config.max_grad_norm)
         self.updates += 1
 
     def _resolve(self, env: Any, config: Config | None, settings: dict[str, Any]) -> Config:

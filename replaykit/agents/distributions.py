@@ -31,15 +31,29 @@ class ActionHead(nn.Module):
     def forward(self, features: torch.Tensor) -> Distribution:
         out, space = self.linear(features), self.space
         if isinstance(space, gym.spaces.Discrete):
-            return Categorical(logits=out, validate_args=False)
+            return _Choice(out)
         each: Distribution
         if isinstance(space, gym.spaces.MultiDiscrete):
-            each = Categorical(logits=_padded_logits(out, space.nvec), validate_args=False)
+            each = _Choice(_padded_logits(out, space.nvec))
         elif isinstance(space, gym.spaces.MultiBinary):
             each = Bernoulli(logits=out.view(-1, *space.shape), validate_args=False)
         else:
             each = Normal(out.view(-1, *space.shape), self.log_std.exp(), validate_args=False)
         return Independent(each, len(space.shape), validate_args=False)
+
+
+class _Choice(Categorical):
+    """`Categorical`, normalized by one kernel: its own `logsumexp` takes several, each way."""
+
+    def __init__(self, scores: torch.Tensor) -> None:
+        self._param = self.logits = scores.log_softmax(-1)
+        self._num_events = scores.shape[-1]
+        Distribution.__init__(self, scores.shape[:-1], validate_args=False)
+
+    def log_prob(self, value: torch.Tensor) -> torch.Tensor:
+        if value.shape != self.batch_shape:
+            return super().log_prob(value)
+        return self.logits.gather(-1, value.long().unsqueeze(-1)).squeeze(-1)
 
 
 def _padded_logits(out: torch.Tensor, choices: np.ndarray) -> torch.Tensor:

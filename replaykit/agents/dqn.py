@@ -81,7 +81,7 @@ class DQN(Agent[DQNConfig, QNetwork]):
         with ThreadPoolExecutor(1) as thread:
             while True:
                 self.stats["epsilon"] = self.epsilon
-                with torch.no_grad():
+                with torch.inference_mode():
                     actions = self._choose(to_tensors(tracker.obs, self.device), False, self.rng)
                 # The updates see only earlier steps, so the thread cannot change the result.
                 stepping = thread.submit(tracker.step, actions) if self.config.overlap else None
@@ -93,14 +93,15 @@ class DQN(Agent[DQNConfig, QNetwork]):
                 yield
 
     def _choose(self, obs: Observation, deterministic: bool, rng: np.random.Generator) -> Any:
-        actions = self.network(obs).argmax(1).cpu().numpy()
+        actions = self.network(obs).cpu().numpy().argmax(1)
         if not deterministic:
-            random = rng.integers(self.action_space.n, size=len(actions))
-            actions = np.where(rng.random(len(actions)) < self.epsilon, random, actions)
+            explores = rng.random(len(actions)) < self.epsilon
+            if count := np.count_nonzero(explores):
+                actions[explores] = rng.integers(self.action_space.n, size=count)
         return actions + int(self.action_space.start)
 
     def _store(self, step: VectorStep, actions: np.ndarray) -> None:
-        config, count = self.config, int(step.real.sum())
+        config, count = self.config, int(np.count_nonzero(step.real))
         store(self.buffer, step, actions, clip=config.clip_rewards)
         self.num_timesteps += count
         if len(self.buffer) >= max(1, min(config.learning_starts, config.buffer_size)):

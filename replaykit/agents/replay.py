@@ -13,6 +13,7 @@ from replaykit.view.parts import require_transitions
 from replaykit.wrappers.autoreset import VectorStep
 from replaykit.wrappers.describe import action_names, env_id
 
+_FEW = 4  # rows, which are quicker to add one by one than to check as a batch
 _CHUNK = 1024  # transitions decoded at a time
 
 
@@ -62,9 +63,12 @@ def check_recording(buffer: Any, observation_space: gym.Space, action_space: gym
 def store(buffer: ReplayBuffer, step: VectorStep, actions: Any, *, clip: bool = False) -> None:
     """Add the real rows of `step`."""
     reward = np.clip(step.reward, -1, 1) if clip else step.reward
-    buffer.add_batch(
-        step.obs, actions, reward, step.next_obs, step.terminated, step.truncated, mask=step.real
-    )
+    columns = step.obs, actions, reward, step.next_obs, step.terminated, step.truncated
+    if len(reward) > _FEW or not type(step.obs) is type(actions) is np.ndarray:
+        buffer.add_batch(*columns, mask=step.real)
+        return
+    for row in step.real.nonzero()[0].tolist():
+        buffer.add(*[column[row] for column in columns], stream=row)
 
 
 def describe(buffer: ReplayBuffer, env: VectorEnv) -> None:

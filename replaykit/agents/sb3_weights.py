@@ -14,6 +14,7 @@ from stable_baselines3.common.torch_layers import (
 )
 from torch import nn
 
+from replaykit.agents.adam import ClippedAdam
 from replaykit.agents.base import Agent
 from replaykit.agents.config import AgentConfig
 from replaykit.agents.encoders import CNN, Encoder, Flatten, OneHot, leaves
@@ -180,7 +181,7 @@ def _dueling_heads(ours: Any, theirs: Any) -> Iterator[tuple[torch.Tensor, ...]]
 def _copy(source: torch.Tensor, source_adam: Any, target: torch.Tensor, target_adam: Any) -> None:
     target.copy_(source.reshape(target.shape))
     held = source_adam.state.get(source)
-    if held and type(source_adam) is torch.optim.Adam:
+    if held and type(source_adam) in (torch.optim.Adam, ClippedAdam):
         state = {
             name: torch.empty_like(target).copy_(held[name].reshape(target.shape))
             for name in ("exp_avg", "exp_avg_sq")

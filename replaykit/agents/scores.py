@@ -17,8 +17,10 @@ class OpenEpisodes:
 
     def advance(self, step: VectorStep) -> list[float]:
         """The returns of the episodes that `step` ends."""
-        self.totals += np.where(step.real, step.reward, 0)
+        np.add(self.totals, step.reward, out=self.totals, where=step.real)
         ended = step.terminated | step.truncated
+        if not np.count_nonzero(ended):
+            return []
         returns = self.totals[ended & step.real].tolist()
         self.totals[ended] = 0
         return returns

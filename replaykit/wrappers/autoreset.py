@@ -101,7 +101,7 @@ class AutoresetTracker:
 
     def reset_ended(self) -> None:
         """Reset the environments in `needs_reset`, if there are any."""
-        if self.needs_reset.any():
+        if np.count_nonzero(self.needs_reset):
             self.reset(options={"reset_mask": self.needs_reset.copy()})
 
     def step(self, actions: Any) -> VectorStep:
