@@ -39,7 +39,8 @@ class Arrays:
 
     def _map(self, function: Callable[[Any], Any], shortcut: Any = None) -> Self:
         """`shortcut` does the work of `function` for a field that is a plain array."""
-        plain, array, kind = shortcut or function, np.ndarray, type(self)
+        kind: Any = type(self)
+        plain, array = shortcut or function, np.ndarray
         values = _fields(kind)(self)
         return kind(*[plain(x) if type(x) is array else map_leaves(function, x) for x in values])
 

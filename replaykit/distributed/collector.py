@@ -25,11 +25,11 @@ class Collector:
         self.config, self.writer, self.ladder = config, writer, ladder
         self.started = False
 
-    def pid(self) -> int:
-        return os.getpid()
+    def ping(self) -> None:
+        """Answer, which shows that the process is up."""
 
-    def start(self, seed: int, pid: int) -> int:
-        """Build the environments. Taking `pid` makes Ray hold the call until the actor is up."""
+    def start(self, seed: int) -> int:
+        """Build the environments, and return the id of this process."""
         config, writer = self.config, self.writer
         torch.set_num_threads(1)
         env = make_env(config.env, config.num_envs, stack=config.stack or None)
@@ -41,7 +41,7 @@ class Collector:
         )
         writer.end_episode()
         self.started = True
-        return pid
+        return os.getpid()
 
     def collect(
         self, weights: dict[str, np.ndarray], epsilon: float, steps: int

@@ -33,9 +33,10 @@ class Fleet:
         self.pids: dict[int, int] = {}
         self.deaths = [0] * actors
         self.calls: dict[Any, tuple[int, int]] = {}  # the collector and its steps; 0 for a start
+        self.waking: dict[Any, int] = {}  # a call that each collector answers once it is up
         self.idle: list[int] = []
         for index in range(actors):
-            self._start(index)
+            self._wake(index)
 
     def assign(self, wanted: int, policy: Callable[[], tuple[Any, float]]) -> None:
         """Have at most `wanted` steps under way. `policy()` gives the weights and epsilon."""
@@ -48,7 +49,9 @@ class Fleet:
 
     def finished(self) -> Iterator[tuple[int, list[float]]]:
         """The steps and episode returns of each shift that has ended."""
-        for call in ray.wait(list(self.calls), num_returns=len(self.calls), timeout=0)[0]:
+        for call in _ready(self.waking):
+            self._start(self.waking.pop(call))
+        for call in _ready(self.calls):
             index, steps = self.calls.pop(call)
             try:
                 result = get(call)
@@ -68,17 +71,25 @@ class Fleet:
         for collector in self.collectors:
             ray.kill(collector)
 
+    def _wake(self, index: int) -> None:
+        # Ray spends a retry for each second of a restart, however slow; a crash must not retry.
+        # So `start` is a second call, sent after the answer: queued behind this one, it would
+        # make the new process wait 30 seconds for a call that the old one had numbered.
+        self.waking[self.collectors[index].ping.options(max_task_retries=-1).remote()] = index
+
     def _start(self, index: int) -> None:
         """Only a collector that has answered gets steps, so one that awaits a CPU holds none."""
         self.starts += 1
-        collector = self.collectors[index]
-        # Ray spends a retry for each second of a restart, however slow; a crash must not retry.
-        pid = collector.pid.options(max_task_retries=-1).remote()
-        self.calls[collector.start.remote(derive_seed(self.seed, self.starts), pid)] = index, 0
+        seed = derive_seed(self.seed, self.starts)
+        self.calls[self.collectors[index].start.remote(seed)] = index, 0
 
     def _revive(self, index: int) -> None:
         self.deaths[index] += 1
         if self.deaths[index] >= _MAX_DEATHS:
             raise ChildProcessError(f"collector {index} died {_MAX_DEATHS} times in a row")
         _log.warning("Collector %d died, with the steps it had not sent; restarting it.", index)
-        self._start(index)
+        self._wake(index)
+
+
+def _ready(calls: dict[Any, Any]) -> list[Any]:
+    return ray.wait(list(calls), num_returns=len(calls), timeout=0)[0] if calls else []

@@ -205,7 +205,10 @@ def test_dqn_learns_through_a_killed_collector_and_shard_and_resumes(tmp_path, m
             seen.update(saved=rk.load(tmp_path / "shards/shard-1.pkl"), fleet=agent.fleet)
             os.kill(next(iter(agent.fleet.pids.values())), signal.SIGKILL)
             kill_shard(agent.buffer, 1)
-        replay(agent)
+        if agent.num_timesteps > 15_000 and seen["fleet"].starts < 3:
+            time.sleep(0.5)  # the other collector must not finish the run before this one is back
+        else:
+            replay(agent)
 
     monkeypatch.setattr(ApeX, "_replay", sabotaged)
     command = ["train", "dqn", "--out", str(tmp_path), "--quiet"]
