@@ -13,7 +13,7 @@ from replaykit.wrappers.ale import is_ale
 _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "dqn": {
         "pictures": {
-            "steps": 300_000,
+            "steps": 600_000,
             "num_envs": 16,
             "hidden": (),
             "batch_size": 64,
@@ -29,7 +29,7 @@ _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "buffer_size": 50_000,
             "overlap": True,
         },
-        "vectors": {"hidden": (128, 128), "train_every": 8},
+        "vectors": {"hidden": (128, 128), "train_every": 8, "n_step": 10, "learning_rate": 3e-3},
     },
     "ppo": {
         "pictures": {
