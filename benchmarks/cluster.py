@@ -53,6 +53,7 @@ def measure(game: str, parcels: int) -> list[float]:
         sizes["parcel"] += len(data)
         with timed("insert"):
             shard.insert(pickle.loads(data))
+    memory = shard.status().nbytes  # before draws add their output arrays, a fixed cost
     for _ in range(DRAWS):
         with timed("draw"):
             data = pickle.dumps(shard.draw(shard.life, DRAW), 5)
@@ -61,7 +62,7 @@ def measure(game: str, parcels: int) -> list[float]:
             pickle.loads(data).unpack()
     steps, drawn = len(shard.buffer), DRAW * DRAWS
     return [
-        *(shard.status().nbytes / steps, len(pickle.dumps(shard.buffer, 5)) / steps),
+        *(memory / steps, len(pickle.dumps(shard.buffer, 5)) / steps),
         *(sizes["parcel"] / steps, sizes["reply"] / drawn),
         *(steps / seconds["collect"], steps / seconds["insert"]),
         *(drawn / seconds["draw"], drawn / seconds["unpack"]),

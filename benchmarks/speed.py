@@ -91,14 +91,19 @@ def compare(data: Recording, capacity: int) -> tuple[dict[str, Row], Row]:
     return rows, ratios
 
 
-def copy_times(data: Recording) -> Row:
-    """The limit: a plain copy of a batch's observations, into two arrays by turns."""
-    calls = {}
-    for size in (32, 256):
-        source = np.ones(2 * size * data.window(0).nbytes, np.uint8)
-        targets = itertools.cycle([source.copy(), source.copy()])
-        calls[f"sample {size}"] = lambda s=source, t=targets: np.copyto(next(t), s)
-    return race(calls)
+def beside_copy(data: Recording, capacity: int) -> tuple[Row, Row]:
+    """The limit, a plain copy of a batch's observations; and our time as a multiple of it."""
+    calls = Entry(Replaykit, data, capacity, False).calls()
+    calls |= Entry(Replaykit, data, capacity, True).calls()
+    copies, multiples = {}, {}
+    for task in TASKS[1:]:
+        source = np.ones(2 * int(task.split()[1]) * data.window(0).nbytes, np.uint8)
+        targets = itertools.cycle([source.copy(), source.copy()])  # as a buffer's outputs alternate
+        times = race(
+            {"copy": lambda s=source, t=targets: np.copyto(next(t), s), "ours": calls[task]}, 100
+        )
+        copies[task], multiples[task] = times["copy"], times["ours"] / times["copy"]
+    return copies, multiples
 
 
 def main(game: str = "ms_pacman", capacity: int = 100_000, chart_to: Path | None = None) -> None:
@@ -109,7 +114,8 @@ def main(game: str = "ms_pacman", capacity: int = 100_000, chart_to: Path | None
         if data.stacked:
             if chart_to:
                 chart.draw(rows, chart_to)
-            rows["a plain copy of the output"] = copy_times(data)
+            names = "a plain copy of the output", "replaykit's time over the copy's"
+            rows.update(zip(names, beside_copy(data, capacity), strict=True))
         rows["times faster than the fastest peer"] = ratios
         print_table(
             f"{title}, capacity {capacity:,}: bytes a transition, and microseconds a call",
