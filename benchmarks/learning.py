@@ -87,7 +87,7 @@ def draw(runs: list[Run], out: Path, path: Path) -> None:
             points = [r["steps"] / 1000 for r in rows], [r["mean_return"] for r in rows]
             (lines[run.agent.upper()],) = axes.plot(*points, color=_COLOURS[run.agent], lw=1)
         axes.set(title=env, xlabel="thousand steps", ylabel="training return")
-        axes.legend(lines.values(), lines, loc="lower right")
+        axes.legend(lines.values(), lines)
         axes.grid(alpha=0.3)
     figure.savefig(path, dpi=100)
 
