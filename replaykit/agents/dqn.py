@@ -93,11 +93,8 @@ class DQN(Agent[DQNConfig, QNetwork]):
                 yield
 
     def _choose(self, obs: Observation, deterministic: bool, rng: np.random.Generator) -> Any:
-        actions = self.network(obs).cpu().numpy().argmax(1)
-        if not deterministic:
-            explores = rng.random(len(actions)) < self.epsilon
-            if count := np.count_nonzero(explores):
-                actions[explores] = rng.integers(self.action_space.n, size=count)
+        values = self.network(obs).cpu().numpy()
+        actions = values.argmax(1) if deterministic else epsilon_greedy(values, self.epsilon, rng)
         return actions + int(self.action_space.start)
 
     def _store(self, step: VectorStep, actions: np.ndarray) -> None:
@@ -125,3 +122,14 @@ class DQN(Agent[DQNConfig, QNetwork]):
         super()._restore(state)
         self.target.load_state_dict(state["target"])
         self._owed = float(state["owed"])
+
+
+def epsilon_greedy(
+    values: np.ndarray, epsilon: float | np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Each row's best column or, with the chance `epsilon` (one, or one a row), a random one."""
+    choices = values.argmax(1)
+    explores = rng.random(len(choices)) < epsilon
+    if count := np.count_nonzero(explores):
+        choices[explores] = rng.integers(values.shape[1], size=count)
+    return choices

@@ -83,3 +83,8 @@ class SequenceBatch(Batch):
     rest is zero. `probability` and `weight` have one value a window."""
 
     mask: Any
+
+
+def step_of(batch: Batch) -> tuple[Any, ...]:
+    """The first six arguments of `add` and `extend`."""
+    return batch.obs, batch.action, batch.reward, batch.next_obs, batch.terminated, batch.truncated

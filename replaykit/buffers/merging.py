@@ -7,7 +7,7 @@ import numpy as np
 
 from replaykit.buffers import actions
 from replaykit.buffers.base import Prioritized
-from replaykit.buffers.batch import Batch
+from replaykit.buffers.batch import step_of
 from replaykit.buffers.inputs import Rows
 from replaykit.schema import Field
 from replaykit.schema.steps import infer_space
@@ -37,7 +37,7 @@ def check_mergeable(target: Any, source: Any) -> None:
         schema = target._new_store(*(b if a is None else a for a, b in pairs)).plan.schema
         for rows in source._chunks(len(source)):
             batch = source[rows]
-            Rows(batch.id).check_steps(schema, _step_of(batch), None)
+            Rows(batch.id).check_steps(schema, step_of(batch), None)
 
 
 def _append(target: Any, source: Any, ids: np.ndarray, priorities: np.ndarray | None) -> None:
@@ -49,9 +49,7 @@ def _append(target: Any, source: Any, ids: np.ndarray, priorities: np.ndarray | 
         batch.action = actions.rescale(
             space, batch.action, source.action_scale, target.action_scale
         )
-        leaves, fields = Rows(batch.id).check_steps(
-            store.plan.schema, _step_of(batch), batch.extras
-        )
+        leaves, fields = Rows(batch.id).check_steps(store.plan.schema, step_of(batch), batch.extras)
         # An unflagged reset is left for the comparison to find, and to mark, again.
         restart = (table["back"][slots] == 0) & (table["flags"][slots] & UNFLAGGED == 0)
         store.add_many(leaves, fields | {"stream": table["stream"][slots], "restart": restart})
@@ -62,7 +60,3 @@ def _append(target: Any, source: Any, ids: np.ndarray, priorities: np.ndarray | 
 
 def _kind(default: Any) -> Any:
     return Field("extras", infer_space("extras", default)).signature()
-
-
-def _step_of(batch: Batch) -> tuple[Any, ...]:
-    return batch.obs, batch.action, batch.reward, batch.next_obs, batch.terminated, batch.truncated

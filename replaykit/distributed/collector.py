@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from replaykit.agents.config import DQNConfig
+from replaykit.agents.dqn import epsilon_greedy
 from replaykit.agents.networks import QNetwork, to_tensors
 from replaykit.agents.scores import OpenEpisodes, first_real
 from replaykit.distributed.writer import Writer
@@ -56,7 +57,7 @@ class Collector:
         returns: list[float] = []
         values = self._values(self.tracker.obs)
         while steps:
-            choices = self._choose(values, np.maximum(epsilon, self.ladder))
+            choices = epsilon_greedy(values, np.maximum(epsilon, self.ladder), self.rng)
             actions = choices + int(self.writer.action_space.start)
             step = self.tracker.step(actions)
             returns += self.episodes.advance(step)
@@ -73,10 +74,6 @@ class Collector:
     def _values(self, obs: Any) -> np.ndarray:
         with torch.no_grad():
             return self.network(to_tensors(obs, torch.device("cpu"))).float().numpy()
-
-    def _choose(self, values: np.ndarray, epsilon: np.ndarray) -> np.ndarray:
-        random = self.rng.integers(values.shape[1], size=len(values))
-        return np.where(self.rng.random(len(values)) < epsilon, random, values.argmax(1))
 
     def _store(
         self, step: VectorStep, actions: np.ndarray, taken: np.ndarray, best_next: np.ndarray

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from replaykit.buffers import Batch, ReplayBuffer
+from replaykit.buffers.batch import step_of
 
 
 def whole(value: Any) -> Any:
@@ -70,10 +71,7 @@ class Drawn:
 
 
 def extend(buffer: ReplayBuffer, steps: Batch, **options: Any) -> None:
-    buffer.extend(
-        steps.obs, steps.action, steps.reward, steps.next_obs, steps.terminated, steps.truncated,
-        extras=steps.extras, **options,
-    )  # fmt: skip
+    buffer.extend(*step_of(steps), extras=steps.extras, **options)
 
 
 def interleave(batches: list[Batch], rows: list[np.ndarray]) -> Batch:

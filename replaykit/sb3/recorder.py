@@ -9,6 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
 from replaykit.buffers import ReplayBuffer
+from replaykit.sb3.shapes import ending_flags
 from replaykit.wrappers.recorder import OnInvalid, Recorder
 from replaykit.wrappers.values import private_copy, with_rows
 
@@ -56,13 +57,12 @@ class VecRecordTransitions(VecEnvWrapper):
         result = obs, reward, done, infos = self.venv.step_wait()
         self._obs = private_copy(obs)
         done = np.asarray(done, bool)
-        timeout = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         finals = {row: infos[row].get(_FINAL) for row in np.flatnonzero(done).tolist()}
         if any(final is None for final in finals.values()):
             self._recorder.end_episodes()
             raise ValueError(f"an episode ended without info[{_FINAL!r}], so its end is unknown")
         next_obs = with_rows(self._space, obs, finals) if finals else obs
-        flags = done & ~timeout, done & timeout
+        flags = ending_flags(done, infos)
         self._recorder.add_batch(before, self._taken, reward, next_obs, *flags, infos)
         return result
 

@@ -20,7 +20,7 @@ from replaykit._files import StrPath
 from replaykit.buffers import base
 from replaykit.buffers.batch import map_leaves
 from replaykit.sb3.recordings import fitted
-from replaykit.sb3.shapes import action_rows, as_rows, obs_tensors
+from replaykit.sb3.shapes import action_rows, as_rows, ending_flags, obs_tensors
 from replaykit.schema import as_array, integer
 from replaykit.snapshot import FormatError, file
 from replaykit.snapshot.errors import reading
@@ -142,14 +142,12 @@ class ReplayBuffer(sb3.ReplayBuffer):
         count, buffer = len(reward), self._buffer
         if not count == len(done) == len(infos) > 0:
             raise ValueError(f"got {count} rewards, {len(done)} dones and {len(infos)} infos")
-        timeout = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         step = (
             as_rows("obs", self.observation_space, obs, count),
             action_rows(self.action_space, action, count),
             reward,
             as_rows("next_obs", self.observation_space, next_obs, count),
-            done & ~timeout,
-            done & timeout,
+            *ending_flags(done, infos),
         )
         extras = {
             name: [info.get(name, default) for info in infos]

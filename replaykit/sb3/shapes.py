@@ -1,5 +1,6 @@
 """Between the shapes that a space gives its values and the shapes that SB3 gives them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,12 @@ def action_rows(space: Space, action: Any, count: int) -> np.ndarray:
     """As `as_rows`; SB3 may also have flattened each action."""
     array, shape = as_rows("action", space, action, count), space.shape or ()
     return array.reshape(count, *shape) if array.shape == (count, np.prod(shape)) else array
+
+
+def ending_flags(done: np.ndarray, infos: Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """SB3's one flag a row as terminated and truncated."""
+    timeout = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+    return done & ~timeout, done & timeout
 
 
 def obs_tensors(obs: Any, obs_shape: Any, device: torch.device) -> Any:

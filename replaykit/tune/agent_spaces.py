@@ -51,12 +51,17 @@ def read_space(path: StrPath, config: AgentConfig) -> dict[str, Any]:
     return space
 
 
+def searched_settings(space: Space) -> list[str]:
+    """The names of the settings that are not constants."""
+    return [keys[0] for keys, dimension in space.dimensions.items() if dimension.width]
+
+
 def own_point(space: dict[str, Any], config: AgentConfig) -> list[dict[str, Any]]:
     """The settings of `config` as a first trial, if they lie in the space."""
-    searched = [keys[0] for keys, each in Space.parse(space).dimensions.items() if each.width]
-    point = {name: getattr(config, name) for name in searched}
+    parsed = Space.parse(space)
+    point = {name: getattr(config, name) for name in searched_settings(parsed)}
     try:
-        Space.parse(space).point(point)
+        parsed.point(point)
     except ValueError:
         return []
     return [point]

@@ -10,6 +10,7 @@ from replaykit.agents.config import AgentConfig
 from replaykit.agents.config_file import write_config
 from replaykit.agents.training import AGENTS
 from replaykit.schema import integer
+from replaykit.tune.agent_spaces import searched_settings
 from replaykit.tune.report import Row, plot_trials, write_table
 from replaykit.tune.search import BayesSearch
 from replaykit.tune.state_file import read_state, write_state
@@ -78,7 +79,7 @@ class Study:
     def rows(self) -> list[Row]:
         """The finished trials, in the order they began."""
         space = self.search._space
-        searched = [keys[0] for keys, dimension in space.dimensions.items() if dimension.width]
+        searched = searched_settings(space)
         rows = []
         for number, trial in enumerate(self.search._trials, 1):
             if not trial.running:
