@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import tyro
 
+from benchmarks.measure import print_table
 from replaykit import PrioritizedReplayBuffer
 from replaykit.agents import DQN
 from replaykit.agents.base import fast_torch
@@ -77,9 +78,8 @@ def main(options: Options) -> None:
         *(f"Bytes a step: {x}" for x in ("in memory", "saved", "to a shard", "to the learner")),
         *(f"Steps a CPU-second: {x}" for x in ("collected", "inserted", "drawn", "unpacked")),
     ]
-    print("| |", " | ".join(options.games), "|\n|---|" + "---|" * len(columns))
-    for name, *figures in zip(names, *columns, strict=True):
-        print(f"| {name} |", " | ".join(f"{float(f'{x:.2g}'):,.0f}" for x in figures), "|")
+    rounded = ([float(f"{x:.2g}") for x in column] for column in columns)
+    print_table("A sharded buffer", ["", *options.games], zip(names, *rounded, strict=True))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from replaykit._files import atomic_path
+
 CACHE = Path(__file__).parent / ".cache"
 STEPS = 10_000
 STACK = 4
@@ -71,8 +73,8 @@ def cached(name: str, make: Callable[[], Recording]) -> Recording:
     path = CACHE / f"{name}.npz"
     if not path.exists():
         CACHE.mkdir(exist_ok=True)
-        np.savez_compressed(partial := path.with_suffix(".part.npz"), **vars(make()))
-        partial.replace(path)
+        with atomic_path(path) as temporary:
+            np.savez_compressed(temporary, **vars(make()))
     with np.load(path) as arrays:
         return Recording(**{**arrays, "stacked": bool(arrays["stacked"])})
 

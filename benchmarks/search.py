@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import tyro
 
+from benchmarks.measure import print_table
 from replaykit.tune import BayesSearch
 
 # The published coefficients of the six-dimensional Hartmann function.
@@ -84,8 +85,7 @@ class Options:
 
 
 def main(options: Options) -> None:
-    print("| Function | Trials | Search | Median regret | Mean | Worst | Beats random | CPU s |")
-    print("|---|---|---|---|---|---|---|---|")
+    rows = []
     for name, (function, bounds, minimum, trials) in PROBLEMS.items():
         regrets = {}
         for method, run in METHODS.items():
@@ -93,11 +93,11 @@ def main(options: Options) -> None:
             best = [run(function, bounds, trials, seed) for seed in range(options.seeds)]
             seconds = (time.process_time() - start) / options.seeds
             regret = regrets[method] = np.array(best) - minimum
-            figures = " | ".join(f"{f(regret):.3g}" for f in (np.median, np.mean, np.max))
+            figures = [f(regret) for f in (np.median, np.mean, np.max)]
             wins = f"{(regret < regrets['random']).sum()} of {options.seeds}"
-            print(
-                f"| {name} | {trials} | {method} | {figures} | {wins} | {seconds:.1f} |", flush=True
-            )
+            rows.append([name, trials, method, *figures, wins, f"{seconds:.1f}"])
+    header = ["Function", "Trials", "Search", "Median", "Mean", "Worst", "Beats random", "CPU s"]
+    print_table("Regret", header, rows)
 
 
 if __name__ == "__main__":
