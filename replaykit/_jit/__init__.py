@@ -68,6 +68,6 @@ def _load_quickly(dispatcher: Any) -> None:
 def _fingerprint() -> int:
     package = Path(__file__).parent.parent
     folders = ("_jit", "storage", "sampling")
-    sources = [path for folder in folders for path in sorted((package / folder).glob("*.py"))]
+    sources = [path for folder in folders for path in sorted((package / folder).rglob("*.py"))]
     checked = bytes([bool(numba.config.BOUNDSCHECK)])  # type: ignore[attr-defined]
     return zlib.crc32(checked + b"".join(path.read_bytes() for path in sources))

@@ -8,10 +8,11 @@ from replaykit._jit.memory import PAD
 from replaykit.schema import ArrayLeaf, Schema, integer, steps
 from replaykit.snapshot.errors import FormatError
 from replaykit.snapshot.plain import expect, pack_bytes, unpack_bytes
-from replaykit.storage import episodes, layouts
+from replaykit.storage import episodes
 from replaykit.storage import rows as r
-from replaykit.storage.audit import SOUND, audit
-from replaykit.storage.log import MAX_POSITION, MAX_SHIFT, Log
+from replaykit.storage.codecs import layouts
+from replaykit.storage.log.audit import SOUND, audit
+from replaykit.storage.log.blocks import MAX_POSITION, MAX_SHIFT, Log
 from replaykit.storage.plan import Plan
 from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store

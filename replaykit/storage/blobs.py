@@ -3,7 +3,7 @@
 import sys
 
 from replaykit.storage.plan import Plan
-from replaykit.storage.stage import Stage
+from replaykit.storage.write.stage import Stage
 
 
 class Blobs:

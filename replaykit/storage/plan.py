@@ -8,10 +8,12 @@ import numpy as np
 
 from replaykit._jit.memory import PAD
 from replaykit.schema import ArrayLeaf, BlobLeaf, Schema, integer
-from replaykit.storage import decoder, layouts, records
 from replaykit.storage import rows as r
-from replaykit.storage.layouts import Stacking
-from replaykit.storage.log import MAX_SHIFT
+from replaykit.storage.codecs import layouts
+from replaykit.storage.codecs.layouts import Stacking
+from replaykit.storage.log import records
+from replaykit.storage.log.blocks import MAX_SHIFT
+from replaykit.storage.read import decode as decoder
 
 Frames = Literal["auto"] | Stacking | None
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from replaykit.schema import integer
 from replaykit.storage import rows as r
-from replaykit.storage import writer
 from replaykit.storage.blobs import Blobs
-from replaykit.storage.encoder import CURSOR
-from replaykit.storage.log import Log
+from replaykit.storage.log.blocks import Log
 from replaykit.storage.plan import Plan, aligned
-from replaykit.storage.reader import Reader
+from replaykit.storage.read.reader import Reader
 from replaykit.storage.ring import Ring
-from replaykit.storage.stage import Stage, single_writer
+from replaykit.storage.write import append as writer
+from replaykit.storage.write.frames import CURSOR
+from replaykit.storage.write.stage import Stage, single_writer
 
 _STAGE_BYTES = 2**19  # many steps go through in chunks that stay in the cache
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replaykit.storage.layouts import Stacking
+from replaykit.storage.codecs.layouts import Stacking
 
 _MAX_CHANNELS = 48  # a longer axis is a side of the picture
 _MAX_DEPTH = 32

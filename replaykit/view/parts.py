@@ -7,7 +7,7 @@ import numpy as np
 
 from replaykit.buffers import Batch, ReplayBuffer
 from replaykit.schema import ArrayLeaf
-from replaykit.storage import layouts
+from replaykit.storage.codecs import layouts
 from replaykit.view import frames
 
 _PROBE_STEPS = 48

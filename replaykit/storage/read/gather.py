@@ -23,7 +23,7 @@ from replaykit._jit.memory import (
     write_u8,
 )
 from replaykit.storage import rows as r
-from replaykit.storage.log import locate
+from replaykit.storage.log.blocks import locate
 from replaykit.storage.ring import slot_of
 
 # A column starts at its number here times the padded batch size. The leaves' columns follow.

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from replaykit._jit.memory import PAD
-from replaykit.storage import gather as g
 from replaykit.storage.blobs import Blobs
-from replaykit.storage.decoder import decode
-from replaykit.storage.log import Log
+from replaykit.storage.log.blocks import Log
 from replaykit.storage.plan import Plan, aligned
-from replaykit.storage.pool import Pool
+from replaykit.storage.read import gather as g
+from replaykit.storage.read.decode import decode
+from replaykit.storage.read.pool import Pool
 from replaykit.storage.ring import Ring
 
 # What a list of values starts with. The leaves follow, at `Reader.positions`.

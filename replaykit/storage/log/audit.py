@@ -4,10 +4,10 @@ from typing import Any
 
 from replaykit._jit import BYTES, INT, INTS, TABLE, helper, kernel
 from replaykit._jit.memory import at, read_i64, read_u32
-from replaykit.storage import delta
 from replaykit.storage import rows as r
-from replaykit.storage.log import available, locate, pin
-from replaykit.storage.records import (
+from replaykit.storage.codecs import delta
+from replaykit.storage.log.blocks import available, locate, pin
+from replaykit.storage.log.records import (
     DELTA,
     HEADER,
     KEY,

@@ -12,10 +12,10 @@ from replaykit._jit.memory import (
     same,
     write_u32,
 )
-from replaykit.storage import delta
-from replaykit.storage.layouts import Layout, frame_of, is_shift
-from replaykit.storage.log import TAIL, commit, locate, reserve
-from replaykit.storage.records import (
+from replaykit.storage.codecs import delta
+from replaykit.storage.codecs.layouts import Layout, frame_of, is_shift
+from replaykit.storage.log.blocks import TAIL, commit, locate, reserve
+from replaykit.storage.log.records import (
     DELTA,
     FILL,
     HEADER,

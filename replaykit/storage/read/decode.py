@@ -19,10 +19,10 @@ from replaykit._jit.memory import (
     stream_piece,
     write_i64,
 )
-from replaykit.storage import delta
-from replaykit.storage.layouts import MAX_DEPTH, Layout, interleave
-from replaykit.storage.log import locate
-from replaykit.storage.records import (
+from replaykit.storage.codecs import delta
+from replaykit.storage.codecs.layouts import MAX_DEPTH, Layout, interleave
+from replaykit.storage.log.blocks import locate
+from replaykit.storage.log.records import (
     DELTA,
     FILL,
     HEADER,

@@ -14,8 +14,8 @@ from typing import Any
 
 from replaykit._jit import helper, inline
 from replaykit._jit.memory import Span, read_u32
-from replaykit.storage.layouts import MAX_DEPTH, Layout
-from replaykit.storage.log import locate
+from replaykit.storage.codecs.layouts import MAX_DEPTH, Layout
+from replaykit.storage.log.blocks import locate
 
 RAW, FILL, KEY, DELTA = range(4)
 HEADER = 8

@@ -1,0 +1,1 @@
+"""How one frame becomes bytes and back, and how frames form a stack."""

@@ -1,0 +1,1 @@
+"""The append-only log of observations: its blocks, its records, and their audit."""

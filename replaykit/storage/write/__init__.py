@@ -1,0 +1,1 @@
+"""From checked input to stored steps."""
