@@ -1,0 +1,80 @@
+"""The one place where the paths that commands take are expanded and checked.
+
+A command gives a path flag one of the four types at the end of this file. The flag then arrives
+as a `Path` with `~` expanded, and a mistake is reported before any work starts. A check never
+creates anything.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from tyro.constructors import PrimitiveConstructorSpec
+
+from replaykit._files import expanded
+
+
+def existing(text: str) -> Path:
+    """A file or a folder to read."""
+    path = _path(text)
+    if not path.exists():
+        raise FileNotFoundError(f"cannot read {text}: there is no such file or folder")
+    if not os.access(path, os.R_OK):
+        raise PermissionError(f"cannot read {text}: permission is denied")
+    return path
+
+
+def existing_file(text: str) -> Path:
+    if (path := existing(text)).is_dir():
+        raise IsADirectoryError(f"cannot read {text}: it is a folder, and a file is needed")
+    return path
+
+
+def new_file(text: str) -> Path:
+    """A file to write or to replace. The folders above it need not exist yet."""
+    path = _path(text)
+    if path.is_dir() or text.endswith(("/", os.sep)):
+        raise IsADirectoryError(f"cannot write {text}: it names a folder, and a file is needed")
+    if path.exists() and not path.is_file():
+        raise OSError(f"cannot write {text}: it is not a regular file")
+    _check_writable(text, Path(os.path.realpath(path)).parent)
+    return path
+
+
+def new_folder(text: str) -> Path:
+    """A folder to write in, which need not exist yet."""
+    path = _path(text)
+    _check_writable(text, Path(os.path.realpath(path)))
+    return path
+
+
+def _path(text: str) -> Path:
+    # An unset shell variable gives an empty path, which `Path` would take for the current folder.
+    if not text.strip():
+        raise FileNotFoundError("a path is empty")
+    return expanded(text)
+
+
+def _check_writable(text: str, folder: Path) -> None:
+    nearest = next(above for above in (folder, *folder.parents) if above.exists())
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"cannot write {text}: {nearest} is a file, not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise PermissionError(f"cannot write {text}: {nearest} is not writable")
+
+
+def _flag(shown: str, check: Callable[[str], Path]) -> Any:
+    return PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=shown,
+        instance_from_str=lambda words: check(words[0]),
+        is_instance=lambda value: isinstance(value, Path),
+        str_from_instance=lambda path: [str(path)],
+    )
+
+
+Existing = Annotated[Path, _flag("PATH", existing)]
+ExistingFile = Annotated[Path, _flag("FILE", existing_file)]
+NewFile = Annotated[Path, _flag("FILE", new_file)]
+NewFolder = Annotated[Path, _flag("DIR", new_folder)]
