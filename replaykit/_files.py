@@ -1,20 +1,69 @@
-"""Writing a file so that it is always whole: the old one or the new one."""
+"""Reading text, locking, and writing a file so that it is always the old one or the new one."""
 
 import contextlib
+import errno
 import glob
 import os
 import secrets
 import shutil
-import sys
+import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
 
+# What a file system answers when it has no such operation, as some shared folders do.
+_UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_STALE_SECONDS = 24 * 3600
+
 
 def expanded(path: StrPath) -> Path:
     """`path` with a leading ~ as the home folder, which a write would otherwise create."""
     return Path(os.path.expanduser(path))
+
+
+def read_text(path: StrPath, limit: int | None = None) -> str:
+    """A UTF-8 file's text, with every line ending as \\n, and at most `limit` characters long.
+
+    The `ValueError` for any other file says "it ...", so the caller puts the path in front.
+    """
+    try:
+        with open(expanded(path), encoding="utf-8-sig") as file:
+            text = file.read(-1 if limit is None else limit + 1)
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text: save it again with the encoding UTF-8") from None
+    if limit is not None and len(text) > limit:
+        raise ValueError(f"it is too long: it may hold at most {limit:,} characters")
+    return text
+
+
+@contextlib.contextmanager
+def locked(path: StrPath, busy: str) -> Iterator[bool]:
+    """Hold the lock file `path`, or raise `BlockingIOError(busy)` if someone else holds it.
+
+    The system frees the lock when its process dies. On a file system that has no locks the block
+    runs all the same, and is given False.
+    """
+    import filelock  # slow to import, and many programs never write a file
+
+    lock = filelock.FileLock(path, blocking=False, thread_local=False, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise BlockingIOError(busy) from None
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    held, owner = lock.is_locked, os.getpid()
+    try:
+        yield held
+    finally:
+        if os.getpid() == owner:  # a forked child leaves its parent's lock alone
+            # Before the release, so that nobody else's lock is deleted.
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+            lock.release()
 
 
 @contextlib.contextmanager
@@ -27,44 +76,76 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
     if target.exists() and not target.is_file():
         kind = IsADirectoryError if target.is_dir() else OSError
         raise kind(f"cannot write {path}: it is not a regular file")
-    prefix = f".{target.name[:40]}.part-"
-    temporary = target.with_name(f"{prefix}{os.getpid()}-{secrets.token_hex(4)}{target.suffix}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(target.parent, prefix)
-        yield temporary
-        with open(temporary, "rb+") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary)
-        os.replace(temporary, target)
+        with _temporary(target) as temporary:
+            yield temporary
+            _sync_file(temporary)
+            with contextlib.suppress(OSError):  # a new file, or a folder that keeps no modes
+                shutil.copymode(target, temporary)
+            os.replace(temporary, target)
     except OSError as error:
         if error.errno is None:
             raise
-        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-    _sync_folder(target.parent)
+        hint = "; in a container, mount its folder rather than the file itself"
+        cause = f"{error.strerror}{hint if error.errno == errno.EBUSY else ''}"
+        raise OSError(error.errno, f"cannot write {path}: {cause}") from None
+    sync_folder(target.parent)
 
 
-def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """Delete what a killed writer left behind, which can be as large as the file itself."""
-    if sys.platform == "win32":  # there, signal 0 is not a harmless probe
-        return
-    for leftover in folder.glob(f"{glob.escape(prefix)}*"):
-        with contextlib.suppress(OSError, ValueError, OverflowError):
-            try:
-                os.kill(int(leftover.name.removeprefix(prefix).split("-")[0]), 0)
-            except ProcessLookupError:
-                leftover.unlink()
-
-
-def _sync_folder(folder: Path) -> None:
-    # Makes the rename survive a power cut; some systems cannot open a folder.
+def sync_folder(folder: StrPath) -> None:
+    """Make the folder's new names survive a power cut, on the systems that can open a folder."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _sync_file(path: Path) -> None:
+    with open(path, "rb+") as file:
+        try:
+            os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+
+
+@contextlib.contextmanager
+def _temporary(target: Path) -> Iterator[Path]:
+    """A new name beside `target`, with a lock that tells others that its writer is alive.
+
+    A process id could not tell them: it means nothing in another container or on another machine.
+    """
+    start = f".{target.name[:40]}.part-"  # shortened, since a name has at most 255 bytes
+    own = f"{start}{zlib.crc32(os.fsencode(target.name)):08x}-"
+    _remove_abandoned(target.parent, start, own)
+    with contextlib.ExitStack() as stack:
+        while True:
+            stem = own + secrets.token_hex(6)
+            # Busy only if another writer is at this moment testing whether the lock is abandoned.
+            with contextlib.suppress(BlockingIOError):
+                stack.enter_context(locked(target.with_name(f"{stem}-lock"), stem))
+                break
+        temporary = target.with_name(stem + target.suffix[:20])
+        try:
+            yield temporary
+        finally:
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+
+
+def _remove_abandoned(folder: Path, start: str, own: str) -> None:
+    """Delete what a killed writer left behind, which can be as large as the file itself."""
+    found = list(folder.glob(f"{glob.escape(start)}*"))
+    for leftover in found:
+        with contextlib.suppress(OSError):  # it is in use, is gone, or is another user's
+            if leftover.name.startswith(own) and leftover.name.endswith("-lock"):
+                with locked(leftover, "its writer is alive") as held:
+                    stem = leftover.name.removesuffix("-lock")
+                    for part in found:
+                        if held and part != leftover and part.name.startswith(stem):
+                            part.unlink()
+            elif time.time() - leftover.stat().st_mtime > _STALE_SECONDS:
+                leftover.unlink()  # where there are no locks, only its age can tell

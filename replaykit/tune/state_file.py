@@ -5,14 +5,16 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from replaykit._files import StrPath, atomic_path, expanded
+from replaykit._files import StrPath, atomic_path, read_text
 from replaykit.snapshot.errors import reading
+from replaykit.snapshot.versions import Format
 
-VERSION = 1
+_FORMATS = {kind: Format(kind) for kind in ("search", "study")}
 
 
 def write_state(path: StrPath, kind: str, state: dict[str, Any]) -> None:
-    text = json.dumps({"format": f"replaykit-{kind}", "version": VERSION, **state}, allow_nan=False)
+    state = {"format": f"replaykit-{kind}", **_FORMATS[kind].stamp(state)}
+    text = json.dumps(state, allow_nan=False)
     with atomic_path(path) as temporary:
         temporary.write_text(text + "\n", encoding="utf-8")
 
@@ -22,13 +24,9 @@ def read_state(path: StrPath, kind: str) -> Iterator[dict[str, Any]]:
     """Yield the state. Whatever it provokes inside the block becomes a `FormatError`."""
     with reading(f"cannot load {path}"):
         try:
-            state = json.loads(expanded(path).read_bytes())
+            state = json.loads(read_text(path))
         except ValueError:
             state = None
         if not isinstance(state, dict) or state.get("format") != f"replaykit-{kind}":
             raise ValueError(f"it is damaged, or is not a saved {kind}")
-        if state["version"] != VERSION:
-            raise ValueError(
-                f"it has format version {state['version']}, not {VERSION}: upgrade replaykit"
-            )
-        yield state
+        yield _FORMATS[kind].upgrade(state)
