@@ -10,7 +10,7 @@ import tyro
 
 from replaykit.cli._parse import parse
 from replaykit.io import convert
-from replaykit.io.source import counted
+from replaykit.io.common.source import counted
 
 
 @dataclass

@@ -10,11 +10,11 @@ from gymnasium import Space
 
 from replaykit._files import StrPath
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
-from replaykit.io import minari_writer
+from replaykit.io.common.source import Source, counted
+from replaykit.io.d4rl.writer import write_npz
 from replaykit.io.detect import read_source
 from replaykit.io.merging import merged
-from replaykit.io.npz_writer import write_npz
-from replaykit.io.source import Source, counted
+from replaykit.io.minari import writer as minari_writer
 from replaykit.schema import integer
 from replaykit.storage.ring import MAX_CAPACITY
 

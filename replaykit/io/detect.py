@@ -8,11 +8,12 @@ from typing import IO
 
 from replaykit._files import expanded
 from replaykit.buffers import ReplayBuffer, load
-from replaykit.io import classic, minari_writer, sb3
-from replaykit.io.minari_reader import data_folder, read_minari
-from replaykit.io.npz_reader import read_npz
-from replaykit.io.pickles import kind_of, unpickle
-from replaykit.io.source import Source
+from replaykit.io.common.source import Source
+from replaykit.io.d4rl.reader import read_npz
+from replaykit.io.minari import writer as minari_writer
+from replaykit.io.minari.reader import data_folder, read_minari
+from replaykit.io.pickled import classic, sb3
+from replaykit.io.pickled.unpickler import kind_of, unpickle
 from replaykit.snapshot.errors import FormatError, reading
 from replaykit.snapshot.file import is_buffer_file
 

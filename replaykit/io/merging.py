@@ -5,8 +5,8 @@ from typing import Any
 from gymnasium import Space
 
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer, actions
+from replaykit.io.common.source import Source, counted
 from replaykit.io.fit import fit
-from replaykit.io.source import Source, counted
 from replaykit.io.steps import empty_like
 from replaykit.storage.ring import MAX_CAPACITY
 

@@ -4,7 +4,8 @@ import pytest
 from gymnasium import spaces
 
 import replaykit as rk
-from replaykit.io import convert, export
+from replaykit.io import convert
+from replaykit.io.common import export
 from tests.io.helpers import SPACES, VECTOR, assert_same, assert_same_episodes, noted, played
 
 

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.io.pickled_arrays import ARRAY_KINDS, pickled_array
-from replaykit.io.pickles import Foreign, kind_of
-from replaykit.io.source import (
+from replaykit.io.common.source import (
     Source,
     count_rounded,
     counted,
@@ -15,6 +13,8 @@ from replaykit.io.source import (
     rounding_notes,
     widest_space,
 )
+from replaykit.io.pickled.arrays import ARRAY_KINDS, pickled_array
+from replaykit.io.pickled.unpickler import Foreign, kind_of
 from replaykit.io.steps import Steps, append
 from replaykit.schema import as_array
 from replaykit.storage.ring import MAX_CAPACITY

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from replaykit._files import expanded
 from replaykit._optional import require
 from replaykit.buffers import ReplayBuffer
-from replaykit.io.export import Export
+from replaykit.io.common.export import Export
 from replaykit.io.fit import parts_of
 from replaykit.schema import Field
 

@@ -11,10 +11,10 @@ from gymnasium.spaces import Dict, Tuple
 
 from replaykit._optional import require
 from replaykit.buffers import ReplayBuffer
-from replaykit.io.description import Description
+from replaykit.io.common.description import Description
+from replaykit.io.common.source import MAX_EXPANSION, Source, count_rounded, listed, rounding_notes
 from replaykit.io.fit import parts_of
-from replaykit.io.minari_writer import DESCRIPTION, KEPT, load_minari
-from replaykit.io.source import MAX_EXPANSION, Source, count_rounded, listed, rounding_notes
+from replaykit.io.minari.writer import DESCRIPTION, KEPT, load_minari
 from replaykit.io.steps import Steps, append
 from replaykit.schema import ArrayLeaf, Field, integer
 from replaykit.schema.steps import TRUNCATED

@@ -10,7 +10,7 @@ from numpy.lib import format as npy
 
 from replaykit._files import StrPath, atomic_path
 from replaykit.buffers import ReplayBuffer
-from replaykit.io.export import Export
+from replaykit.io.common.export import Export
 from replaykit.io.fit import parts_of
 from replaykit.io.steps import Steps
 from replaykit.schema import ArrayLeaf

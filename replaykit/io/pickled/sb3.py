@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from replaykit.buffers import ReplayBuffer, actions
-from replaykit.io.pickled_arrays import PickledArray, pickled_array
-from replaykit.io.pickles import Foreign, kind_of
-from replaykit.io.source import Source, counted
+from replaykit.io.common.source import Source, counted
+from replaykit.io.pickled.arrays import PickledArray, pickled_array
+from replaykit.io.pickled.unpickler import Foreign, kind_of
 from replaykit.io.steps import Steps, append
 from replaykit.schema import integer
 from replaykit.schema.steps import MAX_LEAVES, MAX_STEP_BYTES

@@ -8,10 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.io.description import Description
-from replaykit.io.npz_arrays import Column
-from replaykit.io.npz_writer import DESCRIPTION, FIELDS, array_names
-from replaykit.io.source import (
+from replaykit.io.common.description import Description
+from replaykit.io.common.source import (
     Source,
     count_rounded,
     counted,
@@ -20,6 +18,8 @@ from replaykit.io.source import (
     rounding_notes,
     widest_space,
 )
+from replaykit.io.d4rl.npz import Column
+from replaykit.io.d4rl.writer import DESCRIPTION, FIELDS, array_names
 from replaykit.io.steps import Steps, append
 from replaykit.schema import ArrayLeaf, Field
 from replaykit.schema.fields import MAX_NESTING

@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium import spaces
 
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer, actions
-from replaykit.io.description import describe
-from replaykit.io.source import counted
+from replaykit.io.common.description import describe
+from replaykit.io.common.source import counted
 from replaykit.io.steps import Steps, steps_of
 from replaykit.schema import BlobLeaf
 from replaykit.storage import episodes

@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from replaykit.io.source import MAX_EXPANSION
+from replaykit.io.common.source import MAX_EXPANSION
 
 MAX_WHOLE_BYTES = 2**30
 
