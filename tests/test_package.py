@@ -52,7 +52,7 @@ def test_a_wheel_from_the_sdist_trains_with_nowhere_to_cache_kernels(tmp_path):
     arguments = "train", "dqn", "--env", "CartPole-v1", "--steps", 1200, "--out", "run"
     assert str(site) in python("-c", script, *arguments, cwd=tmp_path, **settings)
     assert len(rk.load(tmp_path / "run/buffer.pkl")) > 1000
-    assert not list(tmp_path.rglob("*.nbi"))
+    assert not list(tmp_path.rglob("*.kernel"))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")

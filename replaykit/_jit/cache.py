@@ -1,0 +1,96 @@
+"""Machine code on disk: one file for each kernel and kind of machine, under a checksum.
+
+Numba's own cache would not do. It notices a change only in the kernel's own file, runs whatever a
+power cut has left of its files, and can mix up the code of two machines that share a folder. This
+one uses parts of Numba that are not promised to stay, so pyproject.toml caps Numba's version.
+"""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+from numba.core import serialize
+from numba.core.caching import CompileResultCacheImpl
+from numba.core.compiler_lock import global_compiler_lock
+
+from replaykit._files import atomic_path
+from replaykit._jit.fingerprint import captured, fingerprint
+
+_CHECKSUM = hashlib.sha256().digest_size
+_UNUSED_SECONDS = 30 * 24 * 3600
+
+
+def compiled(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Numba's result for the function, from the cache if that holds exactly this code."""
+    versions = numba.__version__, llvmlite.__version__, np.__version__
+    code = fingerprint(function, options, versions)
+    # Loaded kernels share one table of symbols, in which two with one name would be confused.
+    function.__qualname__ = f"{function.__name__}_{code[:4].hex()}"
+    dispatcher = numba.njit(**options)(function)
+    with global_compiler_lock:
+        try:
+            entry = _Entry(function, arguments, dispatcher.targetctx, code)
+        except RuntimeError:  # no cache folder is writable
+            entry = None
+        if entry and (result := entry.load()):
+            return result
+        dispatcher.compile(arguments)
+        result = dispatcher.overloads[arguments]
+        if entry:
+            entry.save(result)
+        return result
+
+
+class _Entry:
+    """A kernel's file. New code replaces it, so old code does not pile up."""
+
+    def __init__(self, function: Any, arguments: tuple[Any, ...], context: Any, code: bytes):
+        self._numba, self._context = CompileResultCacheImpl(function), context
+        checked = bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
+        python = sys.implementation.cache_tag, getattr(sys, "abiflags", "")
+        machine = context.codegen().magic_tuple(), python, checked
+        variant = fingerprint(machine, arguments, captured(function))
+        name = f"{function.__module__.split('.')[-1]}.{function.__name__}-{variant[:8].hex()}"
+        self._path = Path(self._numba.locator.get_cache_path(), f"{name}.kernel")
+        self._key = code + variant
+
+    def load(self) -> Any:
+        """None if the file is missing, damaged, or made from other code."""
+        try:
+            data = self._path.read_bytes()
+        except OSError:
+            return None
+        if data[:_CHECKSUM] != self._checksum(data[_CHECKSUM:]):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self._path)  # marks it as in use
+        return self._numba.rebuild(self._context, pickle.loads(data[_CHECKSUM:]))
+
+    def save(self, result: Any) -> None:
+        if not self._numba.check_cachable(result):
+            return
+        data = serialize.dumps(self._numba.reduce(result))
+        with contextlib.suppress(OSError):  # a full disk only makes the next start slower
+            with atomic_path(self._path) as temporary:
+                temporary.write_bytes(self._checksum(data) + data)
+            _remove_unused(self._path.parent)
+
+    def _checksum(self, data: bytes) -> bytes:
+        return hashlib.sha256(self._key + data).digest()
+
+
+def _remove_unused(folder: Path) -> None:
+    """Delete the files of kernels and machines that are gone, and any left by Numba's cache."""
+    for path in folder.glob("*.kernel"):
+        if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
+            path.unlink()
+    for path in folder.glob(f"*_{'[0-9a-f]' * 8}-*.nb[ic]"):
+        path.unlink()
