@@ -12,7 +12,7 @@ import tyro
 from matplotlib.figure import Figure
 
 from benchmarks.measure import print_table
-from replaykit.agents.metrics import read_metrics
+from replaykit.agents.runs.metrics import read_metrics
 
 _COLOURS = {"dqn": "#1f6feb", "ppo": "#e8710a"}
 _TIMED = "--minutes", "20", "--steps", "100000000"

@@ -6,7 +6,7 @@ from replaykit.agents.config import DQNConfig, PPOConfig
 from replaykit.agents.dqn import DQN
 from replaykit.agents.evaluation import evaluate
 from replaykit.agents.ppo import PPO
-from replaykit.agents.progress import Progress
+from replaykit.agents.runs.progress import Progress
 from replaykit.agents.training import train, train_and_score
 
 __all__ = [

@@ -15,11 +15,11 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from replaykit._files import StrPath, expanded
 from replaykit.agents.adam import ClippedAdam
-from replaykit.agents.checkpoint import read_checkpoint, write_checkpoint
 from replaykit.agents.config import AgentConfig
-from replaykit.agents.encoders import Observation
-from replaykit.agents.inputs import as_batch
-from replaykit.agents.networks import ActorCritic, QNetwork, to_tensors
+from replaykit.agents.networks.encoders import Observation
+from replaykit.agents.networks.inputs import as_batch
+from replaykit.agents.networks.models import ActorCritic, QNetwork, to_tensors
+from replaykit.agents.runs.checkpoint import read_checkpoint, write_checkpoint
 from replaykit.agents.scores import Scores
 from replaykit.agents.seeding import derive_seed, seeded_torch
 from replaykit.buffers import ReplayBuffer
@@ -170,7 +170,7 @@ class Agent(abc.ABC, Generic[Config, Network]):
 
         It trains in `env`, any environment that SB3 takes, or else in one like the agent's.
         """
-        from replaykit.agents import swap  # SB3 is slow to import
+        from replaykit.agents.sb3 import swap  # SB3 is slow to import
 
         return swap.to_sb3(self, env)
 
@@ -276,7 +276,7 @@ def from_sb3(model: Any, env: AnyEnv | None = None) -> Agent:
 
     It trains in `env`, or else in the model's environment, made anew from its id.
     """
-    from replaykit.agents import swap
+    from replaykit.agents.sb3 import swap
 
     return swap.from_sb3(model, env)
 

@@ -9,8 +9,8 @@ from gymnasium.vector import VectorEnv
 from torch import nn
 from torch.distributions import Categorical, Distribution
 
-from replaykit.agents.distributions import first_action, to_env_action
-from replaykit.agents.networks import to_tensors
+from replaykit.agents.networks.distributions import first_action, to_env_action
+from replaykit.agents.networks.models import to_tensors
 from replaykit.agents.scores import OpenEpisodes, first_real
 from replaykit.agents.seeding import derive_seed, seeded_torch
 from replaykit.buffers import RolloutBuffer

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 
 from replaykit.agents.base import Agent
 from replaykit.agents.config import DQNConfig
-from replaykit.agents.encoders import Observation
-from replaykit.agents.networks import QNetwork, to_tensors
+from replaykit.agents.networks.encoders import Observation
+from replaykit.agents.networks.models import QNetwork, to_tensors
 from replaykit.agents.replay import describe, replay_for, store
 from replaykit.agents.scores import OpenEpisodes, first_real
 from replaykit.agents.seeding import derive_seed

@@ -10,7 +10,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from replaykit.agents.base import Agent, AnyEnv, as_vector, fast_torch
-from replaykit.agents.networks import to_tensors
+from replaykit.agents.networks.models import to_tensors
 from replaykit.agents.seeding import derive_seed
 from replaykit.envs.factory import make_env
 from replaykit.wrappers.autoreset import AutoresetTracker, VectorStep

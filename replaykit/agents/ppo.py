@@ -11,9 +11,9 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from replaykit.agents.base import Agent
 from replaykit.agents.collector import RolloutCollector
 from replaykit.agents.config import PPOConfig
-from replaykit.agents.distributions import first_action, most_likely, to_env_action
-from replaykit.agents.encoders import Observation
-from replaykit.agents.networks import ActorCritic, to_tensors
+from replaykit.agents.networks.distributions import first_action, most_likely, to_env_action
+from replaykit.agents.networks.encoders import Observation
+from replaykit.agents.networks.models import ActorCritic, to_tensors
 from replaykit.agents.replay import check_recording
 from replaykit.agents.seeding import seeded_torch
 from replaykit.buffers import ReplayBuffer, RolloutBatch, RolloutBuffer

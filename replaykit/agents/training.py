@@ -14,9 +14,9 @@ from replaykit.agents.config import AgentConfig, PPOConfig
 from replaykit.agents.dqn import DQN
 from replaykit.agents.evaluation import evaluate
 from replaykit.agents.ppo import PPO
-from replaykit.agents.progress import Progress, show_progress
-from replaykit.agents.run import RunFolder
-from replaykit.agents.signals import deferring_signals
+from replaykit.agents.runs.folder import RunFolder
+from replaykit.agents.runs.progress import Progress, show_progress
+from replaykit.agents.runs.signals import deferring_signals
 from replaykit.buffers import ReplayBuffer, load
 
 AGENTS: dict[str, type[Agent]] = {"dqn": DQN, "ppo": PPO}

@@ -11,10 +11,10 @@ from gymnasium.vector import VectorEnv
 
 from replaykit.agents.base import Agent, fast_torch, load_agent
 from replaykit.agents.evaluation import play
-from replaykit.agents.progress import Progress, show_progress
 from replaykit.agents.replay import describe, store
+from replaykit.agents.runs.progress import Progress, show_progress
+from replaykit.agents.runs.signals import deferring_signals
 from replaykit.agents.scores import OpenEpisodes, Scores, first_real
-from replaykit.agents.signals import deferring_signals
 from replaykit.buffers import ReplayBuffer
 from replaykit.cli._parse import parse
 from replaykit.envs.factory import make_env

@@ -15,9 +15,9 @@ import tyro
 
 from replaykit._files import expanded
 from replaykit.agents.config import AgentConfig
-from replaykit.agents.config_file import read_settings
-from replaykit.agents.progress import Progress
-from replaykit.agents.run import RunFolder
+from replaykit.agents.runs.config_file import read_settings
+from replaykit.agents.runs.folder import RunFolder
+from replaykit.agents.runs.progress import Progress
 from replaykit.agents.training import AGENTS, load_for, train
 from replaykit.cli._parse import parse
 
@@ -95,7 +95,7 @@ def _runner(options: Options, out: Path) -> tuple[Any, str]:
 def _backend(options: Options, out: Path) -> Any:
     was_sb3 = options.resume and RunFolder(out).backend.exists()
     if options.backend == "sb3" or (was_sb3 and not options.backend):
-        from replaykit.agents import sb3_backend
+        from replaykit.agents.sb3 import backend as sb3_backend
 
         return sb3_backend.train
     return train

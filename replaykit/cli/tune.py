@@ -17,8 +17,8 @@ from replaykit._files import expanded
 from replaykit._optional import require
 from replaykit._ray import LOCAL, connect
 from replaykit.agents.config import AgentConfig
-from replaykit.agents.config_file import read_settings
-from replaykit.agents.run import RunFolder
+from replaykit.agents.runs.config_file import read_settings
+from replaykit.agents.runs.folder import RunFolder
 from replaykit.agents.training import AGENTS
 from replaykit.cli._parse import parse
 from replaykit.schema import integer

@@ -13,8 +13,8 @@ from replaykit._files import StrPath
 from replaykit._ray import LOCAL, connect
 from replaykit.agents.config import AgentConfig, DQNConfig
 from replaykit.agents.dqn import DQN
-from replaykit.agents.progress import show_progress
-from replaykit.agents.run import RunFolder
+from replaykit.agents.runs.folder import RunFolder
+from replaykit.agents.runs.progress import show_progress
 from replaykit.agents.seeding import derive_seed
 from replaykit.agents.training import Callback, _resumed, supervise
 from replaykit.buffers import ReplayBuffer

@@ -8,7 +8,7 @@ import torch
 
 from replaykit.agents.config import DQNConfig
 from replaykit.agents.dqn import epsilon_greedy
-from replaykit.agents.networks import QNetwork, to_tensors
+from replaykit.agents.networks.models import QNetwork, to_tensors
 from replaykit.agents.scores import OpenEpisodes, first_real
 from replaykit.distributed.writer import Writer
 from replaykit.envs.factory import make_env

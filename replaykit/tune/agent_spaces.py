@@ -6,7 +6,7 @@ from typing import Any
 
 from replaykit._files import StrPath
 from replaykit.agents.config import AgentConfig, check_names
-from replaykit.agents.config_file import read_table
+from replaykit.agents.runs.config_file import read_table
 from replaykit.tune.dimensions import Range, is_number
 from replaykit.tune.space import Space
 

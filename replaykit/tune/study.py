@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from replaykit.agents.config import AgentConfig
-from replaykit.agents.config_file import write_config
+from replaykit.agents.runs.config_file import write_config
 from replaykit.agents.training import AGENTS
 from replaykit.schema import integer
 from replaykit.tune.agent_spaces import searched_settings

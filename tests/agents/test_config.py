@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from replaykit.agents import DQNConfig, PPOConfig
-from replaykit.agents.config_file import read_settings, write_config
+from replaykit.agents.runs.config_file import read_settings, write_config
 
 
 @pytest.mark.parametrize("kind", [DQNConfig, PPOConfig])

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.distributions import Categorical
 
-from replaykit.agents.distributions import ActionHead
+from replaykit.agents.networks.distributions import ActionHead
 
 
 @pytest.mark.parametrize("sample_shape", [(), (3,)])

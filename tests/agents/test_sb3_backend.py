@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 
-from replaykit.agents import DQNConfig, PPOConfig, load_agent, sb3_backend
-from replaykit.agents.metrics import read_metrics
+from replaykit.agents import DQNConfig, PPOConfig, load_agent
+from replaykit.agents.runs.metrics import read_metrics
+from replaykit.agents.sb3 import backend as sb3_backend
 from replaykit.buffers import load
 from replaykit.cli import main
 from tests.agents.helpers import CORRIDOR, Sampled

@@ -11,8 +11,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from replaykit.agents import DQN, PPO
 from replaykit.agents.base import from_sb3
-from replaykit.agents.networks import to_tensors
-from replaykit.agents.sb3_env import VectorAsVecEnv
+from replaykit.agents.networks.models import to_tensors
+from replaykit.agents.sb3.env import VectorAsVecEnv
 from replaykit.sb3 import PrioritizedDQN
 from tests.agents.helpers import QUICK, Sampled, same_weights
 from tests.sb3.conftest import one_thread  # noqa: F401

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from replaykit.agents import DQN, PPO, load_agent, train, train_and_score
-from replaykit.agents.metrics import read_metrics
-from replaykit.agents.run import RunFolder
+from replaykit.agents.runs.folder import RunFolder
+from replaykit.agents.runs.metrics import read_metrics
 from replaykit.agents.training import AGENTS
 from replaykit.buffers import load
 from replaykit.envs import Corridor

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from replaykit.agents import load_agent
-from replaykit.agents.run import RunFolder
+from replaykit.agents.runs.folder import RunFolder
 from replaykit.buffers import load
 from replaykit.cli import main
 from tests.agents.helpers import CORRIDOR

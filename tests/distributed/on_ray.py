@@ -14,7 +14,7 @@ from scipy.stats import chisquare
 
 import replaykit as rk
 from replaykit.agents import evaluate, load_agent
-from replaykit.agents.metrics import read_metrics
+from replaykit.agents.runs.metrics import read_metrics
 from replaykit.cli import main
 from replaykit.distributed import ShardedReplayBuffer
 from replaykit.distributed.apex import ApeX

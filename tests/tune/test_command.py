@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from replaykit.agents import DQNConfig, PPOConfig, train_and_score
-from replaykit.agents.config_file import read_settings
+from replaykit.agents.runs.config_file import read_settings
 from replaykit.cli import main
 from replaykit.cli import tune as command
 from replaykit.tune.agent_spaces import DEFAULT_SPACES, own_point, read_space

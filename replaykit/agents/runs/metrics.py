@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from replaykit._files import StrPath, atomic_path
-from replaykit.agents.progress import Progress
+from replaykit.agents.runs.progress import Progress
 
 _COLUMNS = (
     *("steps", "seconds", "episodes", "mean_return", "steps_per_second"),

@@ -10,13 +10,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from replaykit._files import StrPath
-from replaykit.agents import sb3_weights, swap
 from replaykit.agents.base import Agent
 from replaykit.agents.config import AgentConfig, DQNConfig
 from replaykit.agents.dqn import DQN
-from replaykit.agents.progress import show_progress
 from replaykit.agents.replay import describe
-from replaykit.agents.run import RunFolder
+from replaykit.agents.runs.folder import RunFolder
+from replaykit.agents.runs.progress import show_progress
+from replaykit.agents.sb3 import swap
+from replaykit.agents.sb3 import weights as sb3_weights
 from replaykit.agents.training import open_agent, supervise
 from replaykit.buffers import ReplayBuffer
 

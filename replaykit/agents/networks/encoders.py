@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from replaykit.agents.config import AgentConfig
-from replaykit.agents.pixels import shrink
+from replaykit.agents.networks.pixels import shrink
 from replaykit.envs.images import image_axes
 
 Observation = Any  # a tensor with a batch axis, or dicts and tuples of them

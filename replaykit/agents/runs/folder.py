@@ -8,10 +8,10 @@ from pathlib import Path
 
 from replaykit._files import StrPath, expanded
 from replaykit.agents.base import CHECKPOINT
-from replaykit.agents.checkpoint import read_checkpoint
 from replaykit.agents.config import AgentConfig
-from replaykit.agents.config_file import write_config
-from replaykit.agents.metrics import MetricsLog, plot_curve, read_metrics
+from replaykit.agents.runs.checkpoint import read_checkpoint
+from replaykit.agents.runs.config_file import write_config
+from replaykit.agents.runs.metrics import MetricsLog, plot_curve, read_metrics
 from replaykit.buffers import ReplayBuffer
 
 

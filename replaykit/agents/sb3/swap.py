@@ -22,13 +22,13 @@ from stable_baselines3.common.vec_env import (
     is_vecenv_wrapped,
 )
 
-from replaykit.agents import sb3_weights
 from replaykit.agents.base import Agent, AnyEnv
 from replaykit.agents.dqn import DQN
-from replaykit.agents.encoders import CNN
 from replaykit.agents.evaluation import env_for
+from replaykit.agents.networks.encoders import CNN
 from replaykit.agents.ppo import PPO
-from replaykit.agents.sb3_env import ClipRewards, VectorAsVecEnv
+from replaykit.agents.sb3 import weights as sb3_weights
+from replaykit.agents.sb3.env import ClipRewards, VectorAsVecEnv
 from replaykit.agents.seeding import derive_seed
 from replaykit.buffers import ReplayBuffer
 from replaykit.envs.factory import make_env

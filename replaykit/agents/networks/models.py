@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributions import Distribution
 
 from replaykit.agents.config import AgentConfig
-from replaykit.agents.distributions import ActionHead
-from replaykit.agents.encoders import Encoder, Observation
+from replaykit.agents.networks.distributions import ActionHead
+from replaykit.agents.networks.encoders import Encoder, Observation
 
 
 class QNetwork(nn.Module):

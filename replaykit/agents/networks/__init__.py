@@ -1,0 +1,1 @@
+"""The networks of the agents: encoders of observations, and the heads on top of them."""

@@ -1,0 +1,1 @@
+"""The bridge to Stable-Baselines3: swapping agents, and letting it do the training."""
