@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test bench
+.PHONY: demo test test-gpu bench
 
 demo: $(VENV)/.base
 	$(BIN)/python agents/demo.py
@@ -14,6 +14,9 @@ test: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest -q -rs --gpu
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks
