@@ -6,16 +6,20 @@ import glob
 import os
 import secrets
 import shutil
+import sys
 import time
+import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 StrPath = str | os.PathLike[str]
 
 # What a file system answers when it has no such operation, as some shared folders do.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 _STALE_SECONDS = 24 * 3600
+_LOCK_FILES: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
 
 
 def expanded(path: StrPath) -> Path:
@@ -45,25 +49,45 @@ def locked(path: StrPath, busy: str) -> Iterator[bool]:
     The system frees the lock when its process dies. On a file system that has no locks the block
     runs all the same, and is given False.
     """
-    import filelock  # slow to import, and many programs never write a file
+    # FileLock would wait for a fork that is itself waiting for the buffer that we are saving.
+    from filelock import lock_descriptor  # slow to import, and many programs never write a file
 
-    lock = filelock.FileLock(path, blocking=False, thread_local=False, fallback_to_soft=False)
+    with open(path, "ab", buffering=0) as file:
+        try:
+            held = lock_descriptor(file.fileno(), blocking=False)
+            # A file that has lost its name was held until a moment ago, and keeps nobody out.
+            if not held or not _is_named(file, path):
+                raise BlockingIOError(busy)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            held = False
+        _LOCK_FILES.add(file)
+        try:
+            yield held
+        finally:
+            if not file.closed:  # as it is in a forked child, which leaves the lock to its parent
+                if sys.platform == "win32":  # there an open file cannot be deleted
+                    file.close()
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+
+
+def _is_named(file: IO[bytes], path: StrPath) -> bool:
     try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise BlockingIOError(busy) from None
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-    held, owner = lock.is_locked, os.getpid()
-    try:
-        yield held
-    finally:
-        if os.getpid() == owner:  # a forked child leaves its parent's lock alone
-            # Before the release, so that nobody else's lock is deleted.
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-            lock.release()
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def _close_lock_files() -> None:
+    """A forked child would otherwise keep its parent's locks after the parent's death."""
+    for file in list(_LOCK_FILES):
+        file.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_lock_files)
 
 
 @contextlib.contextmanager
@@ -128,7 +152,7 @@ def _temporary(target: Path) -> Iterator[Path]:
             with contextlib.suppress(BlockingIOError):
                 stack.enter_context(locked(target.with_name(f"{stem}-lock"), stem))
                 break
-        temporary = target.with_name(stem + target.suffix[:20])
+        temporary = target.with_name(stem + target.suffix[:10])
         try:
             yield temporary
         finally:

@@ -44,9 +44,7 @@ class Kernel:
 
     @functools.cached_property
     def run(self) -> Callable[..., Any]:
-        # The result owns the machine code, so it has to outlive the entry point.
-        self._result = compiled(self._function, self._arguments, _OPTIONS | {"nogil": True})
-        return self._result.entry_point
+        return compiled(self._function, self._arguments, _OPTIONS | {"nogil": True})
 
 
 def kernel(*arguments: Any) -> Callable[[Callable[..., Any]], Kernel]:

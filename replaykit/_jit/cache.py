@@ -26,27 +26,36 @@ from replaykit._jit.fingerprint import captured, fingerprint
 
 _CHECKSUM = hashlib.sha256().digest_size
 _UNUSED_SECONDS = 30 * 24 * 3600
+_RESULTS: list[Any] = []  # each owns the machine code behind an entry point
+
+# A fork waits for the compiler, or the child would inherit its lock from a thread that is gone.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
 
 
 def compiled(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """Numba's result for the function, from the cache if that holds exactly this code."""
+    """The function as machine code, from the cache if that holds exactly this code."""
     versions = numba.__version__, llvmlite.__version__, np.__version__
-    code = fingerprint(function, options, versions)
-    # Loaded kernels share one table of symbols, in which two with one name would be confused.
-    function.__qualname__ = f"{function.__name__}_{code[:4].hex()}"
-    dispatcher = numba.njit(**options)(function)
     with global_compiler_lock:
+        code = fingerprint(function, options, versions)
+        # Loaded kernels share one table of symbols, in which two with one name would be confused.
+        function.__qualname__ = f"{function.__name__}_{code[:4].hex()}"
+        dispatcher = numba.njit(**options)(function)
         try:
             entry = _Entry(function, arguments, dispatcher.targetctx, code)
         except RuntimeError:  # no cache folder is writable
             entry = None
-        if entry and (result := entry.load()):
-            return result
-        dispatcher.compile(arguments)
-        result = dispatcher.overloads[arguments]
-        if entry:
-            entry.save(result)
-        return result
+        if not (result := entry and entry.load()):
+            dispatcher.compile(arguments)
+            result = dispatcher.overloads[arguments]
+            if entry:
+                entry.save(result)
+        _RESULTS.append(result)
+        return result.entry_point
 
 
 class _Entry:

@@ -1,9 +1,12 @@
 """The kernel cache gives the code that is in memory, or compiles it; it never gives other code."""
 
 import importlib
+import multiprocessing
 import os
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numba
@@ -202,3 +205,27 @@ def test_every_kernel_has_the_same_fingerprint_in_every_process():
         for seed in "12"
     )
     assert first == second and len(first.split()) >= len(modules) > 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_while_a_thread_compiles_can_compile(toy):
+    answer, compiling = toy.start(), threading.Event()
+
+    class Slow(numba.core.event.Listener):
+        def on_start(self, event):
+            compiling.set()
+            time.sleep(0.05)
+
+        def on_end(self, event):
+            pass
+
+    thread = threading.Thread(target=lambda: answer.run)
+    with numba.core.event.install_listener("numba:compile", Slow()):
+        thread.start()
+        assert compiling.wait(60)
+        child = multiprocessing.get_context("fork").Process(target=lambda: toy.start().run(5))
+        child.start()
+        thread.join()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
