@@ -8,7 +8,7 @@ from gymnasium import spaces
 SCALES = ("env", "unit")
 
 
-def _scales(space: Any) -> bool:
+def scales(space: Any) -> bool:
     """Other spaces have one scale only; for [-1, 1] the arithmetic would only round bits away."""
     if not (isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()):
         return False
@@ -16,14 +16,14 @@ def _scales(space: Any) -> bool:
 
 
 def to_unit(space: Any, action: Any) -> Any:
-    if not _scales(space):
+    if not scales(space):
         return action
     width = np.where(space.high > space.low, space.high - space.low, 1)
     return (2.0 * ((np.asarray(action) - space.low) / width) - 1.0).astype(space.dtype)
 
 
 def from_unit(space: Any, action: Any) -> Any:
-    if not _scales(space):
+    if not scales(space):
         return action
     scaled = space.low + 0.5 * (np.asarray(action) + 1.0) * (space.high - space.low)
     return scaled.astype(space.dtype)
@@ -33,3 +33,6 @@ def rescale(space: Any, action: Any, source: str, target: str) -> Any:
     if source == target:
         return action
     return to_unit(space, action) if target == "unit" else from_unit(space, action)
+
+
+_scales = scales  # TEMPORARY

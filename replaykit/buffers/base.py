@@ -3,25 +3,26 @@
 import multiprocessing
 import os
 import threading
-import weakref
+import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from replaykit._files import StrPath, expanded
+from replaykit.buffers import locks
+from replaykit.buffers.limits import MAX_BATCH
 from replaykit.sampling import PrioritizedSampler, UniformSampler, generator
 from replaykit.schema import as_array, integer, number
 from replaykit.snapshot import file
 from replaykit.snapshot.errors import FormatError, reading
 from replaykit.snapshot.plain import expect, pack_bytes, unpack_bytes
+from replaykit.snapshot.versions import Format
 from replaykit.storage.ring import MAX_CAPACITY, MAX_ID, Ring
 
-FORMAT_VERSION = 1
-MAX_BATCH = 2**31 - 1
+FORMAT = Format("buffer")
 
-_KINDS: dict[str, type["Buffer"]] = {}
-_ALIVE: "weakref.WeakSet[Buffer]" = weakref.WeakSet()
+KINDS: dict[str, type["Buffer"]] = {}
 
 
 class Buffer:
@@ -33,7 +34,7 @@ class Buffer:
         super().__init_subclass__(**options)
         if kind:
             cls._kind = kind
-            _KINDS[kind] = cls
+            KINDS[kind] = cls
 
     def __init__(self, capacity: int, seed: int | None) -> None:
         self._ring = Ring(integer("capacity", capacity, 1, MAX_CAPACITY))
@@ -42,7 +43,8 @@ class Buffer:
         # Recorders refuse a buffer of another process; a spawned worker's copy counts as one.
         inherited = getattr(multiprocessing.current_process(), "_inheriting", False)
         self._pid = 0 if inherited else os.getpid()
-        _ALIVE.add(self)
+        self._is_inherited = False  # until an `add` has said so
+        locks.register(self)
 
     @property
     def capacity(self) -> int:
@@ -80,13 +82,8 @@ class Buffer:
 
     def _state(self, detached: bool) -> dict[str, Any]:
         """Plain data. Unless `detached`, it views memory that the next change overwrites."""
-        return {
-            "version": FORMAT_VERSION,
-            "kind": self._kind,
-            "capacity": self.capacity,
-            "window": self._ring.window(),
-            "generator": self._sampler.generator.tobytes(),
-        }
+        state = {"kind": self._kind, "capacity": self.capacity, "window": self._ring.window()}
+        return FORMAT.stamp(state | {"generator": self._sampler.generator.tobytes()})
 
     @classmethod
     def _from_state(cls, state: Any, stored: Ring, ring: Ring, allow: Any) -> Self:
@@ -102,8 +99,36 @@ class Buffer:
     def _check_priority(self, priority: Any, count: int) -> np.ndarray:
         raise ValueError(f"priority needs a prioritized buffer, not a {type(self).__name__}")
 
-    def _admit(self, priorities: np.ndarray | None) -> None:
-        """Give the newest items the priorities that `_check_priority` passed."""
+    def _announce(self, priorities: np.ndarray | None) -> None:
+        """Comes before items are stored, with the priorities that `_check_priority` passed."""
+        if self._is_inherited:
+            self._is_inherited = False
+            warnings.warn(
+                "this process inherited the buffer through a fork, so the parent will not see what "
+                "is added here: to share steps, give each writer a ReplayBuffer(..., path=DIR) "
+                "and read them with replaykit.follow(DIR)",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        self._sampler.promise(self._ring.window(), priorities)
+
+    def _admit(self, priorities: Any) -> None:  # TEMPORARY
+        pass
+
+    def _forked(self) -> None:
+        """Called in the child after a fork."""
+        self._is_inherited = True
+
+    def _draw(self, batch_size: Any, replace: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Ids, probabilities and weights."""
+        count = self._check_sample(batch_size, replace)
+        drawn = np.empty(count, np.int64), np.empty(count), np.empty(count, np.float32)
+        self._sampler.draw(self._ring.window(), *drawn, replace)
+        return drawn
+
+    def _sample_like(self, model: "Buffer") -> None:
+        """Take over the generator and the schedule of another buffer of this kind."""
+        self._sampler.generator = model._sampler.generator.copy()
 
     def _check_sample(self, batch_size: Any, replace: bool) -> int:
         count, size = len(self._ring), integer("batch_size", batch_size, 1, MAX_BATCH)
@@ -115,7 +140,7 @@ class Buffer:
 
     def _live(self, ids: Any) -> np.ndarray:
         """`ids` as a flat array, all of them stored."""
-        ids, first, end = _as_ids(ids), self._ring.first, self._ring.end
+        ids, first, end = as_ids(ids), self._ring.first, self._ring.end
         absent = ids[(ids < first) | (ids >= end)]
         if absent.size:
             reason = "has been evicted" if 0 <= absent[0] < first else "was never issued"
@@ -179,45 +204,57 @@ class Prioritized(Buffer):
         Evicted ids are dropped, as is the -1 that pads a sequence.
         """
         with self._lock:
-            self._sampler.update(self._ring.window(), _as_ids(ids), priorities)
+            self._sampler.update(self._ring.window(), as_ids(ids), priorities)
 
     def _check_priority(self, priority: Any, count: int) -> np.ndarray:
         return self._sampler.check(priority, count)
 
-    def _admit(self, priorities: np.ndarray | None) -> None:
+    def _admit(self, priorities: Any) -> None:  # TEMPORARY
         if priorities is not None:
-            self._sampler.admit(self._ring.window(), priorities)
+            self._sampler._promised = self._ring.end - len(priorities), priorities
+            self._sampler._synced(self._ring.window())
 
-    def _state(self, detached: bool) -> dict[str, Any]:
+    def _sample_like(self, model: Buffer) -> None:
+        super()._sample_like(model)
+        if isinstance(model, Prioritized):
+            self._restore_schedule(model._schedule())
+
+    def _schedule(self) -> dict[str, Any]:
+        """All that the sampler keeps, apart from its generator and each item's priority."""
         sampler = self._sampler
-        values = sampler.priorities(self._ring.window(), self._ring.ids())
-        return super()._state(detached) | {
-            "priorities": {
-                "values": pack_bytes(values),
-                "largest": float(sampler.largest[0]),
-                "alpha": sampler.alpha,
-                "eps": sampler.eps,
-                "beta": sampler.first_beta,
-                "beta_steps": sampler.beta_steps,
-                "batches": sampler.batches,
-            }
+        return {
+            "largest": sampler.raise_largest(self._ring.window(), 0),
+            "alpha": sampler.alpha,
+            "eps": sampler.eps,
+            "beta": sampler.first_beta,
+            "beta_steps": sampler.beta_steps,
+            "batches": sampler.batches,
         }
 
-    def _restore_sampler(self, state: Any, stored: Ring) -> None:
-        super()._restore_sampler(state, stored)
-        saved = state["priorities"]
+    def _restore_schedule(self, saved: Any, values: np.ndarray | None = None) -> None:
         self._prioritize(saved["alpha"], saved["beta"], saved["beta_steps"] or 0, saved["eps"])
         if saved["beta_steps"] is None:
             self.beta = saved["beta"]
         self._sampler.batches = integer("the count of batches", saved["batches"], 0, MAX_ID)
-        values = unpack_bytes("the priorities", saved["values"], np.float64)
-        self._admit(self._check_priority(values, len(stored))[len(stored) - len(self) :])
-        self._sampler.largest[:] = self._check_priority(
-            expect("a priority", saved["largest"], float), 1
-        )
+        values = np.zeros(0) if values is None else self._check_priority(values, len(self))
+        self._sampler.restore(self._ring.window(), values)
+        largest = self._check_priority(expect("a priority", saved["largest"], float), 1)
+        self._sampler.raise_largest(self._ring.window(), largest[0])
+
+    def _state(self, detached: bool) -> dict[str, Any]:
+        values = self._sampler.priorities(self._ring.window(), self._ring.ids())
+        priorities = {"values": pack_bytes(values), **self._schedule()}
+        return super()._state(detached) | {"priorities": priorities}
+
+    def _restore_sampler(self, state: Any, stored: Ring) -> None:
+        super()._restore_sampler(state, stored)
+        values = unpack_bytes("the priorities", state["priorities"]["values"], np.float64)
+        if len(values) != len(stored):
+            raise FormatError(f"it has {len(values)} priorities for {len(stored)} items")
+        self._restore_schedule(state["priorities"], values[len(stored) - len(self) :])
 
 
-def _as_ids(ids: Any) -> np.ndarray:
+def as_ids(ids: Any) -> np.ndarray:
     if type(ids) is not np.ndarray or ids.dtype != np.int64:
         ids = as_array("ids", ids)
         if ids.size and ids.dtype.kind not in "iu":
@@ -249,12 +286,8 @@ def load(path: StrPath, *, capacity: int | None = None, allow: Iterable[type] | 
 
 
 def _rebuild(state: Any, capacity: int | None, allow: list[type] | None) -> Buffer:
-    version = integer("the format version", state["version"], 1)
-    if version > FORMAT_VERSION:
-        raise FormatError(
-            f"it has format version {version}, newer than {FORMAT_VERSION}: upgrade replaykit"
-        )
-    if expect("the kind", state["kind"], str) not in _KINDS:
+    state = FORMAT.upgrade(state)
+    if expect("the kind", state["kind"], str) not in KINDS:
         raise FormatError("it holds an unknown kind of buffer")
     size = integer("the capacity", state["capacity"], 1, MAX_CAPACITY)
     first, count, head = state["window"]
@@ -262,26 +295,6 @@ def _rebuild(state: Any, capacity: int | None, allow: list[type] | None) -> Buff
     head = integer("the oldest slot", head, 0, size - 1 if count == size else 0)
     stored = Ring(size, integer("the first id", first, 0, MAX_ID), count, head)
     ring = stored if capacity in (None, size) else stored.resized(capacity or size)
-    buffer = _KINDS[state["kind"]]._from_state(state, stored, ring, allow)
+    buffer = KINDS[state["kind"]]._from_state(state, stored, ring, allow)
     buffer._restore_sampler(state, stored)
     return buffer
-
-
-def _guard_forks() -> None:
-    """A child process must not inherit a buffer that another thread is halfway through."""
-    held = threading.local()
-
-    def acquire() -> None:
-        held.locks = [buffer._lock for buffer in sorted(_ALIVE, key=id)]
-        for lock in held.locks:
-            lock.acquire()
-
-    def release() -> None:
-        while held.locks:
-            held.locks.pop().release()
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=acquire, after_in_parent=release, after_in_child=release)
-
-
-_guard_forks()

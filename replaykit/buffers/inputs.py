@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.schema import ArrayLeaf, Field, Schema, as_array, steps
-from replaykit.storage.rows import MAX_STREAMS
+from replaykit.buffers.limits import MAX_STREAMS
+from replaykit.schema import ArrayLeaf, Field, Schema, as_array
+from replaykit.schema.steps import REWARD, TERMINATED, TRUNCATED
 
 _STREAMS = ArrayLeaf("streams", np.int64, (), (0, MAX_STREAMS - 1))
 _MASK = ArrayLeaf("mask", bool, ())
 
 
-class Rows:
+class BatchCheck:
     """The rows of a call that count: all `total` of them, or those where `mask` is true."""
 
     def __init__(self, reward: Any, mask: Any = None) -> None:
@@ -19,7 +20,7 @@ class Rows:
         self._kept: np.ndarray | None = None
         if (
             mask is not None
-            and np.count_nonzero(mask := _MASK.check(mask, self.total)) < self.total
+            and np.count_nonzero(mask := _MASK.check(_flat("mask", mask), self.total)) < self.total
         ):
             self._kept = np.flatnonzero(mask)
         self.count = self.total if self._kept is None else len(self._kept)
@@ -34,31 +35,35 @@ class Rows:
             return [values[row] for row in self._kept]
         return values[self._kept]
 
-    def check(self, leaf: Any, values: Any) -> Any:
+    def leaf(self, leaf: Any, values: Any) -> Any:
         return leaf.check(self.select(leaf.name, values), self.count)
 
-    def check_field(self, field: Field, value: Any) -> list[Any]:
+    def field(self, field: Field, value: Any) -> list[Any]:
         if not field.is_nested:
-            return [self.check(field.leaves[0], value)]
+            return [self.leaf(field.leaves[0], value)]
         parts = field.flatten(value, batched=True)
         try:
-            return [self.check(leaf, part) for leaf, part in zip(field.leaves, parts, strict=True)]
+            return [self.leaf(leaf, part) for leaf, part in zip(field.leaves, parts, strict=True)]
         except ValueError as error:
             if isinstance(value, tuple) and len(value) == self.total:  # as `zip(*steps)` gives
                 raise ValueError(f"{error}; a tuple holds parts, and rows go in a list") from None
             raise
 
-    def check_flags(self, leaf: ArrayLeaf, values: Any) -> np.ndarray:
+    def numbers(self, leaf: ArrayLeaf, values: Any) -> np.ndarray:
+        """One number a row."""
+        return leaf.check(_flat(leaf.name, self.select(leaf.name, values)), self.count)
+
+    def flags(self, leaf: ArrayLeaf, values: Any) -> np.ndarray:
         """One flag may stand for every row."""
         if isinstance(values, bool | np.bool_):
             return np.full(self.count, values)
         if isinstance(values, int | float) or getattr(values, "ndim", None) == 0:
             return np.full(self.count, leaf.check(values))
-        return self.check(leaf, _column(values))
+        return self.numbers(leaf, values)
 
-    def check_streams(self, streams: Any) -> np.ndarray:
-        checked = self.check(_STREAMS, np.arange(self.total) if streams is None else streams)
-        if len(set(checked.tolist())) < self.count:
+    def streams(self, streams: Any, distinct: bool = True) -> np.ndarray:
+        checked = self.leaf(_STREAMS, np.arange(self.total) if streams is None else streams)
+        if distinct and len(set(checked.tolist())) < self.count:
             raise ValueError("streams repeats a stream; extend adds several steps of one stream")
         return checked
 
@@ -66,25 +71,31 @@ class Rows:
         is_scalar = not isinstance(priority, list | tuple) and not np.ndim(priority)
         return priority if is_scalar else self.select("priority", priority)
 
-    def check_steps(
+    def steps(
         self, schema: Schema, step: tuple[Any, ...], extras: Any
     ) -> tuple[list[Any], dict[str, np.ndarray]]:
         """Leaves and fields for `Store.add_many`, lacking only the streams."""
         obs, action, reward, next_obs, terminated, truncated = step
-        leaves = self.check_field(schema.obs, obs) + self.check_field(schema.next_obs, next_obs)
-        leaves += self.check_field(schema.action, action)
+        leaves = self.field(schema.obs, obs) + self.field(schema.next_obs, next_obs)
+        leaves += self.field(schema.action, action)
         if extras is not None or schema.defaults:
-            leaves += self.check_field(schema.extras, schema.with_defaults(extras, self.total))
+            leaves += self.field(schema.extras, schema.with_defaults(extras, self.total))
         return leaves, {
-            "reward": self.check(steps.REWARD, _column(reward)),
-            "terminated": self.check_flags(steps.TERMINATED, terminated),
-            "truncated": self.check_flags(steps.TRUNCATED, truncated),
+            "reward": self.numbers(REWARD, reward),
+            "terminated": self.flags(TERMINATED, terminated),
+            "truncated": self.flags(TRUNCATED, truncated),
         }
 
 
-def _column(values: Any) -> Any:
+Rows = BatchCheck  # TEMPORARY
+Rows.check_steps, Rows.check_field = Rows.steps, Rows.field  # TEMPORARY
+
+
+def _flat(name: str, values: Any) -> np.ndarray:
     """(N, 1) as (N,), since many programs keep rewards and flags as columns."""
-    return values[:, 0] if getattr(values, "shape", ())[1:] == (1,) else values
+    if type(values) is not np.ndarray or values.dtype == object:
+        values = as_array(name, values)
+    return values[:, 0] if values.shape[1:] == (1,) else values
 
 
 def _length(name: str, values: Any) -> int:

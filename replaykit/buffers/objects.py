@@ -89,19 +89,19 @@ class ObjectBuffer(Buffer, kind="objects"):
         with self._lock:
             checked = None if priority is None else self._check_priority(priority, len(items))
             first, places = self._ring.end, self.capacity + 1
+            self._announce(checked)
             for step, item in enumerate(items, first):
                 place = (step - self._origin) % places
                 self._items[place : place + 1] = [item]
                 self._ring.push()
                 if len(self._items) == places:
                     self._items[(place + 1) % places] = None
-            self._admit(checked)
             return np.arange(first, first + len(items))
 
     def clear(self) -> None:
         """Drop every item. Ids, the generator and beta go on from where they were."""
         with self._lock:
-            self._sampler.clear()
+            self._sampler.promise_clear(self._ring.window())
             self._ring.clear()
             self._items, self._origin = [], self._ring.end
 
@@ -120,13 +120,7 @@ class ObjectBuffer(Buffer, kind="objects"):
     ) -> ObjectBatch:
         """Draw items. With `transform=False` they are the stored objects themselves."""
         with self._lock:
-            count = self._check_sample(batch_size, replace)
-            ids, probability, weight = (
-                np.empty(count, np.int64),
-                np.empty(count),
-                np.empty(count, "f4"),
-            )
-            self._sampler.draw(self._ring.window(), ids, probability, weight, replace)
+            ids, probability, weight = self._draw(batch_size, replace)
             self._sampler.advance()
             items, function = self._lookup(ids), self._transform if transform else None
             options = {}

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from replaykit.buffers.batch import Arrays, map_leaves
-from replaykit.buffers.inputs import Rows
+from replaykit.buffers.inputs import BatchCheck
 from replaykit.buffers.returns import gae
 from replaykit.schema import ArrayLeaf, Field, Schema, as_array, integer, steps
+from replaykit.schema.batch import Arrays, map_leaves
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
 from replaykit.storage.ring import MAX_CAPACITY, Ring
 from replaykit.storage.rows import MAX_STREAMS
@@ -97,7 +97,7 @@ class RolloutBuffer:
         vars(self).update(state)
         self._restart()
         for obs in observations:
-            self._append(Rows(self.reward[0]).check_field(self._plan.schema.obs, obs))
+            self._append(BatchCheck(self.reward[0]).field(self._plan.schema.obs, obs))
 
     def clear(self) -> None:
         """Start the next rollout."""
@@ -123,21 +123,21 @@ class RolloutBuffer:
         """
         if self.full:
             raise ValueError(f"the rollout already has its {self.horizon} steps; clear it first")
-        rows = Rows(reward)
+        rows = BatchCheck(reward)
         if rows.total != self.num_envs:
             raise ValueError(f"reward has {rows.total} rows for {self.num_envs} environments")
-        leaves = rows.check_field(self._plan.schema.obs, obs)
+        leaves = rows.field(self._plan.schema.obs, obs)
         # NaN until it is written, so that forgetting it is an error and not a silent zero.
         next_value = np.full(rows.total, np.nan) if next_value is None else next_value
         writes = [
-            *zip(self._actions, rows.check_field(self._action, action), strict=True),
-            (self.reward, rows.check(steps.REWARD, reward)),
-            (self.terminated, rows.check_flags(steps.TERMINATED, terminated)),
-            (self.truncated, rows.check_flags(steps.TRUNCATED, truncated)),
-            (self.value, rows.check(_FLOATS["value"], value)),
-            (self.next_value, rows.check(_FLOATS["next_value"], next_value)),
-            (self.log_prob, rows.check(_FLOATS["log_prob"], log_prob)),
-            (self.mask, rows.check_flags(_MASK, True if mask is None else mask)),
+            *zip(self._actions, rows.field(self._action, action), strict=True),
+            (self.reward, rows.numbers(steps.REWARD, reward)),
+            (self.terminated, rows.flags(steps.TERMINATED, terminated)),
+            (self.truncated, rows.flags(steps.TRUNCATED, truncated)),
+            (self.value, rows.numbers(_FLOATS["value"], value)),
+            (self.next_value, rows.numbers(_FLOATS["next_value"], next_value)),
+            (self.log_prob, rows.numbers(_FLOATS["log_prob"], log_prob)),
+            (self.mask, rows.flags(_MASK, True if mask is None else mask)),
         ]
         time = len(self)
         for target, values in writes:
@@ -163,8 +163,9 @@ class RolloutBuffer:
             indices.dtype.kind in "iu" and indices.min() >= 0 and indices.max() < count
         ):
             raise IndexError(f"indices must be integers from 0 to {count - 1}")
-        reader = self._store.reader
-        return reader.next_obs(reader.read(self._store, indices, reuse=True, obs_frames=False))
+        schema = self._plan.schema
+        numbers = schema.numbers(schema.next_obs)
+        return schema.obs.nest([self._store.leaf(number, indices, True) for number in numbers])
 
     def minibatches(
         self, batch_size: int | None = None, *, seed: int | None = None
@@ -188,11 +189,11 @@ class RolloutBuffer:
         store = Store(self._plan, Ring(self.horizon * self.num_envs))
         if old:
             store.reader = old.reader  # it holds warm output memory
-        self._store = store
-        self._last: list[Any] | None = None
+        self._last: list[Any] | None
+        self._store, self._last = store, None
 
     def _append(self, leaves: list[Any]) -> None:
         leaves = [leaf.copy() for leaf in leaves]
         fields = {"stream": np.arange(self.num_envs)}
-        self._store.add_many((self._last or leaves) + leaves, fields)
+        self._store.add_many((self._last or leaves) + leaves, fields, whole=True)
         self._last = leaves

@@ -17,11 +17,13 @@ from replaykit.storage.plan import Plan
 from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store
 
+_CHECK_BYTES = 2**22
+
 
 def pack_store(store: Store, detached: bool) -> dict[str, Any]:
     ring = store.ring
     store.log.trim(ring.first)
-    rows = store.rows[: len(ring) * store.plan.row_bytes]
+    rows = store.rows.in_slots(ring)
     blobs = store.blobs.steps if store.blobs else {}
     kept = [blob for step in range(ring.first, ring.end) for blob in blobs[step]] if blobs else []
     return {
@@ -38,23 +40,26 @@ def pack_store(store: Store, detached: bool) -> dict[str, Any]:
 
 def unpack_store(state: Any, schema: Schema, stored: Ring, ring: Ring) -> Store:
     plan = Plan(schema, _stackings(state["stackings"], schema))
-    store = Store(plan, ring, _log(state, plan))
     rows = unpack_bytes("the rows", state["rows"])
     if rows.size != len(stored) * plan.row_bytes:
         raise FormatError(f"it should hold {len(stored)} steps of {plan.row_bytes} bytes")
     if ring is not stored:
         rows = rows.reshape(-1, plan.row_bytes)[stored.slots(ring.ids())].reshape(-1)
-    store.rows = rows if rows.flags.writeable else rows.copy()
-    _check_rows(store)
+    store = Store(
+        plan, ring, _log(state, plan), r.Rows(plan.row_bytes, np.require(rows, None, "W"))
+    )
+    if not episodes.links_agree(store):
+        raise FormatError("the links between the steps of an episode are damaged")
     budget = 4 * sum(memoryview(block).nbytes for block in state["blocks"])
-    bad = audit.run(ring.state, store.rows, store.log.table, plan.table, plan.layouts, budget)
+    bad = audit.run(ring.state, store.rows.table, store.log.table, plan.table, plan.layouts, budget)
     if bad != SOUND:
         raise FormatError(f"the frames of step {bad} are damaged")
     store.log.trim(ring.first)
     if store.blobs:
         store.blobs.steps = _blobs(state, plan, stored, ring.first)
-    _check_discrete_observations(store)
-    store.dormant = _open_streams(store, unpack_bytes("a list", state["open_steps"], np.int64))
+    check_values(store, ring.ids())
+    open_steps = unpack_bytes("a list", state["open_steps"], np.int64)
+    store.streams.dormant = _open_streams(store, open_steps)
     return store
 
 
@@ -91,22 +96,14 @@ def _log(state: Any, plan: Plan) -> Log:
     return Log(shift, integer("the first block", state["first_block"], 0, last), blocks)
 
 
-def _check_rows(store: Store) -> None:
-    table = store.table()
-    steps.REWARD.check(table["reward"], len(table))
-    for index in store.plan.columns:
-        store.plan.arrays[index].check(table[str(index)], len(table))
-    if not episodes.links_agree(store):
-        raise FormatError("the links between the steps of an episode are damaged")
-
-
-def _check_discrete_observations(store: Store) -> None:
-    plan, ids = store.plan, store.ring.ids()
-    discrete = [i for i, leaf in plan.arrays.items() if i < 2 * plan.width and leaf.bounds]
-    for rows in plan.chunks(len(ids) if discrete else 0):
-        values = store.reader.read(store, ids[rows])
-        for index in discrete:
-            plan.arrays[index].check(values[store.reader.positions[index]], len(ids[rows]))
+def check_values(store: Store, ids: np.ndarray) -> None:
+    """Rewards are finite and discrete values are in range, as they were when they were added."""
+    steps.REWARD.check(store.field("reward", ids), len(ids))
+    for index, leaf in store.plan.arrays.items():
+        if leaf.bounds is not None:
+            size = max(1, _CHECK_BYTES // max(leaf.nbytes, 1))
+            for part in (ids[start : start + size] for start in range(0, len(ids), size)):
+                leaf.check(store.leaf(index, part), len(part))
 
 
 def _blobs(state: Any, plan: Plan, stored: Ring, first: int) -> dict[int, tuple[bytes, ...]]:
@@ -129,12 +126,11 @@ def _blobs(state: Any, plan: Plan, stored: Ring, first: int) -> dict[int, tuple[
 
 def _open_streams(store: Store, ids: np.ndarray) -> dict[int, int]:
     ids = ids[ids >= store.ring.first]
-    streams = store.column("stream")
+    streams = store.field("stream")
     newest = np.full(r.MAX_STREAMS, -1)
     np.maximum.at(newest, streams, store.ring.ids())
     if not np.isin(ids, newest).all():
         raise FormatError("an open episode does not end on its stream's newest step")
-    rows = store.table()[store.ring.slots(ids)]
-    if (rows["flags"] & (r.TERMINATED | r.TRUNCATED)).any():
+    if (store.field("flags", ids) & (r.TERMINATED | r.TRUNCATED)).any():
         raise FormatError("an episode is both open and ended")
-    return dict(zip(rows["stream"].tolist(), ids.tolist(), strict=True))
+    return dict(zip(store.field("stream", ids).tolist(), ids.tolist(), strict=True))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaykit.buffers.batch import Batch
+from replaykit.schema.batch import Batch
 
 
 class RewardCounts(NamedTuple):

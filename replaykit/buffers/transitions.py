@@ -1,28 +1,28 @@
 """Replay buffers of transitions."""
 
 import contextlib
-import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from gymnasium import Space
 
-from replaykit.buffers import actions
-from replaykit.buffers.base import MAX_BATCH, Buffer, Prioritized
-from replaykit.buffers.batch import Batch, SequenceBatch
-from replaykit.buffers.inputs import Rows
-from replaykit.buffers.merging import merge_into
+from replaykit.buffers import columns, transfer
+from replaykit.buffers.access import Access
+from replaykit.buffers.base import Buffer, Prioritized, as_ids
+from replaykit.buffers.inputs import BatchCheck
+from replaykit.buffers.limits import MAX_BATCH, MAX_CAPACITY, MAX_STREAMS
 from replaykit.buffers.sequences import draw_windows
+from replaykit.buffers.spec import Spec
 from replaykit.buffers.store_state import pack_store, unpack_store
 from replaykit.buffers.summaries import Episodes, RewardCounts, format_bytes
 from replaykit.schema import Field, Schema, extra_defaults, integer, number
+from replaykit.schema.batch import Batch, SequenceBatch, map_batch
 from replaykit.schema.steps import infer_space
-from replaykit.snapshot.plain import Unpacker, expect, pack_array, pack_metadata, pack_space
-from replaykit.storage import episodes
-from replaykit.storage import rows as r
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
-from replaykit.storage.ring import MAX_CAPACITY, Ring
+from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store
 
 
@@ -56,9 +56,10 @@ class ReplayBuffer(Buffer, kind="transitions"):
         self._action_scale = "env"
         self._extras = extra_defaults(extras)
         self._frames = check_frames(frames)
-        self._spaces = [observation_space, action_space]
-        self._inferred = [False, False]
+        self._spaces: tuple[Any, ...] = observation_space, action_space
+        self._inferred: tuple[bool, ...] = False, False
         self._store: Store | None = None
+        self._quick: Store | None = None  # the store, while a plain `add` needs no `_announce`
         self._claimed: set[int] = set()
         self._released: set[int] = set()
         if observation_space is not None and action_space is not None:
@@ -148,17 +149,15 @@ class ReplayBuffer(Buffer, kind="transitions"):
     ) -> int:
         """Copy in one step of one stream (one environment), and return its id. All or nothing."""
         with self._lock:
-            if self._store and priority is None:
-                return self._store.add(
+            if self._quick and priority is None:
+                return self._quick.add(
                     obs, action, reward, next_obs, terminated, truncated, extras, stream
                 )
-            checked = None if priority is None else self._check_priority(priority, 1)
+            self._announce(None if priority is None else self._check_priority(priority, 1))
             with self._bound_by(obs, action, batched=False) as store:
-                step = store.add(
+                return store.add(
                     obs, action, reward, next_obs, terminated, truncated, extras, stream
                 )
-            self._admit(checked)
-            return step
 
     def add_batch(
         self,
@@ -178,9 +177,16 @@ class ReplayBuffer(Buffer, kind="transitions"):
 
         Rows where `mask` is false are never read. Returns the ids of the others.
         """
-        rows = Rows(reward, mask)
-        step = obs, action, reward, next_obs, terminated, truncated
-        return self._add_rows(rows, step, rows.check_streams(streams), extras, priority)
+        with self._lock:
+            if self._quick and priority is None:
+                ids = self._quick.add_few(
+                    obs, action, reward, next_obs, terminated, truncated, extras, streams, mask
+                )
+                if ids is not None:
+                    return ids
+            rows = BatchCheck(reward, mask)
+            step = obs, action, reward, next_obs, terminated, truncated
+            return self._add_rows(rows, step, {"stream": rows.streams(streams)}, extras, priority)
 
     def extend(
         self,
@@ -196,27 +202,40 @@ class ReplayBuffer(Buffer, kind="transitions"):
         priority: Any = None,
     ) -> np.ndarray:
         """Copy in T consecutive steps of one stream, and return their ids."""
-        rows = Rows(reward)
-        streams = np.full(rows.total, integer("stream", stream, 0, r.MAX_STREAMS - 1))
+        rows = BatchCheck(reward)
+        streams = np.full(rows.total, integer("stream", stream, 0, MAX_STREAMS - 1))
         step = obs, action, reward, next_obs, terminated, truncated
-        return self._add_rows(rows, step, streams, extras, priority)
+        return self._add_rows(rows, step, {"stream": streams}, extras, priority)
 
     def end_episode(self, stream: int | None = None) -> None:
         """Close the open episode of one stream, or of all, without setting a flag."""
         if stream is not None:
-            stream = integer("stream", stream, 0, r.MAX_STREAMS - 1)
+            stream = integer("stream", stream, 0, MAX_STREAMS - 1)
         with self._lock:
             if self._store:
-                self._store.end_episode(stream)
+                self._store.streams.end_episode(stream)
 
     def clear(self) -> None:
         """Drop every transition. Ids, the generator and beta go on from where they were."""
         with self._lock:
-            self._sampler.clear()
-            self.end_episode()
-            self._ring.clear()
+            self._quick = None
+            self._sampler.promise_clear(self._ring.window())
             if self._store:
-                self._store = Store(self._store.plan, self._ring)
+                self._writable_store().clear()
+            self._sampler.promise(self._ring.window(), None)
+
+    def update(
+        self, ids: Any, *, reward: Any = None, extras: Mapping[str, Any] | None = None
+    ) -> None:
+        """Rewrite the one-step reward, or some extras, of stored steps. All or nothing.
+
+        `ids` may have any shape, and each value has that shape in front of its own. An evicted id
+        is dropped, as is the -1 that pads a sequence. Of a repeated id, the last value wins.
+        """
+        with self._lock:
+            columns.update(
+                self._writable_store(), as_ids(ids), tuple(np.shape(ids)), reward, extras
+            )
 
     def merge(self, other: "ReplayBuffer") -> None:
         """Append the transitions of `other` in order, with fresh ids and their raw priorities.
@@ -225,11 +244,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
         """
         if not isinstance(other, ReplayBuffer):
             raise ValueError(f"cannot merge a {type(other).__name__} into a transition buffer")
-        if other is self:
-            other = other.__copy__()
-        first, second = sorted((self, other), key=id)  # one order, so two merges cannot deadlock
-        with first._lock, second._lock:
-            merge_into(self, other)
+        transfer.merge(other.__copy__() if other is self else other, self)
 
     # Reading
 
@@ -240,12 +255,10 @@ class ReplayBuffer(Buffer, kind="transitions"):
             if not (replace and window[1] and type(batch_size) is int and 0 < batch_size < 65536):
                 batch_size = self._check_sample(batch_size, replace)
             assert store
-            reader = store.reader
-            block, values = reader.allocate(batch_size, True)
+            block, values = store.reader.allocate(batch_size, True)
             self._sampler.draw(window, values[0], values[1], values[2], replace)
             self._sampler.advance()
-            reader.fill(store, block, values, self._n_step, self._gamma, True)
-        return _batch(store, values)
+            return store.fill(block, values, self._n_step, self._gamma, True)
 
     def sample_sequences(
         self, batch_size: int, length: int, *, burn_in: int = 0, partial: bool = True
@@ -264,87 +277,116 @@ class ReplayBuffer(Buffer, kind="transitions"):
             probability, weight = np.empty(count), np.empty(count, np.float32)
             self._sampler.weigh(self._ring.window(), ids[:, burn_in], probability, weight)
             self._sampler.advance()
-            values = store.reader.read(store, ids.ravel(), 1, self._gamma, reuse=True)
-        time = burn_in + length
-        values = [
-            [flat[start : start + time] for start in range(0, ids.size, time)]
-            if isinstance(flat, list)
-            else flat.reshape(count, time, *flat.shape[1:])
-            for flat in values
-        ]
-        values[1:3] = probability, weight
-        return _batch(store, values, SequenceBatch, ids >= 0)
+            flat = store.read(ids.ravel(), 1, self._gamma, reuse=True)
+        batch = map_batch(lambda values: columns.in_shape(values, ids.shape), flat)
+        fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+        return SequenceBatch(
+            **fields | {"probability": probability, "weight": weight}, mask=ids >= 0
+        )
 
     def get(self, ids: Any) -> Batch:
         """The batch that `sample` would give for `ids`. `KeyError` for an evicted one."""
         batch = self._read(ids, self._n_step)
-        return batch if np.ndim(ids) else batch._map(_first)
+        return batch if np.ndim(ids) else map_batch(_first, batch)
 
     def __getitem__(self, index: Any) -> Batch:
         """Stored one-step transitions, oldest first. An integer index gives no batch axis."""
         with self._lock:
             batch = self._read(self._ids_at(index))
-        return batch if isinstance(index, slice) else batch._map(_first)
+        return batch if isinstance(index, slice) else map_batch(_first, batch)
 
     def __iter__(self) -> Iterator[Batch]:
-        return (self._read([step])._map(_first) for step in range(self._ring.first, self._ring.end))
+        return (
+            map_batch(_first, self._read([step]))
+            for step in range(self._ring.first, self._ring.end)
+        )
 
     def episodes(self) -> Sequence[Batch]:
         """The stored episodes by first step, each a batch of one-step transitions.
 
         The oldest may lack its start, and the newest of each stream may be unfinished.
         """
+        return Episodes(self._read, *Access(self).episodes())
+
+    def column(self, name: str, ids: Any = None, *, key: Any = None) -> Any:
+        """One stored field of every step, oldest first, or of `ids` in their shape.
+
+        Nothing else is decoded, so the rewards of a million Atari steps take milliseconds.
+
+        Args:
+            name: "id", "obs", "action", "reward", "next_obs", "terminated", "truncated",
+                "extras", "stream", or "episode", a number that one episode's steps share.
+            key: One part of a Dict or Tuple space, or one of the extras.
+        """
         with self._lock:
-            nothing = (np.zeros(0, np.int64),) * 3
-            return Episodes(self._read, *(episodes.index(self._store) if self._store else nothing))
+            flat = None if ids is None else self._live(ids)
+            values = columns.read_column(self._store, name, flat, key)
+        return values if ids is None else columns.in_shape(values, tuple(np.shape(ids)))
+
+    def subset(self, ids: Any) -> Self:
+        """A new buffer of the same kind, in memory, with these steps in stored order.
+
+        The steps get fresh ids and keep their priorities. A gap ends an episode.
+        """
+        return transfer.subset(self, ids)
 
     def reward_counts(self) -> RewardCounts:
         """How many stored one-step rewards are positive, neutral and negative."""
-        with self._lock:
-            rewards = self._store.table()["reward"] if self._store else np.zeros(0)
-            return RewardCounts(*(int(x.sum()) for x in (rewards > 0, rewards == 0, rewards < 0)))
+        rewards = self.column("reward")
+        return RewardCounts(*(int(x.sum()) for x in (rewards > 0, rewards == 0, rewards < 0)))
 
-    # For recorders and adapters
+    # What `Access` and the methods above share
 
-    def _bind_spaces(self, observation_space: Space, action_space: Space) -> None:
-        """Take these spaces if there are none yet; else they must be stored alike."""
-        with self._lock:
-            self._check_spaces([observation_space, action_space], strict=[False, False])
-            self._bind([observation_space, action_space], [False, False])
+    def _bind_spaces(self, *spaces: Any) -> None:  # TEMPORARY
+        Access(self).bind(spaces)
 
-    def _claim_streams(self, count: int) -> list[int]:
-        """Streams that no recorder holds and that no caller has named."""
-        with self._lock:
-            named = {*self._store.lane_of, *self._store.dormant} if self._store else set()
-            taken = (named - self._released) | self._claimed
-            candidates = range(min(len(taken) + count, r.MAX_STREAMS))
-            streams = [stream for stream in candidates if stream not in taken][:count]
-            if len(streams) < count:
-                raise ValueError(f"a buffer has at most {r.MAX_STREAMS:,} streams")
-            self._claimed.update(streams)
-            return streams
+    def _claim_streams(self, count: int) -> list[int]:  # TEMPORARY
+        return Access(self).claim_streams(count)
 
-    def _release_streams(self, streams: Iterable[int]) -> None:
-        with self._lock:
-            for stream in streams:
-                self.end_episode(stream)
-                self._released.add(stream)
-                self._claimed.discard(stream)
+    def _release_streams(self, streams: Any) -> None:  # TEMPORARY
+        Access(self).release_streams(streams)
+
+    def _chunks(self, count: int) -> Iterator[slice]:  # TEMPORARY
+        return Access(self).chunks(count)
 
     def _require_store(self) -> Store:
         if not self._store:
             raise ValueError("the buffer is empty and has no spaces yet")
         return self._store
 
+    def _writable_store(self) -> Store:
+        return self._require_store()
+
     def _read(self, ids: Any, n_step: int = 1) -> Batch:
         with self._lock:
-            ids, store = self._live(ids), self._require_store()
-            values = store.reader.read(store, ids, n_step, self._gamma)
-            self._sampler.weigh(self._ring.window(), ids, values[1], values[2])
-        return _batch(store, values)
+            ids = self._live(ids)
+            batch = self._require_store().read(ids, n_step, self._gamma)
+            self._sampler.weigh(self._ring.window(), ids, batch.probability, batch.weight)
+            return batch
 
-    def _chunks(self, count: int) -> Iterator[slice]:
-        return self._require_store().plan.chunks(count)
+    def _announce(self, priorities: np.ndarray | None) -> None:
+        self._quick = None
+        super()._announce(priorities)
+        self._quick = self._store if priorities is None else None
+
+    def _forked(self) -> None:
+        super()._forked()
+        self._quick = None
+
+    def _add_rows(
+        self, rows: BatchCheck, step: tuple[Any, ...], order: Any, extras: Any, priority: Any
+    ) -> np.ndarray:
+        """`order` holds each row's stream, and perhaps where episodes restart."""
+        with self._lock:
+            if priority is not None:
+                priority = self._check_priority(rows.priorities(priority), rows.count)
+            first = self._ring.end
+            if rows.count:
+                self._announce(priority)
+                with self._bound_by(step[0], step[1], batched=True) as store:
+                    leaves, fields = rows.steps(store.plan.schema, step, extras)
+                    store.add_many(leaves, fields | order)
+            return np.arange(first, first + rows.count)
 
     # Spaces
 
@@ -352,13 +394,13 @@ class ReplayBuffer(Buffer, kind="transitions"):
         schema = Schema(observation_space, action_space, self._extras)
         return Store(Plan(schema, choose_stackings(schema, self._frames)), self._ring)
 
-    def _bind(self, spaces: list[Any], inferred: list[bool]) -> Store:
+    def _bind(self, spaces: Any, inferred: Any) -> Store:
+        """Take `spaces` for those that are missing."""
         if not self._store:
             unset = [space is None for space in self._spaces]
-            chosen = [spaces[i] if unset[i] else self._spaces[i] for i in (0, 1)]
-            store = self._new_store(*chosen)
-            self._spaces, self._inferred = chosen, [unset[i] and inferred[i] for i in (0, 1)]
-            self._store = store
+            chosen = tuple(spaces[i] if unset[i] else self._spaces[i] for i in (0, 1))
+            guessed = tuple(inferred[i] if unset[i] else self._inferred[i] for i in (0, 1))
+            self._store, self._spaces, self._inferred = self._new_store(*chosen), chosen, guessed
         return self._store
 
     @contextlib.contextmanager
@@ -375,74 +417,46 @@ class ReplayBuffer(Buffer, kind="transitions"):
             )
         ]
         try:
-            yield self._bind(spaces, [True, True])
+            yield self._bind(spaces, (True, True))
         finally:
             if self._ring.end == end:
-                self._store, (self._spaces, self._inferred) = None, before
+                self._store, self._quick, (self._spaces, self._inferred) = None, None, before
 
-    def _check_spaces(self, spaces: list[Any], strict: list[bool]) -> None:
-        names = "observation", "action"
-        for name, own, given, exact in zip(names, self._spaces, spaces, strict, strict=True):
-            if own is not None and (
-                Field(name, own).signature() != Field(name, given).signature()
-                or (exact and own != given)
-            ):
-                raise ValueError(
-                    f"the buffer's {name} space is {own}, which does not match {given}"
-                )
+    # Twins and saving
 
-    def _add_rows(
-        self, rows: Rows, step: tuple[Any, ...], streams: np.ndarray, extras: Any, priority: Any
-    ) -> np.ndarray:
-        with self._lock:
-            if priority is not None:
-                priority = self._check_priority(rows.priorities(priority), rows.count)
-            first = self._ring.end
-            if rows.count:
-                with self._bound_by(step[0], step[1], batched=True) as store:
-                    leaves, fields = rows.check_steps(store.plan.schema, step, extras)
-                    store.add_many(leaves, fields | {"stream": streams})
-                self._admit(priority)
-            return np.arange(first, first + rows.count)
+    def _spec(self) -> Spec:
+        spaces: Any = tuple(self._spaces)
+        inferred: Any = tuple(self._inferred)
+        return Spec(
+            spaces, inferred, self.extras, self._frames, self._action_scale,
+            self.metadata, self._n_step, self._gamma,
+        )  # fmt: skip
 
-    # Saving
+    @classmethod
+    def _from_spec(cls, spec: Spec, capacity: int, like: Any, options: dict[str, Any]) -> Self:
+        settings = {name: getattr(spec, name) for name in ("n_step", "gamma", "extras", "frames")}
+        buffer = cls(capacity, *spec.spaces, **settings | options)
+        buffer._inferred, buffer._action_scale = spec.inferred, spec.action_scale
+        buffer.metadata = copy.deepcopy(spec.metadata)
+        if like is not None:
+            with like._lock:
+                buffer._sample_like(like)
+        return buffer
 
     def _state(self, detached: bool) -> dict[str, Any]:
-        return super()._state(detached) | {
-            "spaces": [None if space is None else pack_space(space) for space in self._spaces],
-            "inferred": list(self._inferred),
-            "extras": [
-                [name, json.dumps(value) if isinstance(value, str) else pack_array(value)]
-                for name, value in self._extras.items()
-            ],
-            "frames": list(self._frames) if isinstance(self._frames, tuple) else self._frames,
-            "n_step": self._n_step,
-            "gamma": self._gamma,
-            "action_scale": self._action_scale,
-            "metadata": pack_metadata(self.metadata),
-            "store": pack_store(self._store, detached) if self._store else None,
-        }
+        store = pack_store(self._store, detached) if self._store else None
+        return super()._state(detached) | self._spec().pack() | {"store": store}
 
     @classmethod
     def _from_state(cls, state: Any, stored: Ring, ring: Ring, allow: Any) -> Self:
-        unpack = Unpacker()
-        extras = {
-            expect("a name", name, str): expect("a default", json.loads(value), str)
-            if isinstance(value, str)
-            else unpack.array(value)
-            for name, value in state["extras"]
-        }
-        options = {name: state[name] for name in ("n_step", "gamma", "frames")}
-        buffer = cls(ring.capacity, extras=extras, **options)
-        buffer._ring = ring
-        buffer._spaces = [None if x is None else unpack.space(x) for x in state["spaces"]]
-        buffer._inferred = [bool(flag) for flag in state["inferred"]]
-        buffer._action_scale = actions.SCALES[actions.SCALES.index(state["action_scale"])]
-        buffer.metadata = expect("the metadata", json.loads(state["metadata"]), dict)
-        if len(buffer._spaces) != 2 or len(buffer._inferred) != 2:
-            raise ValueError("it does not describe two spaces")
+        spec = Spec.unpack(state)
+        # Without spaces at first: the store comes from the file, with the layouts that it had.
+        buffer = cls._from_spec(
+            dataclasses.replace(spec, spaces=(None, None)), ring.capacity, None, {}
+        )
+        buffer._ring, buffer._spaces = ring, spec.spaces
         if state["store"] is not None or len(stored):
-            schema = Schema(buffer.observation_space, buffer.action_space, buffer._extras)
+            schema = Schema(*spec.spaces, buffer._extras)
             buffer._store = unpack_store(state["store"], schema, stored, ring)
         return buffer
 
@@ -475,10 +489,6 @@ class PrioritizedReplayBuffer(Prioritized, ReplayBuffer, kind="prioritized trans
             n_step=n_step, gamma=gamma, extras=extras, frames=frames, seed=seed,
         )  # fmt: skip
         self._prioritize(alpha, beta, beta_steps, eps)
-
-
-def _batch(store: Store, values: list[Any], kind: Any = Batch, *more: Any) -> Any:
-    return kind(*store.reader.batch_fields(values), store.reader.extras(values), *more)
 
 
 def _first(values: Any) -> Any:

@@ -12,8 +12,7 @@ from gymnasium import Space
 from replaykit._files import StrPath, expanded
 from replaykit.buffers import Batch, PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.buffers.actions import rescale
-from replaykit.buffers.base import MAX_BATCH, Prioritized, _as_ids
-from replaykit.buffers.merging import check_mergeable
+from replaykit.buffers.base import MAX_BATCH, Prioritized, as_ids
 from replaykit.distributed.calls import (
     AWAY,
     Deadline,
@@ -162,7 +161,7 @@ class ShardedReplayBuffer:
             raise ValueError(f"cannot merge a {type(other).__name__} into a transition buffer")
         if not len(other):
             return
-        check_mergeable(self._empty, other)
+        self._empty._spec().check_takes(other._spec())
         with Writer(Link(self._empty, self._shards, None, 1024)) as writer:
             for steps in other.episodes():
                 steps.action = rescale(self.action_space, steps.action, other.action_scale, "env")
@@ -202,7 +201,7 @@ class ShardedReplayBuffer:
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set raw priorities. Ids since evicted, or from before a restart, are dropped."""
-        ids = _as_ids(ids)
+        ids = as_ids(ids)
         priorities = self._empty._check_priority(priorities, len(ids))
         lives, own_ids = np.divmod(ids, 1 << _ID_BITS)
         if (foreign := ids[(lives < 0) | (lives >= len(self._lives))]).size:

@@ -56,7 +56,7 @@ class Writer(ReplayBuffer):
         with self._lock:
             super().end_episode(stream)
             # Where steps are waiting, it is their episode that ends: the sent one leads up to them.
-            waiting = self._require_store().lane_of
+            waiting = self._require_store().streams.lane_of
             for ended in list(self._open) if stream is None else [int(stream)]:
                 if ended not in waiting:
                     self._open.pop(ended, None)
@@ -99,6 +99,12 @@ class Writer(ReplayBuffer):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return type(self)(self._link)
 
+    def add_batch(self, *steps: Any, **options: Any) -> np.ndarray:
+        with self._lock:
+            ids = super().add_batch(*steps, **options)
+            self._flush_if_full()
+            return ids
+
     def _add_rows(self, *arguments: Any) -> np.ndarray:
         with self._lock:
             ids = super()._add_rows(*arguments)
@@ -108,9 +114,13 @@ class Writer(ReplayBuffer):
     def _check_priority(self, priority: Any, count: int) -> np.ndarray:
         return self._link.empty._check_priority(priority, count)
 
-    def _admit(self, priorities: np.ndarray | None) -> None:
+    def _announce(self, priorities: np.ndarray | None) -> None:
+        super()._announce(priorities)
+        if self._given:  # the last call may have stored fewer steps than it announced
+            first, values = self._given[-1]
+            self._given[-1] = first, values[: self._ring.end - first]
         if priorities is not None:
-            self._given.append((self._ring.end - len(priorities), priorities))
+            self._given.append((self._ring.end, priorities))
 
     def _flush_if_full(self) -> None:
         if len(self) >= self._link.parcel_size:
@@ -120,7 +130,7 @@ class Writer(ReplayBuffer):
         """Move the steps held into a parcel for each shard that gets some."""
         priorities = np.full(len(self), np.nan)
         for first, values in self._given:
-            priorities[first - self._ring.first :][: len(values)] = values
+            priorities[first - self._ring.first :][: len(values)] = values[: self._ring.end - first]
         routes, still_open = self._route()
         for shard, pieces in routes.items():
             ids = np.concatenate([piece for _, piece in pieces])

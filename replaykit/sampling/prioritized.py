@@ -12,10 +12,15 @@ from replaykit.sampling.uniform import WEIGHTS, UniformSampler, Window
 from replaykit.schema import as_array, integer, number
 
 _DONE = -1
+_CHUNK = 2**16
 
 
 class PrioritizedSampler(UniformSampler):
-    """New ids enter the tree only when it is next used, so adding a step never touches it."""
+    """New ids enter the tree only when it is next used, so adding a step never touches it.
+
+    A writer first tells it what it is about to do, with `promise` or `promise_clear`. The next use
+    sees from the window how much of that came true, so an interrupt at any moment does no harm.
+    """
 
     def __init__(
         self,
@@ -34,7 +39,7 @@ class PrioritizedSampler(UniformSampler):
         self.batches = 0
         self._capacity = capacity
         self._limit = 10.0 ** (290 / max(self.alpha, 1))  # the masses of a full ring must add up
-        self.clear()
+        self._reset(0)
 
     @property
     def nbytes(self) -> int:
@@ -51,10 +56,30 @@ class PrioritizedSampler(UniformSampler):
     def advance(self) -> None:
         self.batches += 1
 
-    def clear(self) -> None:
-        self._known = 0  # ids below this are in the tree
-        self.largest = np.zeros(1)  # an array, so that a kernel raises it along with the tree
-        self._tree = SumTree(1)
+    def promise(self, window: Window, priorities: np.ndarray | None) -> None:
+        if self._promised or priorities is not None:
+            self._synced(window)
+            if priorities is not None:
+                self._promised = window[0] + window[1], priorities
+
+    def promise_clear(self, window: Window) -> None:
+        self.promise(window, None)
+        self._promised = window[0] + window[1], None
+
+    def restore(self, window: Window, priorities: np.ndarray) -> None:
+        """Start again, with these checked priorities for the whole window."""
+        self._reset(window[0])
+        self._promised = window[0], priorities
+        self._synced(window)
+
+    def mass(self, window: Window) -> float:
+        return float(self._synced(window).nodes[-1])
+
+    def raise_largest(self, window: Window, value: float) -> float:
+        """Let steps added from now on get at least `value`. Returns what they will get, or 0."""
+        self._synced(window)
+        self.largest[0] = max(self.largest[0], value)
+        return float(self.largest[0])
 
     def draw(
         self,
@@ -107,13 +132,6 @@ class PrioritizedSampler(UniformSampler):
             self.check(values, len(ids))
             raise KeyError(f"id {ids[bad]} was never issued by this buffer")
 
-    def admit(self, window: Window, priorities: np.ndarray) -> None:
-        """Give the newest ids these checked priorities rather than the largest seen."""
-        end = window[0] + window[1]
-        tree = self._synced(window, end - len(priorities))
-        self._set(tree, window, np.arange(end - len(priorities), end), priorities)
-        self._known = end
-
     def _spread(self, priorities: Any, count: int) -> np.ndarray:
         values = as_array("priority", priorities)
         if values.size != count and values.ndim:
@@ -127,34 +145,46 @@ class PrioritizedSampler(UniformSampler):
             ids, values, np.empty_like(ids), self.alpha, self.eps, self._limit,
         )  # fmt: skip
 
-    def _synced(self, window: Window, end: int | None = None) -> SumTree:
-        """The tree, with every id below `end` in it and room for the whole window."""
+    def _reset(self, known: int) -> None:
+        self._promised: tuple[int, np.ndarray | None] | None
+        # Ids below `_known` are in the tree. `largest` is an array so that a kernel can raise it.
+        self._tree, self.largest, self._known, self._promised = SumTree(1), np.zeros(1), known, None
+
+    def _synced(self, window: Window) -> SumTree:
+        """The tree, with every id of the window in it."""
         first, count, _ = window
-        if count > self._tree.size:
-            self._grow(count)
-        end = first + count if end is None else end
-        if max(self._known, first) < end:
-            ids = np.arange(max(self._known, first), end)
-            self._set(self._tree, window, ids, np.full(len(ids), self.largest[0] or 1.0))
-            self._known = end
+        if self._promised or self._known < first + count:
+            self._catch_up(window)
         return self._tree
 
-    def _grow(self, count: int) -> None:
-        old, new = self._tree, SumTree(min(max(2 * self._tree.size, count), self._capacity))
-        new.nodes[: old.size] = old.nodes[: old.size]
-        new.priorities[: old.size] = old.priorities
-        _repair.run(new.nodes, new.levels, np.arange(0, old.size, 8))
-        self._tree = new
+    def _catch_up(self, window: Window) -> None:
+        first, count, _ = window
+        start, given = self._promised or (0, np.zeros(0))
+        if given is None and not count:
+            return self._reset(first)
+        if count > self._tree.size:
+            self._tree.grow(min(max(2 * self._tree.size, count), self._capacity))
+        if given is not None and (stored := given[: first + count - start]).size:
+            self._enter(window, start, stored)
+        self._promised = None
+        if (missing := first + count - self._known) > 0:
+            self._enter(window, self._known, np.broadcast_to(self.largest[0] or 1.0, missing))
+
+    def _enter(self, window: Window, start: int, priorities: np.ndarray) -> None:
+        """Evicted steps raise the largest priority too, so that looking sooner changes nothing."""
+        evicted = max(window[0] - start, 0)
+        if evicted:
+            seen = priorities[: evicted if priorities.strides[0] else 1]
+            self.largest[0] = max(self.largest[0], seen.max())
+        for at in range(evicted, len(priorities), _CHUNK):
+            values = priorities[at : at + _CHUNK].copy()
+            self._set(self._tree, window, np.arange(start + at, start + at + len(values)), values)
+        self._known = start + len(priorities)
 
 
 def _slots(window: Window, ids: np.ndarray) -> np.ndarray:
     first, count, head = window
     return (ids - first + head) % max(count, 1)
-
-
-@kernel(FLOATS, INTS, INTS)
-def _repair(nodes: Any, levels: Any, slots: Any) -> None:
-    repair(nodes, levels, slots)
 
 
 @kernel(FLOATS, INTS, FLOATS, FLOATS, INT, INT, INT, INTS, FLOATS, INTS, FLOAT, FLOAT, FLOAT)

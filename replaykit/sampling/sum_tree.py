@@ -4,12 +4,15 @@ A parent is always recomputed from its children, never adjusted, so rounding can
 Batches go through it level by level, which lets their cache misses overlap.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from replaykit._jit import helper, inline
+from replaykit._atomic import forget, lazy, together
+from replaykit._jit import FLOATS, INT, INTS, helper, inline, kernel
 from replaykit._jit.memory import prefetch, span_of
+from replaykit._jit.region import Region
 
 FAN = 8
 
@@ -18,19 +21,38 @@ class SumTree:
     """`nodes[levels[k]:]` is level k: the leaves first, the root last. Slots past `size` are 0."""
 
     def __init__(self, size: int) -> None:
-        self.size = size
+        self._nodes, self._priorities = Region(), Region()
+        self.size, self.levels = 0, np.zeros(1, np.int64)
+        self.grow(size)
+
+    @lazy
+    def nodes(self) -> np.ndarray:
+        return self._nodes.array.view(np.float64)[: self.levels[-1] + 1]
+
+    @lazy
+    def priorities(self) -> np.ndarray:
+        """The raw priorities, beside the masses in the leaves."""
+        return self._priorities.array.view(np.float64)[: self.size]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._nodes) + len(self._priorities)
+
+    def grow(self, size: int) -> None:
+        """The leaves stay where they are, and the levels above them are summed again."""
         starts, width = [0], size
         while width > 1:
             width = -(-width // FAN)
             starts.append(starts[-1] + width * FAN)
-        self.levels = np.array(starts, np.int64)
-        memory = np.zeros(starts[-1] + 1 + FAN)
-        self.nodes = memory[-memory.ctypes.data % 64 // 8 :][: starts[-1] + 1]
-        self.priorities = np.zeros(size)  # raw, beside the masses in the leaves
-
-    @property
-    def nbytes(self) -> int:
-        return self.nodes.nbytes + self.priorities.nbytes
+        levels = np.array(starts, np.int64)
+        forget(self, "nodes", "priorities")
+        self._nodes.grow(8 * (starts[-1] + 1))
+        self._priorities.grow(8 * size)
+        publish = functools.partial(vars(self).update, size=size, levels=levels)
+        if not self.size:
+            return publish()
+        nodes, old_end = self._nodes.array.view(np.float64), int(self.levels[-1]) + 1
+        together(functools.partial(_sum_again.run, nodes, levels, self.size, old_end), publish)
 
 
 @inline
@@ -39,6 +61,16 @@ def _sum_children(nodes: Any, start: int) -> float:
     for child in range(1, FAN):
         total += nodes[start + child]
     return total
+
+
+@kernel(FLOATS, INTS, INT, INT)
+def _sum_again(nodes: Any, levels: Any, leaves: int, old_end: int) -> None:
+    for node in range(leaves, old_end):
+        nodes[node] = 0
+    for level in range(1, len(levels)):
+        leaves = (leaves + FAN - 1) // FAN
+        for parent in range(leaves):
+            nodes[levels[level] + parent] = _sum_children(nodes, levels[level - 1] + parent * FAN)
 
 
 @helper

@@ -52,8 +52,15 @@ class UniformSampler:
     def advance(self) -> None:
         """Note that one batch has been sampled."""
 
-    def clear(self) -> None:
-        """Forget every id."""
+    def mass(self, window: Window) -> float:
+        """The sum of the masses of all live ids."""
+        return float(window[1])
+
+    def promise(self, window: Window, priorities: np.ndarray | None) -> None:
+        """Note that steps are about to be added, with these checked priorities if any."""
+
+    def promise_clear(self, window: Window) -> None:
+        """Note that every id is about to be evicted."""
 
 
 @kernel(INTS, INT, INT, INTS, FLOATS, WEIGHTS)

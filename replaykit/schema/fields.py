@@ -36,6 +36,16 @@ class Field:
     def is_nested(self) -> bool:
         return self._children is not None
 
+    def part(self, key: Any) -> tuple["Field", int]:
+        """The part of a Dict or Tuple under `key`, and how many leaves come before its own."""
+        before = 0
+        for name, child in (self._children or {}).items():
+            if name == key:
+                return child, before
+            before += len(child.leaves)
+        known = f"its keys are {list(self._children)}" if self._children else "it has no keys"
+        raise ValueError(f"{self.name} has no part {_show(key)}: {known}")
+
     def signature(self) -> Any:
         """Equal for two fields whose values are stored alike, whatever their bounds."""
         if self._children is not None:

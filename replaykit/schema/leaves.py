@@ -98,21 +98,33 @@ class ArrayLeaf:
             self._refuse(array, ~np.isfinite(array), "is not finite")
         return array
 
-    def writer(self, target: np.ndarray) -> Callable[[Any], None]:
-        """A function that checks one value into `target`, quickly for the usual types."""
-        dtype, shape, check = self.dtype, self.shape, self.check
+    def writer(self, target: np.ndarray, rows: int | None = None) -> Callable[[Any], None]:
+        """A function that checks one value, or `rows`, into `target`; quick for the usual types."""
+        dtype, shape, check = self.dtype, target.shape, self.check
         (low, high), ndarray = self._range or (1, 0), np.ndarray
 
         def write_array(value: Any) -> None:
             usual = type(value) is ndarray and value.dtype == dtype and value.shape == shape
-            target[...] = value if usual else check(value)
+            target[...] = value if usual else check(value, rows)
 
         def write_discrete(value: Any) -> None:
             target[...] = (
                 value if type(value) in _INTEGERS and low <= value <= high else check(value)
             )
 
-        return write_array if self.bounds is None else write_discrete
+        def write_discretes(value: Any) -> None:
+            if type(value) is ndarray and value.shape == shape:
+                for item in value.tolist():
+                    if type(item) is not int or not low <= item <= high:
+                        break
+                else:
+                    target[...] = value
+                    return
+            target[...] = check(value, rows)
+
+        if self.bounds is None:
+            return write_array
+        return write_discrete if rows is None else write_discretes
 
     def _cast(self, array: np.ndarray) -> np.ndarray:
         if np.can_cast(array.dtype, self.dtype):

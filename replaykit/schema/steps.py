@@ -36,8 +36,12 @@ class Schema:
         if len(once) > MAX_LEAVES:
             raise ValueError(f"a step has {len(once):,} leaves; the limit is {MAX_LEAVES:,}")
         nbytes = sum(leaf.nbytes for leaf in once if isinstance(leaf, ArrayLeaf))
-        if nbytes > MAX_STEP_BYTES:
-            raise ValueError(f"a step takes {nbytes:,} bytes; the limit is {MAX_STEP_BYTES:,}")
+        _check_size("", nbytes)
+
+    def numbers(self, field: Field) -> range:
+        """The places in `leaves` of the leaves of one of `fields`."""
+        start = sum(len(other.leaves) for other in self.fields[: self.fields.index(field)])
+        return range(start, start + len(field.leaves))
 
     def with_defaults(self, extras: Any, rows: int | None = None) -> dict[str, Any]:
         """`extras` with every declared name, for one step or for `rows` of them."""
@@ -51,6 +55,12 @@ class Schema:
             name: given[name] if name in given else _repeated(default, rows)
             for name, default in self.defaults.items()
         }
+
+
+def _check_size(culprit: str, nbytes: int) -> None:
+    if nbytes > MAX_STEP_BYTES:
+        advice = f" (is {culprit} a whole array of steps? extend takes those)" if culprit else ""
+        raise ValueError(f"a step takes {nbytes:,} bytes; the limit is {MAX_STEP_BYTES:,}{advice}")
 
 
 def _repeated(default: Any, rows: int | None) -> Any:
@@ -67,31 +77,38 @@ def extra_defaults(extras: Any) -> dict[str, Any]:
         return {}
     if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
         raise ValueError(f"extras must map names to default values, got {reprlib.repr(extras)}")
-    defaults = {}
+    defaults, nbytes = {}, 0
     for name, value in extras.items():
         if not isinstance(value, str):
-            value = as_array(f"extras[{name!r}]", value).copy()
+            value = as_array(f"extras[{name!r}]", value)
+            _check_size(f"extras[{name!r}]", nbytes := nbytes + value.nbytes)
+            value = value.copy()
             value.flags.writeable = False
         defaults[name] = value
     return defaults
 
 
-def infer_space(name: str, value: Any, batched: bool = False, depth: int = 0) -> spaces.Space:
+def infer_space(name: str, value: Any, batched: bool = False) -> spaces.Space:
     """The widest space with the structure, shapes and dtypes of `value`, or of its first row."""
+    return _infer(name, value, batched, 0, sizes=[])
+
+
+def _infer(name: str, value: Any, batched: bool, depth: int, sizes: list[int]) -> spaces.Space:
+    """`sizes` gathers the bytes of each leaf: a Box takes several times as many to make."""
     if depth > MAX_NESTING:
         raise ValueError(f"{name} nests values more than {MAX_NESTING} deep")
 
     def inner(key: Any, part: Any) -> spaces.Space:
-        return infer_space(f"{name}[{key!r}]", part, batched, depth + 1)
+        return _infer(f"{name}[{key!r}]", part, batched, depth + 1, sizes)
 
     if isinstance(value, Mapping):
         return spaces.Dict([(key, inner(key, part)) for key, part in value.items()])
     if isinstance(value, spaces.GraphInstance):
-        edges = None if value.edges is None else infer_space(name, value.edges, True, depth + 1)
-        return spaces.Graph(infer_space(name, value.nodes, True, depth + 1), edges)
+        edges = None if value.edges is None else _infer(name, value.edges, True, depth + 1, sizes)
+        return spaces.Graph(_infer(name, value.nodes, True, depth + 1, sizes), edges)
     if batched and not _is_tuple_of_batches(value):
         try:
-            return infer_space(name, next(row for row in value if row is not None), False, depth)
+            return _infer(name, next(row for row in value if row is not None), False, depth, sizes)
         except (TypeError, StopIteration):
             raise ValueError(f"{name} must have a row for each step") from None
     if isinstance(value, tuple):
@@ -99,6 +116,10 @@ def infer_space(name: str, value: Any, batched: bool = False, depth: int = 0) ->
     if isinstance(value, str):
         return spaces.Text(2**31 - 1, min_length=0)
     array = as_array(name, value)
+    sizes.append(array.nbytes)
+    if len(sizes) > MAX_LEAVES:
+        raise ValueError(f"a step has over {MAX_LEAVES:,} leaves; the limit is {MAX_LEAVES:,}")
+    _check_size(name, sum(sizes))
     dtype: Any = array.dtype.newbyteorder("=")
     low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
     if dtype.kind in "iu":

@@ -1,9 +1,12 @@
 """The variable-size leaves of stored steps, which live beside the log, by id."""
 
 import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 
 from replaykit.storage.plan import Plan
-from replaykit.storage.write.stage import Stage
 
 
 class Blobs:
@@ -19,7 +22,7 @@ class Blobs:
         parts = {id(part): part for step in self.steps.values() for part in (step, *step)}
         return sys.getsizeof(self.steps) + sum(map(sys.getsizeof, parts.values()))
 
-    def prepare(self, stage: Stage, count: int, first_id: int) -> dict[int, tuple[bytes, ...]]:
+    def prepare(self, stage: Any, count: int, first_id: int) -> dict[int, tuple[bytes, ...]]:
         """File staged blobs under the ids to come, and mark steps whose `obs` does not follow on.
 
         Returns what to pass to `commit`. Until then the streams forget their last `next_obs`,
@@ -30,7 +33,7 @@ class Blobs:
             step = tuple(stage.blobs[row][index] for index in self._order)
             before = last[stream] if stream in last else self._last.pop(stream, None)
             follows = before == step[: self._width]
-            stage.fields["jump"][row] = self._width and not follows
+            stage.fields["jump"][row] |= bool(self._width) and not follows
             self.steps[first_id + row] = (
                 before + step[self._width :] if before and follows else step
             )
@@ -42,6 +45,26 @@ class Blobs:
         while self._oldest < first_id:
             self.steps.pop(self._oldest, None)
             self._oldest += 1
+
+    def forget(self, streams: Iterable[int]) -> None:
+        for stream in streams:
+            self._last.pop(stream, None)
+
+    def edited(
+        self, ids: list[int], leaves: dict[int, list[bytes]]
+    ) -> dict[int, tuple[bytes, ...]]:
+        """The entries of `steps` for `ids` as they are with these new values."""
+        return {
+            step: tuple(
+                leaves[index][row] if index in leaves else old
+                for index, old in zip(self._order, self.steps[step], strict=True)
+            )
+            for row, step in enumerate(ids)
+        }
+
+    def read(self, index: int, ids: np.ndarray) -> list[bytes | None]:
+        column = self._order.index(index)
+        return [None if step < 0 else self.steps[step][column] for step in ids.tolist()]
 
     def resume(self, stream: int, step: int) -> None:
         self._last[stream] = self.steps[step][self._width : 2 * self._width]

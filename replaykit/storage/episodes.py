@@ -1,8 +1,13 @@
 """The episode index: each row links to the steps before and after it in its episode."""
 
+from typing import Any
+
 import numpy as np
 
+from replaykit._jit import INT, INTS, TABLE, kernel
+from replaykit._jit.memory import prefetch
 from replaykit.storage import rows as r
+from replaykit.storage.ring import FIRST
 from replaykit.storage.store import Store
 
 
@@ -11,8 +16,8 @@ def by_stream(store: Store) -> tuple[np.ndarray, np.ndarray]:
 
     In that order an episode's steps are neighbours. One whose start is evicted starts later.
     """
-    order = np.argsort(store.column("stream"), kind="stable")
-    back = store.column("back")[order]
+    order = np.argsort(store.field("stream"), kind="stable")
+    back = store.field("back")[order]
     return order, (back == 0) | (back > order)
 
 
@@ -29,18 +34,21 @@ def follow(store: Store, ids: np.ndarray, before: int, after: int) -> np.ndarray
     """For each live id a row: `before` earlier ids, itself, `after` later ones; -1 past an end."""
     windows = np.full((len(ids), before + 1 + after), -1, np.int64)
     windows[:, before] = ids
-    table, ring = store.table(), store.ring
-    for link, direction, steps in (("back", -1, before), ("ahead", 1, after)):
-        distances, rows, current = table[link], np.arange(len(ids)), ids
-        for offset in range(1, steps + 1):
-            distance = distances[ring.slots(current)].astype(np.int64)
-            current = current + direction * distance
-            alive = (distance != 0) & (current >= ring.first)
-            rows, current = rows[alive], current[alive]
-            if not len(rows):
-                break
-            windows[rows, before + direction * offset] = current
+    _follow.run(store.ring.state, store.rows.table, windows, before)
     return windows
+
+
+def first_steps(store: Store, ids: np.ndarray | None) -> np.ndarray:
+    """For live `ids`, or for every step, the oldest stored id of its episode."""
+    ring, rows = store.ring, store.rows.table
+    if ids is not None:
+        found = ids.copy()
+        # Walking back from each is quicker than one pass, unless that takes more steps than it.
+        if _walk_back.run(ring.state, rows, found, len(ring)):
+            return found
+    every = np.empty(len(ring), np.int64)
+    _pass_forward.run(ring.state, rows, every)
+    return every if ids is None else every[ids - ring.first]
 
 
 def with_room(store: Store, before: int, after: int) -> np.ndarray:
@@ -56,7 +64,7 @@ def links_agree(store: Store) -> bool:
     """Whether links join neighbours in one stream, both ways, and none leaves an ended step."""
     order, is_start = by_stream(store)
     stream, back, ahead, flags = (
-        store.column(name)[order] for name in ("stream", "back", "ahead", "flags")
+        store.field(name)[order] for name in ("stream", "back", "ahead", "flags")
     )
     joined = ~is_start[1:]
     gaps = np.where(joined, np.diff(order), 0)
@@ -68,3 +76,43 @@ def links_agree(store: Store) -> bool:
         and np.array_equal(stream[1:][joined], stream[:-1][joined])
         and not ahead[ended].any()
     )
+
+
+@kernel(INTS, INTS, TABLE, INT)
+def _follow(ring: Any, rows: Any, windows: Any, before: int) -> None:
+    """One link of every window in turn, so that their cache misses overlap."""
+    for direction in (-1, 1):
+        time, going = before, True
+        while going and 0 <= time + direction < windows.shape[1]:
+            going = False
+            for item in range(len(windows)):
+                step = windows[item, time]
+                if step >= 0:
+                    row = r.row_of(rows, ring, step)
+                    if direction > 0:
+                        step = r.step_after(row, ring, step)
+                    else:
+                        step = r.step_before(row, ring, step)
+                if step >= 0:
+                    windows[item, time + direction], going = step, True
+                    prefetch(r.row_of(rows, ring, step), r.BACK)
+            time += direction
+
+
+@kernel(INTS, INTS, INTS, INT)
+def _walk_back(ring: Any, rows: Any, ids: Any, budget: int) -> bool:
+    for item in range(len(ids)):
+        step = ids[item]
+        while step >= 0:
+            ids[item], budget = step, budget - 1
+            step = r.step_before(r.row_of(rows, ring, step), ring, step)
+        if budget < 0:
+            return False
+    return True
+
+
+@kernel(INTS, INTS, INTS)
+def _pass_forward(ring: Any, rows: Any, found: Any) -> None:
+    for step in range(ring[FIRST], ring[FIRST] + len(found)):
+        before = r.step_before(r.row_of(rows, ring, step), ring, step)
+        found[step - ring[FIRST]] = step if before < 0 else found[before - ring[FIRST]]

@@ -13,7 +13,6 @@ from replaykit.storage.codecs import layouts
 from replaykit.storage.codecs.layouts import Stacking
 from replaykit.storage.log import records
 from replaykit.storage.log.blocks import MAX_SHIFT
-from replaykit.storage.read import decode as decoder
 
 Frames = Literal["auto"] | Stacking | None
 
@@ -74,6 +73,7 @@ class Plan:
         self.flat_bytes = self._place(self.flat, 0)
         self.obs_bytes = self._place(self.images, self.flat_bytes)
         self.first_image = 1 + (self.flat_bytes > 0)  # its row in the table
+        self.channel_of = {i: channel for channel, i in enumerate(self.images, self.first_image)}
         self.channels = self.first_image - 1 + len(self.images)
         self.columns_at = r.REFS + 16 * self.channels
         self.row_bytes = self.columns_at + self._place(self.columns, 0)
@@ -83,7 +83,7 @@ class Plan:
         self.staged_bytes = self.staged_next + aligned(self.obs_bytes)
         largest = max((self.arrays[i].nbytes for i in self.images), default=0)
         self.largest_record = max(largest + records.KEY_HEADER, self.flat_bytes) + PAD
-        self.work_bytes = decoder.WORK_HEADER + 3 * (largest + PAD) + 2 * PAD
+        self.work_bytes = records.WORK_HEADER + 3 * (largest + PAD) + 2 * PAD
         headers = len(self.images) * layouts.MAX_DEPTH * records.KEY_HEADER
         # Two whole observations, and the end of a block that a record did not fit.
         self.worst_step = 3 * (self.obs_bytes + headers) + self.largest_record
@@ -99,19 +99,6 @@ class Plan:
         """Slices of `count` steps, each small enough to decode at once."""
         size = max(1, _CHUNK_BYTES // self.staged_bytes)
         return (slice(start, min(start + size, count)) for start in range(0, count, size))
-
-    def row_dtype(self) -> np.dtype:
-        """A row as NumPy sees it; the field of the column for leaf i is named str(i)."""
-        fields: dict[str, Any] = dict(r.FIELDS)
-        for i in self.columns:
-            leaf = self.arrays[i]
-            fields[str(i)] = (leaf.dtype, leaf.shape), self.columns_at + self.offsets[i]
-        for channel in range(self.first_image, self.channels + 1):
-            fields[f"layout{channel}"] = "u1", int(self.table[channel, r.REFS_AT])
-        formats, offsets = zip(*fields.values(), strict=True)
-        return np.dtype(
-            {"names": [*fields], "formats": formats, "offsets": offsets, "itemsize": self.row_bytes}
-        )
 
     def staged_offset(self, index: int) -> int:
         if index >= 2 * self.width:
@@ -134,7 +121,7 @@ class Plan:
         table[1:, r.REFS_AT] = r.REFS + 16 * np.arange(self.channels)
         table[1 : self.first_image, r.NBYTES] = self.flat_bytes
         found: list[layouts.Layout] = []
-        for channel, index in enumerate(self.images, self.first_image):
+        for index, channel in self.channel_of.items():
             leaf, options = self.arrays[index], self.stackings[index]
             table[channel, : r.REFS_AT] = self.offsets[index], leaf.nbytes, len(found), len(options)
             found += [layouts.layout_of(leaf.shape, leaf.nbytes, option) for option in options]

@@ -9,7 +9,7 @@ from replaykit._jit import inline
 MAX_CAPACITY = 2**31 - 1  # links between steps are 32-bit distances
 MAX_ID = 2**62
 
-FIRST, COUNT, HEAD, CAPACITY = range(4)
+FIRST, COUNT, HEAD, CAPACITY, EPOCH = range(5)  # `clear` raises the epoch
 
 
 class Ring:
@@ -20,7 +20,7 @@ class Ring:
 
     def __init__(self, capacity: int, first: int = 0, count: int = 0, head: int = 0) -> None:
         self.capacity = capacity
-        self.state = np.array([first, count, head, capacity], np.int64)
+        self.state = np.array([first, count, head, capacity, 0], np.int64)
         self.cells = self.state.data  # reads as plain ints, several times faster
 
     def __len__(self) -> int:
@@ -32,8 +32,12 @@ class Ring:
 
     @property
     def end(self) -> int:
-        first, count, _, _ = self.cells.tolist()
+        first, count, _ = self.window()
         return first + count
+
+    @property
+    def epoch(self) -> int:
+        return self.cells[EPOCH]
 
     def window(self) -> list[int]:
         """[first, count, head]: all that a sampler knows of a buffer."""
@@ -55,7 +59,7 @@ class Ring:
             self.state[:CAPACITY] = first + 1, count, (head + 1) % count
 
     def clear(self) -> None:
-        self.state[:CAPACITY] = self.end, 0, 0
+        self.state[:] = self.end, 0, 0, self.capacity, self.epoch + 1
 
     def resized(self, capacity: int) -> "Ring":
         """A ring of the newest ids that fit."""

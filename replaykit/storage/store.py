@@ -1,4 +1,4 @@
-"""Stored steps: a ring of rows, the log that they point into, and each stream's write state."""
+"""Stored steps: a ring of ids, their rows, and the log that the rows point into."""
 
 import functools
 from collections.abc import Callable
@@ -6,54 +6,100 @@ from typing import Any
 
 import numpy as np
 
+from replaykit._atomic import together
 from replaykit.schema import integer
+from replaykit.schema.batch import Batch
 from replaykit.storage import rows as r
 from replaykit.storage.blobs import Blobs
+from replaykit.storage.changes import Changes, Mark
 from replaykit.storage.log.blocks import Log
-from replaykit.storage.plan import Plan, aligned
+from replaykit.storage.plan import Plan
 from replaykit.storage.read.reader import Reader
 from replaykit.storage.ring import Ring
-from replaykit.storage.write import append as writer
-from replaykit.storage.write.frames import CURSOR
-from replaykit.storage.write.stage import Stage, single_writer
+from replaykit.storage.write.append import NEEDS_ROOM, append
+from replaykit.storage.write.edit import Edits
+from replaykit.storage.write.stage import Stage, batch_writer, single_writer
+from replaykit.storage.write.streams import Streams
 
 _STAGE_BYTES = 2**19  # many steps go through in chunks that stay in the cache
+_FEW = 32  # up to this many rows, plain Python checks them faster than NumPy does
 
 
 class Store:
-    """Not thread-safe: its buffer holds the lock. `ring` is shared with that buffer."""
+    """Not thread-safe: its buffer holds the lock. `ring` is shared with that buffer.
 
-    def __init__(self, plan: Plan, ring: Ring, log: Log | None = None) -> None:
+    `ring`, `rows`, `log` and `blobs` are what is saved. The rest belongs to this process.
+    """
+
+    def __init__(
+        self, plan: Plan, ring: Ring, log: Log | None = None, rows: r.Rows | None = None
+    ) -> None:
         self.plan, self.ring = plan, ring
         self.log = log or Log(plan.block_shift(ring.capacity))
-        self.rows = np.zeros(0, np.uint8)
+        self.rows = rows or r.Rows(plan.row_bytes)
         self.blobs = Blobs(plan, ring.first) if plan.blobs else None
-        self.reader = Reader(plan)
-        self.dormant: dict[int, int] = {}  # after loading: stream -> last id of its open episode
-        self._row_dtype = plan.row_dtype()
-        self._cursor_cells = writer.CURSORS + CURSOR * plan.channels
-        self._lanes = np.zeros((0, self._cursor_cells + aligned(plan.obs_bytes, 8) // 8), np.int64)
-        self.lane_of: dict[int, int] = {}
+        self.reader, self.streams, self.edits = Reader(plan), Streams(plan), Edits()
         self._stage: Stage | None = None
         self._single: tuple[Stage, Callable[..., None]] | None = None
-        # The kernel, bound to the arrays of one step. It is dropped before any is replaced.
+        self._few: tuple[Stage, Callable[..., bool]] | None = None
+        # The kernel, bound to the arrays of those two. `_unbind` comes before any is replaced.
         self._append_single: Callable[[], int] | None = None
+        self._append_few: Callable[[], int] | None = None
 
     @property
     def nbytes(self) -> int:
-        single = self._single[0] if self._single else None
-        stages = sum(stage.memory.nbytes for stage in (self._stage, single) if stage)
-        arrays = self.rows.nbytes + self._lanes.nbytes + stages
-        blobs = self.blobs.nbytes if self.blobs else 0
-        return arrays + self.log.nbytes + self.reader.nbytes + blobs
+        stages = [self._stage, *(pair[0] for pair in (self._single, self._few) if pair)]
+        parts = self.rows, self.log, self.reader, self.streams, self.edits.journal, self.blobs
+        staged = sum(stage.memory.nbytes for stage in stages if stage)
+        return staged + sum(part.nbytes for part in parts if part is not None)
 
-    def table(self) -> np.ndarray:
-        """The live rows by slot, as a structured view that later steps overwrite."""
-        return self.rows[: len(self.ring) * self.plan.row_bytes].view(self._row_dtype)
+    # Reading. Ids are live, or -1 for zeros.
 
-    def column(self, name: str) -> np.ndarray:
-        """A copy of one field of the rows, oldest first."""
-        return np.roll(self.table()[name], -self.ring.window()[2], axis=0)
+    def read(self, ids: np.ndarray, n_step: int, gamma: float, reuse: bool = False) -> Batch:
+        """The windows that start at `ids`, with probability and weight left unset."""
+        block, values = self.reader.allocate(len(ids), reuse)
+        values[0][:] = ids
+        return self.fill(block, values, n_step, gamma, reuse)
+
+    def fill(self, block: Any, values: list[Any], n_step: int, gamma: float, reuse: bool) -> Batch:
+        """As `read`, for ids that are already in memory from `reader.allocate`."""
+        return self.reader.fill(self, block, values, n_step, gamma, reuse)
+
+    def leaf(self, index: int, ids: np.ndarray, reuse: bool = False) -> Any:
+        """The values of one of the schema's leaves. Nothing else is decoded."""
+        return self.reader.leaf(self, index, ids, reuse)
+
+    def field(self, name: str, ids: np.ndarray | None = None) -> np.ndarray:
+        """One of `rows.FIELDS`; by default of every step, oldest first."""
+        dtype, offset = r.FIELDS[name]
+        return self._from_rows(self.ring.ids() if ids is None else ids, offset, np.dtype(dtype), ())
+
+    def raw_rows(self, ids: np.ndarray) -> np.ndarray:
+        """A copy of the rows' bytes, with axes (step, byte)."""
+        return self._from_rows(ids, 0, np.dtype(np.uint8), (self.plan.row_bytes,))
+
+    def open_steps(self) -> list[int]:
+        """The last id of each open episode that is still stored."""
+        return self.streams.open_steps(self.ring.first)
+
+    def mark(self) -> Mark:
+        return Mark(self.ring.epoch, self.ring.end, self.log.tail, self.edits.count)
+
+    def changes(self, since: Mark | None) -> Changes:
+        """What is new after the `mark` of an earlier call; with None, everything."""
+        mark, (first, _, head) = self.mark(), self.ring.window()
+        afresh = since is None or since.epoch != mark.epoch
+        if since is None or afresh:
+            since = Mark(mark.epoch, first, 0, mark.edits)
+        start, edited = max(since.end, first), self.edits.since(since.edits)
+        if edited is None:
+            edited = np.arange(first, start)
+        edited = edited[(first <= edited) & (edited < start)]
+        log = list(self.log.since(since.tail))
+        ids = range(start, mark.end)
+        return Changes(mark, afresh, first, head, ids, edited, log, self.log.oldest)
+
+    # Writing
 
     def add(
         self,
@@ -66,7 +112,7 @@ class Store:
         extras: Any,
         stream: Any,
     ) -> int:
-        lane = self.lane_of.get(stream) if type(stream) is int else None
+        lane = self.streams.lane_of.get(stream) if type(stream) is int else None
         if lane is None:
             stream = integer("stream", stream, 0, r.MAX_STREAMS - 1)
             lane = self._lane(stream)
@@ -75,93 +121,178 @@ class Store:
             self._single = stage, single_writer(self.plan, stage)
         stage, put = self._single
         put(obs, action, reward, next_obs, terminated, truncated, extras, lane, stream)
-        if self._append_single and (step := self._append_single()) != writer.NEEDS_ROOM:
+        if self._append_single and (step := self._append_single()) != NEEDS_ROOM:
             return step
         step = self._append(stage, 1)
         self._append_single = None if self.blobs else self._kernel(stage, 1)
         return step
 
-    def add_many(self, leaves: list[Any], fields: dict[str, np.ndarray]) -> None:
-        """Store checked steps in order. `fields` has reward, terminated, truncated and stream."""
-        count = len(fields["stream"])
-        lanes = [*map(self._lane, fields["stream"].tolist())]
-        staged = {"restart": np.zeros(count, bool), **fields, "lane": lanes}
-        size = max(1, min(count, _STAGE_BYTES // self.plan.staged_bytes))
+    def add_few(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        extras: Any,
+        streams: Any,
+        mask: Any,
+    ) -> np.ndarray | None:
+        """The quick way for one step of each of a few streams. Returns their ids.
+
+        It stores nothing, and returns None, if anything about the input is unusual or wrong.
+        """
+        try:
+            few = self._few
+            if few is None or few[0].size != len(reward):
+                few = self._prepare_few(len(reward))
+            if not few or (mask is not None and mask.tolist() != [True] * few[0].size):
+                return None
+            if not few[1](obs, action, reward, next_obs, terminated, truncated, extras, streams):
+                return None
+        except (ValueError, TypeError, KeyError, AttributeError):
+            return None
+        stage = few[0]
+        if not self._append_few or self._append_few() == NEEDS_ROOM:
+            self._append(stage, stage.size)
+            self._append_few = self._kernel(stage, stage.size)
+        return stage.fields["id"].copy()
+
+    def add_many(self, leaves: list[Any], fields: dict[str, Any], *, whole: bool = False) -> None:
+        """Store checked steps in order. `fields` are among `rows.STAGED_FIELDS`, with the stream.
+
+        An interrupt leaves the first so many stored; if `whole`, all or none.
+        """
+        streams = fields["stream"]
+        count = len(streams)
+        size = max(1, count if whole else min(count, _STAGE_BYTES // self.plan.staged_bytes))
         if self._stage is None or self._stage.size < size:
             self._stage = Stage(self.plan, size)
         for start in range(0, count, size):
-            end = min(start + size, count)
-            self._stage.put(leaves, staged, slice(start, end))
-            self._append(self._stage, end - start)
+            rows = slice(start, min(start + size, count))
+            lanes = [*map(self._lane, streams[rows].tolist())]
+            self._stage.put(leaves, fields, rows)
+            self._stage.fields["lane"][: len(lanes)] = lanes
+            self._append(self._stage, len(lanes))
 
-    def end_episode(self, stream: int | None) -> None:
-        if stream is None:
-            self.dormant = {}
-            self._lanes[:, writer.IS_OPEN] = 0
+    def edit(self, ids: np.ndarray, fields: dict[str, Any], leaves: dict[int, Any]) -> None:
+        """Rewrite checked values of live ids: reward or flags, and leaves that are extras."""
+        if not len(ids):
             return
-        self.dormant.pop(stream, None)
-        if stream in self.lane_of:
-            self._lanes[self.lane_of[stream], writer.IS_OPEN] = 0
-
-    def open_steps(self) -> list[int]:
-        """The last id of each open episode that is still stored."""
-        lanes = self._lanes[self._lanes[:, writer.IS_OPEN] != 0, writer.LAST_STEP].tolist()
-        return sorted(
-            {step for step in (*lanes, *self.dormant.values()) if step >= self.ring.first}
+        plan = self.plan
+        arrays = {plan.columns_at + plan.offsets[i]: leaves[i] for i in leaves if i in plan.arrays}
+        arrays |= {r.FIELDS[name][1]: values for name, values in fields.items()}
+        spans = [(offset, array.nbytes // len(ids)) for offset, array in arrays.items()]
+        flat = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays.values()]
+        texts = {index: values for index, values in leaves.items() if index in plan.blobs}
+        self._rewrite(
+            ids.copy(),
+            np.array(spans, np.int64).reshape(-1, 2),
+            np.concatenate([np.zeros(0, np.uint8), *flat]),
+            self.blobs.edited(ids.tolist(), texts) if self.blobs and texts else {},
         )
 
+    def clear(self) -> None:
+        """Evict every step, and give the memory back."""
+        self.streams.end_episode(None)
+        self.ring.clear()
+        self._unbind()
+        plan, shift = self.plan, self.log.shift
+        self.log, self.rows, self.streams, self.reader, self.blobs, self._few = (
+            Log(shift, (self.log.tail >> shift) + 1),
+            r.Rows(plan.row_bytes),
+            Streams(plan),
+            Reader(plan),
+            Blobs(plan, self.ring.first) if plan.blobs else None,
+            None,
+        )
+        self._stage = self._single = None
+
+    def _from_rows(self, ids: np.ndarray, offset: int, dtype: np.dtype, shape: Any) -> np.ndarray:
+        return self.reader.from_rows(self, ids, offset, dtype, shape)
+
+    def _rewrite(self, ids: np.ndarray, spans: np.ndarray, values: np.ndarray, blobs: Any) -> None:
+        together(
+            self.edits.rewriter(self.ring.state, self.rows.table, ids, spans, values),
+            functools.partial((self.blobs.steps if self.blobs else {}).update, blobs),
+        )
+
+    def _prepare_few(self, count: int) -> tuple[Stage, Callable[..., bool]] | None:
+        if self.blobs or not 0 < count <= max(1, min(_FEW, _STAGE_BYTES // self.plan.staged_bytes)):
+            return None
+        stage = Stage(self.plan, count)
+        few = stage, batch_writer(self.plan, stage, self.streams.lane_of)
+        self._few, self._append_few = few, None
+        return few
+
     def _append(self, stage: Stage, count: int) -> int:
-        ring, blobs = self.ring, self.blobs
+        ring, blobs, made_room = self.ring, self.blobs, False
         if blobs:
             last = blobs.prepare(stage, count, ring.end)
-        while (first := self._kernel(stage, count)()) == writer.NEEDS_ROOM:
+        while (first := self._kernel(stage, count)()) == NEEDS_ROOM:
             self._make_room(count)
+            made_room = True
         if blobs:
             blobs.commit(last, ring.first)
+        if made_room:  # now and then, and never while a staged step names a lane
+            self._retire_streams()
         return first
 
     def _kernel(self, stage: Stage, count: int) -> Callable[[], int]:
         return functools.partial(
-            writer.append.run, self.ring.state, self.rows, self.log.table, self.plan.table,
-            self.plan.layouts, self._lanes, stage.memory, self.reader.work, count,
+            append.run, self.ring.state, self.rows.table, self.log.table, self.plan.table,
+            self.plan.layouts, self.streams.lanes, stage.memory, self.reader.work, count,
         )  # fmt: skip
 
+    def _unbind(self) -> None:
+        self._append_single = self._append_few = None
+
     def _make_room(self, count: int) -> None:
-        self._append_single = None
+        self._unbind()
         self.log.trim(self.ring.first)
         self.log.make_room(count * self.plan.worst_step)
-        needed = min(len(self.ring) + count, self.ring.capacity)
-        if needed * self.plan.row_bytes > self.rows.size:
-            size = min(needed + needed // 2, self.ring.capacity) * self.plan.row_bytes
-            self.rows = _grown(self.rows, size)
+        self.rows.make_room(self.ring, count)
+
+    def _retire_streams(self) -> None:
+        if finished := self.streams.finished(self.ring.first):
+            self._few = None
+            self._unbind()
+            self.streams.retire(finished)
+            if self.blobs:
+                self.blobs.forget(finished)
 
     def _lane(self, stream: int) -> int:
-        if stream in self.lane_of:
-            return self.lane_of[stream]
-        lane = len(self.lane_of)
-        if lane == len(self._lanes):
-            self._append_single = None
-            self._lanes = _grown(self._lanes, max(1, 2 * lane))
-        self._lanes[lane] = 0
-        if self.dormant.get(stream, -1) >= self.ring.first:
-            self._resume(lane, stream, self.dormant[stream])
-        self.lane_of[stream] = lane
-        self.dormant.pop(stream, None)
-        return lane
-
-    def _resume(self, lane: int, stream: int, step: int) -> None:
-        """Let an episode that was open when it was saved go on, if the next `obs` follows."""
-        plan, last_obs = self.plan, self._lanes[lane, self._cursor_cells :].view(np.uint8)
-        values = self.reader.read(self, np.array([step]))
-        for index in plan.flat + plan.images:
-            data = values[self.reader.positions[plan.width + index]].reshape(-1).view(np.uint8)
-            last_obs[plan.offsets[index] :][: data.size] = data
+        streams = self.streams
+        if stream in streams.lane_of:
+            return streams.lane_of[stream]
+        if streams.is_full():
+            self._unbind()
+            streams.grow()
+        step = streams.dormant.get(stream, -1)
+        if step < self.ring.first:
+            return streams.assign(stream, None, None)
+        # The episode was open when it was saved. It goes on if the next `obs` follows.
+        plan, ids = self.plan, np.array([step])
+        parts = [self.leaf(plan.width + index, ids) for index in plan.flat + plan.images]
         if self.blobs:
             self.blobs.resume(stream, step)
-        self._lanes[lane, [writer.LAST_STEP, writer.IS_OPEN]] = step, 1
+        last_obs = b"".join(part.tobytes() for part in parts)
+        return streams.assign(stream, step, np.frombuffer(last_obs, np.uint8))
 
+    # TEMPORARY, until every reader uses Access
 
-def _grown(array: np.ndarray, length: int) -> np.ndarray:
-    larger = np.zeros((length, *array.shape[1:]), array.dtype)
-    larger[: len(array)] = array
-    return larger
+    def table(self) -> np.ndarray:
+        plan = self.plan
+        fields: dict[str, Any] = dict(r.FIELDS)
+        for i in plan.columns:
+            fields[str(i)] = (
+                (plan.arrays[i].dtype, plan.arrays[i].shape),
+                plan.columns_at + plan.offsets[i],
+            )
+        formats, offsets = zip(*fields.values(), strict=True)
+        kind = {"names": [*fields], "formats": formats, "offsets": offsets}
+        return self.rows.in_slots(self.ring).view(np.dtype(kind | {"itemsize": plan.row_bytes}))
+
+    def column(self, name: str) -> np.ndarray:
+        return np.roll(self.table()[name], -self.ring.window()[2], axis=0)

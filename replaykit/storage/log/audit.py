@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from replaykit._jit import BYTES, INT, INTS, TABLE, helper, kernel
+from replaykit._jit import INT, INTS, TABLE, helper, kernel
 from replaykit._jit.memory import at, read_i64, read_u32
 from replaykit.storage import rows as r
 from replaykit.storage.codecs import delta
@@ -60,7 +60,7 @@ def _check_stack(log: Any, layouts: Any, ref: int, known: int) -> tuple[int, int
     return -1, 0
 
 
-@kernel(INTS, BYTES, INTS, TABLE, TABLE, INT)
+@kernel(INTS, INTS, INTS, TABLE, TABLE, INT)
 def audit(ring: Any, rows: Any, log: Any, plan: Any, layouts: Any, budget: int) -> int:
     """Check every reference and pin what it needs. Returns SOUND or the first bad step's id.
 
@@ -68,14 +68,14 @@ def audit(ring: Any, rows: Any, log: Any, plan: Any, layouts: Any, budget: int) 
     all name the same long records would take quadratic time.
     """
     for step in range(ring[FIRST], ring[FIRST] + ring[COUNT]):
-        row = r.row_of(rows, ring, plan, step)
+        row = r.row_of(rows, ring, step)
         before = step - read_u32(row, r.BACK)
         for channel in range(1, len(plan)):
             refs_at, start = plan[channel, r.REFS_AT], plan[channel, r.FIRST_LAYOUT]
             own = layouts[start : start + plan[channel, r.LAYOUTS]]
             known = -1
             if ring[FIRST] <= before < step:
-                known = read_i64(r.row_of(rows, ring, plan, before), refs_at + 8)
+                known = read_i64(r.row_of(rows, ring, before), refs_at + 8)
             for side in range(2):
                 ref = oldest = read_i64(row, refs_at + 8 * side)
                 if len(own):

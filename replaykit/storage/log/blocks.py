@@ -4,15 +4,15 @@ A position is block number * block size + offset. Each stored step pins the olde
 needs with its id, and a block goes once the steps that pinned it or any older one are evicted.
 """
 
-import contextlib
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from replaykit._jit import inline
 from replaykit._jit.memory import PAD, Span, at
+from replaykit._jit.region import HUGE_PAGE, mapped
 
 # One int64 array holds the header and a ring of block entries, so that it is replaced in one go.
 TAIL, SHIFT, MASK, OLDEST, END = range(5)
@@ -22,7 +22,6 @@ _ENTRY = 4
 
 MAX_SHIFT = 30
 MAX_POSITION = 2**54
-_HUGE_PAGE = 2**21
 
 
 class Log:
@@ -43,22 +42,22 @@ class Log:
         return int(self.table[OLDEST])
 
     @property
+    def tail(self) -> int:
+        """The position after the newest record."""
+        return int(self.table[TAIL])
+
+    @property
     def nbytes(self) -> int:
         """Memory in use: the system commits a block's pages as they are first written."""
         entries = self.table[_HEADER:].reshape(-1, _ENTRY)
         live = entries[np.arange(self.oldest, self.table[END]) & self.table[MASK]]
-        page = _HUGE_PAGE if 1 << self.shift == _HUGE_PAGE else mmap.PAGESIZE
+        page = HUGE_PAGE if 1 << self.shift == HUGE_PAGE else mmap.PAGESIZE
         touched = np.minimum(-(-live[:, USED] // page) * page, live[:, SIZE])
         return self.table.nbytes + int(touched.sum())
 
     def make_room(self, size: int) -> None:
         while (self.table[END] << self.shift) - self.table[TAIL] < size:
-            # Mapped memory goes back to the system when freed, which malloc does not promise.
-            block = mmap.mmap(-1, 1 << self.shift, access=mmap.ACCESS_COPY)
-            if len(block) == _HUGE_PAGE:
-                with contextlib.suppress(AttributeError, OSError):
-                    block.madvise(mmap.MADV_HUGEPAGE)  # random reads miss the TLB far less
-            self._attach(np.frombuffer(block, np.uint8), used=0)
+            self._attach(np.frombuffer(mapped(1 << self.shift), np.uint8), used=0)
 
     def trim(self, first_id: int) -> None:
         """Free the blocks that no step from `first_id` on needs."""
@@ -75,6 +74,16 @@ class Log:
             block = self._blocks[number][: self.table[entry_of(self.table, number) + USED] + PAD]
             written.append(block.copy() if number == writing else block)
         return written
+
+    def since(self, position: int) -> Iterator[tuple[int, np.ndarray]]:
+        """The live bytes written from `position` on, as (position, bytes) for each block."""
+        position, shift = max(position, self.oldest << self.shift), self.shift
+        while position < self.tail:
+            number = position >> shift
+            used = int(self.table[entry_of(self.table, number) + USED])
+            if (piece := self._blocks[number][position - (number << shift) : used]).size:
+                yield position, piece
+            position = number + 1 << shift
 
     def _attach(self, block: np.ndarray, used: int) -> None:
         number = int(self.table[END])

@@ -24,6 +24,11 @@ KEY_HEADER = 12
 MAX_DELTAS = 32  # the format allows this many deltas in a row
 MAX_CHAIN = MAX_DEPTH + MAX_DELTAS
 
+# The decoder's scratch memory starts with two chains of positions, and a group's walks back.
+CHAIN_BYTES = 8 * MAX_CHAIN
+GROUP = 16  # steps whose records are fetched together
+WORK_HEADER = 2 * CHAIN_BYTES + 2 * 16 * GROUP
+
 LAYOUT_BITS = 8
 LAYOUT_MASK = (1 << LAYOUT_BITS) - 1
 

@@ -23,30 +23,36 @@ from replaykit.storage.codecs import delta
 from replaykit.storage.codecs.layouts import MAX_DEPTH, Layout, interleave
 from replaykit.storage.log.blocks import locate
 from replaykit.storage.log.records import (
+    CHAIN_BYTES,
     DELTA,
     FILL,
+    GROUP,
     HEADER,
     KEY,
     KEY_HEADER,
     LAYOUT_BITS,
     LAYOUT_MASK,
-    MAX_CHAIN,
     RAW,
+    WORK_HEADER,
     base_of,
     header_of,
     layout_at,
 )
-from replaykit.storage.rows import FIRST_LAYOUT, NBYTES, REFS_AT
+from replaykit.storage.rows import FIRST_LAYOUT, NBYTES, REFS_AT, ROW_BYTES
 
-_GROUP = 16  # steps whose records are fetched together
-_CHAIN_BYTES = 8 * MAX_CHAIN
-WORK_HEADER = 2 * _CHAIN_BYTES + 2 * 16 * _GROUP
+OBS, NEXT_OBS, BOTH = range(3)
 # A batch this large would not stay in the cache, so reading its old lines in is only a cost.
 _STREAM_FROM = 2**22
 
 
 @inline
-def _fetch(log: Any, layouts: Any, refs: Span, places: Any, first_side: int, walks: Span) -> None:
+def _reference(refs: tuple[int, int, int], place: int, side: int) -> int:
+    """`refs` is where a row has its references for the two sides, and the row's size."""
+    return read_i64((place, refs[2]), refs[1] if side else refs[0])
+
+
+@inline
+def _fetch(log: Any, layouts: Any, refs: Any, places: Any, first_side: int, walks: Span) -> None:
     """Pull in the records of several steps, a link of each in turn.
 
     One step's records are cache misses that wait for each other; side by side, they overlap.
@@ -55,7 +61,7 @@ def _fetch(log: Any, layouts: Any, refs: Span, places: Any, first_side: int, wal
     for index in range(len(places)):
         side = index & 1
         if places[index] >= 0 and side >= first_side:
-            ref = read_i64(refs, places[index] + 8 * side)
+            ref = _reference(refs, places[index], side)
             for line in range(0, 4 * LINE, LINE):
                 prefetch(locate(log, ref >> LAYOUT_BITS), line)
             # In one step, `next_obs` usually adds just that record to those of `obs`.
@@ -160,24 +166,26 @@ def _play(
             _copy_frame(at(later, (index - shift) * size), source, size, streaming)
 
 
-@kernel(BYTES, INTS, TABLE, TABLE, INT, INTS, INT, BYTES, BYTES)
+@kernel(INTS, TABLE, TABLE, INT, INTS, INT, BYTES, BYTES)
 def decode(
-    rows: Any,
     log: Any,
     plan: Any,
     layouts: Any,
     channel: int,
     places: Any,
-    first_side: int,
+    sides: int,
     out: Any,
     work: Any,
 ) -> None:
-    """Fill `out` with the stacks of `obs` (side 0), then of `next_obs` (side 1), in equal parts.
+    """Fill `out` with the stacks of `obs`, of `next_obs`, or of BOTH in two equal parts.
 
-    `places` has two row offsets a step, one for each side; -1 gives zeros.
+    `places` has the addresses of two rows a step, the first and the last of its window; -1 gives
+    zeros.
     """
     nbytes, own = plan[channel, NBYTES], layouts[plan[channel, FIRST_LAYOUT] :]
-    refs = at(span_of(rows), min(plan[channel, REFS_AT], len(rows)))
+    # One side alone is always decoded as side 1.
+    first_side, refs_at = int(sides != BOTH), plan[channel, REFS_AT]
+    refs = refs_at, refs_at + 8 * (sides != OBS), plan[0, ROW_BYTES]
     count, side_bytes = len(places) // 2, len(out) // (2 - first_side)
     chains = span_of(work)
     # Each frame is built on one canvas, which stays in the first-level cache, and copied out.
@@ -186,16 +194,16 @@ def decode(
     bypass = len(out) >= _STREAM_FROM and span_of(out)[0] % PIECE == 0
     known, prior = -1, planes
     for item in range(count):
-        if item % _GROUP == 0:
-            group = places[2 * item : 2 * (item + _GROUP)]
-            _fetch(log, own, refs, group, first_side, at(chains, 2 * _CHAIN_BYTES))
+        if item % GROUP == 0:
+            group = places[2 * item : 2 * (item + GROUP)]
+            _fetch(log, own, refs, group, first_side, at(chains, 2 * CHAIN_BYTES))
         stacks = at(span_of(out), item * nbytes)
         last = at(stacks, (1 - first_side) * side_bytes)
         if places[2 * item] < 0:
             fill(stacks, 0, nbytes)
             fill(last, 0, nbytes)
             continue
-        pair = read_i64(refs, places[2 * item]), read_i64(refs, places[2 * item + 1] + 8)
+        pair = _reference(refs, places[2 * item], 0), _reference(refs, places[2 * item + 1], 1)
         depth = own[pair[1] & LAYOUT_MASK, 1]
         # Walked first: it tells which frames of `obs` can go to `next_obs` while they are at hand.
         newer = _walk(log, pair[1], depth, known if first_side else pair[0], chains)
@@ -206,7 +214,7 @@ def decode(
             frames = stack if outer == 1 else at(planes, (1 - side) * (nbytes + PAD))
             chain, length, start, shift = chains, newer, 0, MAX_DEPTH
             if side == 0:
-                chain = at(chains, _CHAIN_BYTES)
+                chain = at(chains, CHAIN_BYTES)
                 length = _walk(log, pair[0], depth, known, chain)
                 if (pair[0] ^ pair[1]) & LAYOUT_MASK == 0:
                     shift = newer

@@ -1,20 +1,24 @@
 """Reading steps into fresh arrays."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
+from replaykit._atomic import lazy
 from replaykit._jit.memory import PAD
+from replaykit.schema.batch import Batch
 from replaykit.storage.blobs import Blobs
 from replaykit.storage.log.blocks import Log
 from replaykit.storage.plan import Plan, aligned
 from replaykit.storage.read import gather as g
-from replaykit.storage.read.decode import decode
+from replaykit.storage.read.decode import BOTH, decode
 from replaykit.storage.read.pool import Pool
 from replaykit.storage.ring import Ring
+from replaykit.storage.rows import Rows
 
 # What a list of values starts with. The leaves follow, at `Reader.positions`.
 ID, PROBABILITY, WEIGHT, REWARD, DISCOUNT, TERMINATED, TRUNCATED = range(7)
@@ -32,7 +36,7 @@ _POOL_FROM = 2**17  # bytes; malloc reuses smaller blocks by itself
 
 class Source(Protocol):
     ring: Ring
-    rows: np.ndarray
+    rows: Rows
     log: Log
     blobs: Blobs | None
 
@@ -51,15 +55,13 @@ class Reader:
         self.obs, self.next_obs, self.action, self.extras = (
             field.builder(indices) for field in plan.schema.fields
         )
-        self.batch_fields = self._in_batch_order()
+        self._batch_fields = self._in_batch_order()
+        self._extra_leaves = plan.schema.numbers(plan.schema.extras)
         self._views, self._item_bytes = list(_FIXED), g.LEAVES
         copies = []
         for index in small:
             leaf = plan.arrays[index]
-            if index in plan.columns:
-                source, offset = g.FROM_ROW, plan.columns_at + plan.offsets[index]
-            else:
-                source, offset = index // plan.width, plan.offsets[index % plan.width]
+            source, offset = self._source_of(index)
             if leaf.nbytes:
                 copies.append((source, offset, leaf.nbytes, self._item_bytes))
             self._views.append((leaf.dtype, leaf.shape, self._item_bytes))
@@ -67,6 +69,13 @@ class Reader:
         self._copies = np.array(copies, np.int64).reshape(-1, 4)
         self._pools = [Pool() for _ in range(plan.channels + 1)]
         self._splitter = functools.lru_cache(8)(functools.partial(_splitter, self._views))
+
+    def _source_of(self, index: int) -> tuple[int, int]:
+        """Where `gather` finds a leaf that is neither an image nor a blob, and at what offset."""
+        plan = self._plan
+        if index >= 2 * plan.width:
+            return g.FROM_ROW, plan.columns_at + plan.offsets[index]
+        return index // plan.width, plan.offsets[index % plan.width]
 
     def _in_batch_order(self) -> Callable[[list[Any]], Any]:
         """A function from a list of values to the fields of a batch, all but its extras."""
@@ -78,7 +87,7 @@ class Reader:
         places = range(len(_FIXED) + len(self.positions))
         return pick(*(part(places) for part in parts))  # one call in place of ten
 
-    @functools.cached_property
+    @lazy
     def work(self) -> np.ndarray:
         return np.empty(self._plan.work_bytes, np.uint8)
 
@@ -86,15 +95,6 @@ class Reader:
     def nbytes(self) -> int:
         work = self._plan.work_bytes if "work" in vars(self) else 0
         return work + sum(pool.nbytes for pool in self._pools)
-
-    def read(
-        self, source: Source, ids: np.ndarray, n_step: int = 1, gamma: float = 1.0, **options: bool
-    ) -> list[Any]:
-        """The values of live `ids`, with probability and weight left unset. -1 gives zeros."""
-        block, values = self.allocate(len(ids), options.get("reuse", False))
-        values[ID][:] = ids
-        self.fill(source, block, values, n_step, gamma, **options)
-        return values
 
     def allocate(self, count: int, reuse: bool) -> tuple[np.ndarray, list[Any]]:
         size = (count + 15 & -16) * self._item_bytes
@@ -109,49 +109,74 @@ class Reader:
         values: list[Any],
         n_step: int,
         gamma: float,
-        reuse: bool = False,
-        obs_frames: bool = True,
-    ) -> None:
-        """Complete `values`, whose ids are set. Without `obs_frames`, images of `obs` are None."""
+        reuse: bool,
+    ) -> Batch:
+        """The batch of the ids in `values`, with probability and weight left as they are."""
         plan, count = self._plan, len(values[ID])
         padded = count + 15 & -16
         g.gather.run(
-            source.ring.state, source.rows, source.log.table, plan.table, self._copies,
+            source.ring.state, source.rows.table, source.log.table, plan.table, self._copies,
             block, count, padded, n_step, gamma,
         )  # fmt: skip
-        if plan.images or plan.blobs:
+        if plan.images:
             places = np.ndarray((2 * count,), np.int64, block, g.PLACES * padded)
-            for channel, index in enumerate(plan.images, plan.first_image):
-                values += self._decode(source, channel, index, places, reuse, obs_frames)
-            if source.blobs:
-                values += self._unpack_blobs(source, source.blobs, values[ID], places)
+            for index in plan.images:
+                values += self._decode(source, index, places, BOTH, reuse)
+        if not (plan.blobs or self._extra_leaves):
+            return Batch(*self._batch_fields(values), {}, {})
+        last = np.ndarray((count,), np.int64, block, g.LAST * padded)
+        for index in plan.blobs:
+            is_next = plan.width <= index < 2 * plan.width
+            values.append(self.leaf(source, index, last if is_next else values[ID]))
+        if n_step == 1:
+            next_extras = self.extras(values)
+        else:
+            later = [self.leaf(source, index, last) for index in self._extra_leaves]
+            next_extras = plan.schema.extras.nest(later)
+        return Batch(*self._batch_fields(values), self.extras(values), next_extras)
+
+    def leaf(self, source: Source, index: int, ids: np.ndarray, reuse: bool = False) -> Any:
+        plan = self._plan
+        if source.blobs and index in plan.blobs:
+            unpack = plan.blobs[index].decode
+            return [None if x is None else unpack(x) for x in source.blobs.read(index, ids)]
+        ids = np.require(ids, np.int64, "CW")
+        if index < 2 * plan.width and plan.stackings[index % plan.width]:
+            places = np.empty(2 * len(ids), np.int64)
+            g.find_places.run(source.ring.state, source.rows.table, ids, places)
+            return self._decode(source, index % plan.width, places, index // plan.width, reuse)[0]
+        leaf, (side, offset) = plan.arrays[index], self._source_of(index)
+        return self.from_rows(source, ids, offset, leaf.dtype, leaf.shape, side)
+
+    def from_rows(
+        self,
+        source: Source,
+        ids: np.ndarray,
+        offset: int,
+        dtype: np.dtype,
+        shape: tuple[int, ...],
+        side: int = g.FROM_ROW,
+    ) -> np.ndarray:
+        size, ids = dtype.itemsize * math.prod(shape), np.require(ids, np.int64, "CW")
+        out = np.empty(len(ids) * size, np.uint8)
+        if size:
+            tables = source.ring.state, source.rows.table, source.log.table
+            g.pick.run(*tables, ids, side, offset, size, out)
+        return np.ndarray((len(ids), *shape), dtype, out)
 
     def _decode(
-        self, source: Source, channel: int, index: int, places: Any, reuse: bool, both: bool
-    ) -> list[Any]:
+        self, source: Source, index: int, places: np.ndarray, sides: int, reuse: bool
+    ) -> list[np.ndarray]:
+        """The stacks of one image leaf: an array for each side."""
         plan, leaf, count = self._plan, self._plan.arrays[index], len(places) // 2
-        side = aligned(count * leaf.nbytes + PAD)
-        size = side * (1 + both)
+        channel, side = plan.channel_of[index], aligned(count * leaf.nbytes + PAD)
+        size = side * (1 + (sides == BOTH))
         out = self._pools[channel].take(size) if reuse else np.empty(size, np.uint8)
         decode.run(
-            source.rows, source.log.table, plan.table, plan.layouts,
-            channel, places, 1 - both, out, self.work,
-        )  # fmt: skip
+            source.log.table, plan.table, plan.layouts, channel, places, sides, out, self.work
+        )
         shape = (count, *leaf.shape)
-        obs = np.ndarray(shape, leaf.dtype, out) if both else None
-        return [obs, np.ndarray(shape, leaf.dtype, out, size - side)]
-
-    def _unpack_blobs(self, source: Source, blobs: Blobs, ids: Any, places: Any) -> list[Any]:
-        plan, (first, _, head) = self._plan, source.ring.window()
-        last = first + (places[1::2] // plan.row_bytes - head) % source.ring.capacity
-        sides = ids.tolist(), np.where(ids < 0, -1, last).tolist()
-        return [
-            [
-                None if step < 0 else leaf.decode(blobs.steps[step][column])
-                for step in sides[plan.width <= index < 2 * plan.width]
-            ]
-            for column, (index, leaf) in enumerate(plan.blobs.items())
-        ]
+        return [np.ndarray(shape, leaf.dtype, out, start) for start in range(0, size, side)]
 
 
 def _splitter(views: list[Any], count: int, size: int) -> Callable[[np.ndarray], Any]:

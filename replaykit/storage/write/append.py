@@ -80,7 +80,7 @@ def _write_channels(
     return flags
 
 
-@kernel(INTS, BYTES, INTS, TABLE, TABLE, TABLE, BYTES, BYTES, INT)
+@kernel(INTS, INTS, INTS, TABLE, TABLE, TABLE, BYTES, BYTES, INT)
 def append(
     ring: Any,
     rows: Any,
@@ -98,8 +98,10 @@ def append(
         plan[0, r.OBS_BYTES],
         plan[0, r.COLUMNS_AT],
     )
+    first_step = ring[FIRST] + ring[COUNT]
+    last_row = first_step + count if rows[r.SHIFT] else min(ring[COUNT] + count, ring[CAPACITY])
     if (
-        min(ring[COUNT] + count, ring[CAPACITY]) * row_bytes > len(rows)
+        last_row > rows[r.ROOM]
         or log[TAIL] + count * plan[0, r.WORST_STEP] > log[END] << log[SHIFT]
         or can_trim(log, ring[FIRST])
     ):
@@ -107,7 +109,6 @@ def append(
     # References reach back a bounded number of steps, or a slow stream would pin the whole log.
     idle_after = max(ring[CAPACITY] // 32, 2 * len(lanes), 64)
     base_life = max(ring[CAPACITY] // 4, 512)
-    first_step = ring[FIRST] + ring[COUNT]
     for step in range(first_step, first_step + count):
         staged = at(span_of(stage), (step - first_step) * plan[0, r.STAGED_BYTES])
         lane = lanes[read_u16(staged, r.S_LANE)]
@@ -127,7 +128,8 @@ def append(
                 lane[cursor + BASE] = NONE
 
         push(ring)
-        row = r.row_of(rows, ring, plan, step)
+        write_i64(staged, r.S_ID, step)
+        row = r.row_of(rows, ring, step)
         ended = read_u8(staged, r.S_TERMINATED) * r.TERMINATED
         ended |= read_u8(staged, r.S_TRUNCATED) * r.TRUNCATED
         flags = _write_channels(
@@ -137,7 +139,7 @@ def append(
             flags |= r.STARTS | r.UNFLAGGED * expected
         back = step - last if goes_on and last >= ring[FIRST] else 0
         if back:
-            write_u32(r.row_of(rows, ring, plan, last), r.AHEAD, back)
+            write_u32(r.row_of(rows, ring, last), r.AHEAD, back)
         write_u32(row, r.REWARD, read_u32(staged, r.S_REWARD))
         write_u32(row, r.BACK, back)
         write_u32(row, r.AHEAD, 0)

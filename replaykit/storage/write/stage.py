@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaykit._jit.memory import PAD
-from replaykit.schema import Field, as_array, steps
+from replaykit.schema import ArrayLeaf, Field, as_array, steps
 from replaykit.storage.plan import Plan
 from replaykit.storage.rows import STAGED_FIELDS
 
@@ -34,6 +34,7 @@ class Stage:
     def put(self, leaves: list[Any], fields: dict[str, Any], rows: slice) -> None:
         """Copy in `rows` of checked leaves and fields."""
         count = rows.stop - rows.start
+        self.fields["restart"][:count] = self.fields["jump"][:count] = False
         for name, values in fields.items():
             self.fields[name][:count] = values[rows]
         for index, values in enumerate(leaves):
@@ -47,19 +48,9 @@ class Stage:
 def single_writer(plan: Plan, stage: Stage) -> Callable[..., None]:
     """A function that checks one step into `stage`. Every Python call saved here is measurable."""
     schema, cells, ndarray = plan.schema, stage.memory.data, np.ndarray
-    targets = {index: view[0, ...] for index, view in stage.views.items()}
-    writers = (
-        leaf.writer(targets[index])
-        if (leaf := plan.arrays.get(index))
-        else _blob_writer(stage.blobs[0], index, plan.blobs[index].check)
-        for index in range(len(schema.leaves))
-    )
-    put_obs, put_next_obs, put_action, put_extras = (
-        _field_writer(field, [next(writers) for _ in field.leaves]) for field in schema.fields
-    )
-    has_extras, box = bool(schema.defaults), None if schema.obs.is_nested else plan.arrays.get(0)
-    dtype, shape = (box.dtype, box.shape) if box and box.bounds is None else (None, None)
-    obs_target, next_target = targets.get(0, ndarray(0)), targets.get(1, ndarray(0))
+    put_obs, put_next_obs, put_action, put_extras = _field_writers(plan, stage, None)
+    dtype, shape, obs_target, next_target = _plain_box(plan, stage, None)
+    has_extras = bool(schema.defaults)
 
     def put(
         obs: Any,
@@ -85,16 +76,114 @@ def single_writer(plan: Plan, stage: Stage) -> Callable[..., None]:
         if has_extras or extras is not None:
             put_extras(schema.with_defaults(extras))
         if type(reward) not in _NUMBERS or not -3.4e38 < reward < 3.4e38:  # float32's range
-            reward = as_array("reward", reward)
-            # Some environments compute the reward from an action of shape (1,).
-            reward = steps.REWARD.check(reward[0] if reward.shape == (1,) else reward)
+            reward = _one(steps.REWARD, reward)
         if type(terminated) not in _FLAGS:
-            terminated = steps.TERMINATED.check(terminated)
+            terminated = _one(steps.TERMINATED, terminated)
         if type(truncated) not in _FLAGS:
-            truncated = steps.TRUNCATED.check(truncated)
+            truncated = _one(steps.TRUNCATED, truncated)
         _pack_fields(cells, 0, reward, lane, stream, terminated, truncated, False, False)
 
     return put
+
+
+def batch_writer(plan: Plan, stage: Stage, lane_of: dict[int, int]) -> Callable[..., bool]:
+    """As `single_writer`, for one step of each of `stage.size` streams that have lanes.
+
+    The function returns False, or raises, for all that is unusual. The general checks then decide.
+    """
+    count, stride, cells, ndarray = stage.size, plan.staged_bytes, stage.memory.data, np.ndarray
+    schema, rows, has_extras = plan.schema, list(range(count)), bool(plan.schema.defaults)
+    put_obs, put_next_obs, put_action, put_extras = _field_writers(plan, stage, count)
+    dtype, shape, obs_target, next_target = _plain_box(plan, stage, count)
+
+    def put(
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        extras: Any,
+        streams: Any,
+    ) -> bool:
+        reward = reward.tolist() if type(reward) is ndarray else _listed(reward)
+        ended = terminated.tolist() if type(terminated) is ndarray else _listed(terminated, count)
+        cut = truncated.tolist() if type(truncated) is ndarray else _listed(truncated, count)
+        if streams is None:
+            streams = rows
+        elif len(streams := _listed(streams)) != count or (count > 1 and len({*streams}) < count):
+            return False
+        if not len(ended) == len(cut) == count:
+            return False
+        for row in rows:
+            value, stream = reward[row], streams[row]
+            if not (
+                type(ended[row]) is bool is type(cut[row])
+                and type(stream) is int
+                and type(value) in _NUMBERS
+                and -3.4e38 < value < 3.4e38
+            ):
+                return False
+            lane = lane_of[stream]
+            _pack_fields(cells, row * stride, value, lane, stream, ended[row], cut[row], 0, 0)
+        if (
+            type(obs) is ndarray is type(next_obs)
+            and obs.dtype is dtype is next_obs.dtype
+            and obs.shape == shape == next_obs.shape
+        ):
+            obs_target[...], next_target[...] = obs, next_obs
+        else:
+            put_obs(obs)
+            put_next_obs(next_obs)
+        put_action(action)
+        if has_extras or extras:
+            put_extras(schema.with_defaults(extras, count))
+        return has_extras or extras is None or type(extras) is dict
+
+    return put
+
+
+def _listed(values: Any, count: int = 0) -> Any:
+    """A list of Python numbers, if that is simple. One flag may stand for `count` rows."""
+    if type(values) is bool:
+        return [values] * count
+    return values if type(values) in (list, tuple) else values.tolist()
+
+
+def _one(leaf: ArrayLeaf, value: Any) -> np.ndarray:
+    """Some environments compute a reward or a flag from an action of shape (1,)."""
+    value = as_array(leaf.name, value)
+    return leaf.check(value[0] if value.shape == (1,) else value)
+
+
+def _target(stage: Stage, index: int, rows: int | None) -> np.ndarray:
+    return stage.views[index][0, ...] if rows is None else stage.views[index]
+
+
+def _plain_box(plan: Plan, stage: Stage, rows: int | None) -> tuple[Any, ...]:
+    """If an observation is one unchecked array: its dtype, its shape and its two targets."""
+    box = None if plan.schema.obs.is_nested else plan.arrays.get(0)
+    if box is None or box.bounds is not None:
+        return None, None, None, None
+    return (
+        box.dtype,
+        _target(stage, 0, rows).shape,
+        _target(stage, 0, rows),
+        _target(stage, 1, rows),
+    )
+
+
+def _field_writers(plan: Plan, stage: Stage, rows: int | None) -> list[Callable[[Any], None]]:
+    writers = (
+        leaf.writer(_target(stage, index, rows), rows)
+        if (leaf := plan.arrays.get(index))
+        else _blob_writer(stage.blobs[0], index, plan.blobs[index].check)
+        for index in range(len(plan.schema.leaves))
+    )
+    return [
+        _field_writer(field, [next(writers) for _ in field.leaves], rows is not None)
+        for field in plan.schema.fields
+    ]
 
 
 def _blob_writer(
@@ -103,9 +192,11 @@ def _blob_writer(
     return lambda value: blobs.__setitem__(index, check(value))
 
 
-def _field_writer(field: Field, writers: list[Callable[[Any], None]]) -> Callable[[Any], None]:
+def _field_writer(
+    field: Field, writers: list[Callable[[Any], None]], batched: bool
+) -> Callable[[Any], None]:
     def write(value: Any) -> None:
-        for writer, part in zip(writers, field.flatten(value), strict=True):
+        for writer, part in zip(writers, field.flatten(value, batched), strict=True):
             writer(part)
 
     return write if field.is_nested else writers[0]

@@ -1,0 +1,55 @@
+"""Memory straight from the system, which takes it back when freed and can grow it in place."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from replaykit._atomic import forget, lazy
+
+HUGE_PAGE = 2**21
+_MAP_FROM = 2 * HUGE_PAGE  # smaller regions are quick to copy
+
+
+def mapped(size: int) -> mmap.mmap:
+    """`size` zero bytes. A page takes no memory until it is written."""
+    try:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"cannot get {size:,} more bytes: {error.strerror}") from None
+    if size % HUGE_PAGE == 0:
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)  # random reads miss the TLB far less
+    return memory
+
+
+class Region:
+    """Bytes that grow at the end, with zeros. `array` is another object after each growth."""
+
+    def __init__(self, initial: np.ndarray | None = None) -> None:
+        self._memory: np.ndarray | mmap.mmap = np.zeros(0, np.uint8) if initial is None else initial
+
+    def __len__(self) -> int:
+        return len(self._memory)
+
+    @lazy
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self._memory, np.uint8)  # type: ignore[arg-type]
+
+    def grow(self, size: int) -> None:
+        """Hold at least `size` bytes. Drop every view first, or the contents must be copied."""
+        if size <= len(self):
+            return
+        forget(self, "array")
+        if size < _MAP_FROM:
+            spare = np.zeros(size + 64, np.uint8)
+            larger: np.ndarray | mmap.mmap = spare[-spare.ctypes.data % 64 :][:size]
+        else:
+            size += -size % HUGE_PAGE
+            if isinstance(self._memory, mmap.mmap):
+                # Linux moves the pages without a copy. Other systems refuse, as does a live view.
+                with contextlib.suppress(BufferError, OSError, SystemError, ValueError):
+                    return self._memory.resize(size)
+            larger = mapped(size)
+        memoryview(larger)[: len(self)] = memoryview(self._memory)  # type: ignore[arg-type]
+        self._memory = larger

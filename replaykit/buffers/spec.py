@@ -1,0 +1,104 @@
+"""What a transition buffer holds and how it reads it: all that an empty twin is made from."""
+
+import dataclasses
+import json
+from typing import Any, Self
+
+from replaykit.buffers import actions
+from replaykit.schema import Field
+from replaykit.schema.steps import infer_space
+from replaykit.snapshot.plain import Unpacker, expect, pack_array, pack_metadata, pack_space
+from replaykit.storage.plan import Frames
+
+__all__ = ["Frames", "Spec"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spec:
+    """`spaces` and `inferred` are pairs, for observations and for actions.
+
+    A space is None until a first step or a recorder fixes it. It is *inferred* if it was guessed
+    from values, and then its bounds say nothing.
+    """
+
+    spaces: tuple[Any, Any]
+    inferred: tuple[bool, bool] = (False, False)
+    extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+    frames: Frames = "auto"
+    action_scale: str = "env"
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    n_step: int = 1
+    gamma: float = 0.99
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with these fields changed. A stated stacking goes with its observation space."""
+        own = self.spaces[0]
+        if own is not None and changes.get("spaces", self.spaces)[0] != own:
+            changes.setdefault("frames", "auto")
+        return dataclasses.replace(self, **changes)
+
+    def check_spaces(self, spaces: Any, strict: Any = (False, False)) -> None:
+        """Refuse spaces whose values are stored differently; where `strict`, any other space."""
+        names = "observation", "action"
+        for name, own, given, exact in zip(names, self.spaces, spaces, strict, strict=True):
+            if own is None or given is None:
+                continue
+            if Field(name, own).signature() != Field(name, given).signature() or (
+                exact and own != given
+            ):
+                raise ValueError(
+                    f"the buffer's {name} space is {own}, which does not match {given}"
+                )
+
+    def check_takes(self, other: "Spec", where: str = "the buffer merged into") -> None:
+        """Refuse `other` unless all of its steps' values can be stored under this spec."""
+        # Bounds that were only inferred from a dtype are no evidence of a mismatch.
+        strict = [not (a or b) for a, b in zip(self.inferred, other.inferred, strict=True)]
+        self.check_spaces(other.spaces, strict)
+        for name, default in other.extras.items():
+            if name not in self.extras or _kind(default) != _kind(self.extras[name]):
+                raise ValueError(f"extras[{name!r}] is not declared alike in {where}")
+
+    def pack(self) -> dict[str, Any]:
+        """Plain data: numbers, text, bytes, lists and dicts."""
+        return {
+            "spaces": [None if space is None else pack_space(space) for space in self.spaces],
+            "inferred": list(self.inferred),
+            "extras": [
+                [name, json.dumps(value) if isinstance(value, str) else pack_array(value)]
+                for name, value in self.extras.items()
+            ],
+            "frames": list(self.frames) if isinstance(self.frames, tuple) else self.frames,
+            "n_step": self.n_step,
+            "gamma": self.gamma,
+            "action_scale": self.action_scale,
+            "metadata": pack_metadata(self.metadata),
+        }
+
+    @classmethod
+    def unpack(cls, state: Any) -> Self:
+        """From untrusted plain data. The buffer that is made from it checks the rest."""
+        unpack = Unpacker()
+        if len(state["spaces"]) != 2 or len(state["inferred"]) != 2:
+            raise ValueError("it does not describe two spaces")
+        obs_space, action_space = (None if x is None else unpack.space(x) for x in state["spaces"])
+        extras = {
+            expect("a name", name, str): expect("a default", json.loads(value), str)
+            if isinstance(value, str)
+            else unpack.array(value)
+            for name, value in state["extras"]
+        }
+        return cls(
+            (obs_space, action_space),
+            (bool(state["inferred"][0]), bool(state["inferred"][1])),
+            extras,
+            state["frames"],
+            actions.SCALES[actions.SCALES.index(state["action_scale"])],
+            expect("the metadata", json.loads(state["metadata"]), dict),
+            state["n_step"],
+            state["gamma"],
+        )
+
+
+def _kind(default: Any) -> Any:
+    return Field("extras", infer_space("extras", default)).signature()
