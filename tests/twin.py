@@ -80,6 +80,7 @@ class Twin:
             assert identical(row(batch.next_obs, index), last.next_obs)
             assert identical(row(batch.action, index), first.action)
             assert identical(row(batch.extras, index), first.extras)
+            assert identical(row(batch.next_extras, index), last.extras)
             assert batch.terminated[index] == last.terminated
             assert batch.truncated[index] == last.truncated
             reward = sum(gamma**k * step.reward for k, step in enumerate(window))

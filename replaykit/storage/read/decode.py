@@ -42,7 +42,7 @@ from replaykit.storage.rows import FIRST_LAYOUT, NBYTES, REFS_AT, ROW_BYTES
 
 OBS, NEXT_OBS, BOTH = range(3)
 # A batch this large would not stay in the cache, so reading its old lines in is only a cost.
-_STREAM_FROM = 2**22
+STREAM_FROM = 2**22
 
 
 @inline
@@ -191,7 +191,7 @@ def decode(
     # Each frame is built on one canvas, which stays in the first-level cache, and copied out.
     canvas = at(chains, WORK_HEADER + (-(chains[0] + WORK_HEADER) & (LINE - 1)))
     planes = at(canvas, nbytes + PAD)  # for two stacks whose frames have yet to be interleaved
-    bypass = len(out) >= _STREAM_FROM and span_of(out)[0] % PIECE == 0
+    bypass = len(out) >= STREAM_FROM and span_of(out)[0] % PIECE == 0
     known, prior = -1, planes
     for item in range(count):
         if item % GROUP == 0:
