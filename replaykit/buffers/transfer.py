@@ -1,7 +1,7 @@
 """Copying steps from one buffer to another: to merge, convert, shard, filter or start an agent."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -36,18 +36,23 @@ def transfer(source: Any, target: Any, ids: Any = None, change: Change | None = 
     Streams, episodes, priorities and metadata go along, and Box actions are rescaled. Extras that
     the target does not declare are left out. No episode of the target stays open.
     """
-    reader, writer = Access(source), Access(target)
+    reader = Access(source)
     with holding([source, target]):
-        if not reader.is_bound:
-            return
-        theirs = reader.spec
+        if reader.is_bound:
+            pour(reader.spec, reader.steps(ids), target, change)
+
+
+def pour(theirs: Spec, chunks: Iterable[Steps], target: Any, change: Change | None = None) -> None:
+    """`transfer` for steps that are not in a buffer, such as those of another program's file."""
+    writer = Access(target)
+    with writer.lock:
         if not writer.is_bound:
             target._bind(theirs.spaces, theirs.inferred)
-        space = target.action_space if theirs.inferred[1] else source.action_space
+        space = target.action_space if theirs.inferred[1] else theirs.spaces[1]
         scales, declared = (theirs.action_scale, target.action_scale), target.extras
         target.metadata = copy.deepcopy(theirs.metadata) | target.metadata
         target.end_episode()
-        for steps in reader.steps(ids):
+        for steps in chunks:
             steps.action = actions.rescale(space, steps.action, *scales)
             steps = (change(steps) if change else None) or steps
             steps.extras = {k: v for k, v in (steps.extras or {}).items() if k in declared}

@@ -2,15 +2,18 @@
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import tyro
 
+from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.io import convert
-from replaykit.io.common.source import counted
+from replaykit.io.common.notes import counted
+from replaykit.io.target import Format
+from replaykit.wrappers.describe import env_id
 
 
 @dataclass
@@ -18,11 +21,11 @@ class Options:
     """Merge sources of any kind, in order, into one file. Each one's content tells its kind."""
 
     sources: tyro.conf.Positional[list[str]]
-    """Replaykit files, classic DQN pickles, saved SB3 replay buffers, .npz files with D4RL's
-    names, or Minari datasets (a folder, or minari:ID)."""
+    """Replaykit files, pickled lists of steps, saved SB3 replay buffers, arrays in an .npz, an
+    HDF5 file or a pickled dict, or Minari datasets (a folder, or minari:ID)."""
     out: str
-    """NAME.npz, minari:ID, or any other name for a replaykit file."""
-    format: Literal["replaykit", "npz", "minari"] | None = None
+    """NAME.pkl for a replaykit file, or NAME.npz, NAME.hdf5 or minari:ID."""
+    format: Format | None = None
     """The format to write, where the name does not tell; minari makes --out a folder."""
     capacity: int | None = None
     """By default the sum of the sources'. A smaller one keeps the newest steps."""
@@ -30,34 +33,57 @@ class Options:
     """Give the result the spaces and channel order that `train` and `record` use for this id."""
     stack: int | None = None
     """With --env: observations to a stack; by default four on Atari, or none."""
+    keys: tuple[str, ...] = ()
+    """FIELD=ARRAY for arrays with other names than D4RL's, as in obs=states,action=moves."""
+    order: tuple[str, ...] = ()
+    """The fields of a pickled step, as in obs,action,next_obs,reward. _ skips a value."""
 
 
 def main(argv: Sequence[str]) -> None:
     options = parse(Options, argv, "convert")
     if options.stack is not None and options.env is None:
         raise ValueError("--stack needs --env")
-    spaces = _spaces(options.env, options.stack) if options.env else {}
+    sources = [paths.source(name) for name in options.sources]
+    paths.target(options.out, options.format)
     result = convert(
-        options.sources, options.out, format=options.format, capacity=options.capacity, **spaces
+        sources,
+        options.out,
+        format=options.format,
+        capacity=options.capacity,
+        keys=_keys(options.keys),
+        order=" ".join(options.order) if options.order else None,
+        **(_environment(options.env, options.stack) if options.env else {}),
     )
     notes = [f"note: {note}" for note in result.notes]
-    for line in (
-        *result.sources,
-        *notes,
-        f"Wrote {counted(len(result.buffer), 'step')} to {options.out}",
-    ):
-        # Names come from the files, and must not steer the terminal.
+    written = f"Wrote {counted(len(result.buffer), 'step')} to {options.out}"
+    print_lines([*result.sources, *notes, written])
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """Names come from the files, and must not steer the terminal."""
+    for line in lines:
         print("".join(c if c.isprintable() else "?" for c in line))
 
 
-def _spaces(env_id: str, stack: int | None) -> dict[str, Any]:
+def _keys(words: Sequence[str]) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    for pair in (pair for word in words for pair in word.split(",") if pair.strip()):
+        field, _, name = (part.strip() for part in pair.partition("="))
+        if not name or field in keys:
+            raise ValueError(f"--keys takes FIELD=ARRAY, once for each field, not {pair!r}")
+        keys[field] = name
+    return keys
+
+
+def _environment(name: str, stack: int | None) -> dict[str, Any]:
     from replaykit.envs.factory import make_env  # slow, and most conversions need no environment
 
     with (
         contextlib.redirect_stdout(sys.stderr),
-        contextlib.closing(make_env(env_id, stack=stack)) as env,
+        contextlib.closing(make_env(name, stack=stack)) as env,
     ):
         return {
             "observation_space": env.single_observation_space,
             "action_space": env.single_action_space,
+            "metadata": {"env_id": env_id(env)},
         }

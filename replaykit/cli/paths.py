@@ -2,17 +2,20 @@
 
 A command gives a path flag one of the four types at the end of this file. The flag then arrives
 as a `Path` with `~` expanded, and a mistake is reported before any work starts. A check never
-creates anything.
+creates anything. Names that may also be Minari ids go through `source` and `target`.
 """
 
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tyro.constructors import PrimitiveConstructorSpec
 
 from replaykit._files import expanded
+
+if TYPE_CHECKING:
+    from replaykit.io.target import Target
 
 
 def existing(text: str) -> Path:
@@ -47,6 +50,24 @@ def new_folder(text: str) -> Path:
     path = _path(text)
     _check_writable(text, Path(os.path.realpath(path)))
     return path
+
+
+def source(text: str) -> str:
+    """What `convert` reads: a file, a folder or a Minari id. It keeps the name that was typed."""
+    from replaykit.io.detect import locate  # most commands convert nothing
+
+    if locate(text) == _path(text):
+        existing(text)
+    return text
+
+
+def target(text: str, format: Any = None) -> "Target":
+    """Where steps are to be written, in `format` or in the format that the name asks for."""
+    from replaykit.io.target import Target
+
+    found = Target.named(text, format)
+    (new_folder if found.is_folder else new_file)(str(found.path))
+    return found
 
 
 def _path(text: str) -> Path:

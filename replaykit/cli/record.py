@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import tyro
 from gymnasium.vector import VectorEnv
@@ -16,8 +15,11 @@ from replaykit.agents.runs.progress import Progress, show_progress
 from replaykit.agents.runs.signals import deferring_signals
 from replaykit.agents.scores import OpenEpisodes, Scores, first_real
 from replaykit.buffers import ReplayBuffer
+from replaykit.cli import paths
 from replaykit.cli._parse import parse
+from replaykit.cli.convert import print_lines
 from replaykit.envs.factory import make_env
+from replaykit.io.target import Format
 
 
 @dataclass
@@ -26,11 +28,13 @@ class Options:
 
     env: tyro.conf.Positional[str]
     """A Gymnasium id, or module:id."""
-    out: Path
-    """The buffer file to write."""
+    out: str
+    """NAME.pkl for a replaykit file, or NAME.npz, NAME.hdf5 or minari:ID."""
+    format: Format | None = None
+    """The format to write, where the name does not tell."""
     steps: int = 10_000
     """Transitions over all environments."""
-    agent: Path | None = None
+    agent: paths.Existing | None = None
     """A run folder whose agent plays, acting as it did in training."""
     deterministic: bool = False
     """Let the agent act greedily."""
@@ -46,14 +50,13 @@ def main(argv: Sequence[str]) -> None:
     options = parse(Options, argv, "record")
     if options.steps < 1:
         raise ValueError(f"steps must be at least 1, not {options.steps}")
-    if options.out.is_dir():
-        raise IsADirectoryError(f"{options.out} is a folder: --out names the file to write")
-    options.out.parent.mkdir(parents=True, exist_ok=True)  # fail before playing, not after
+    target = paths.target(options.out, options.format)
     agent = load_agent(options.agent) if options.agent else None
     stack = (agent.config.stack or None) if agent and options.stack is None else options.stack
     with contextlib.closing(make_env(options.env, options.num_envs, stack=stack)) as env:
         spaces = env.single_observation_space, env.single_action_space
         buffer = ReplayBuffer(options.steps, *spaces, seed=options.seed)
+        target.check_holds(buffer)
         describe(buffer, env)
         with (
             deferring_signals() as interrupted,
@@ -65,8 +68,9 @@ def main(argv: Sequence[str]) -> None:
                 if interrupted.is_set():
                     break
             buffer.end_episode()
-            buffer.save(options.out)
-    print(f"{now}\nThe buffer is {options.out}")
+            notes = target.write(buffer)
+    print_lines([*str(now).splitlines(), *(f"note: {note}" for note in notes)])
+    print_lines([f"The buffer is {options.out}"])
     if interrupted.is_set():
         raise KeyboardInterrupt
 

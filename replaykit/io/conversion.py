@@ -1,33 +1,35 @@
 """Sources of any kind in, one buffer or file out."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from gymnasium import Space
 
 from replaykit._files import StrPath
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
-from replaykit.io.common.source import Source, counted
-from replaykit.io.d4rl.writer import write_npz
-from replaykit.io.detect import read_source
-from replaykit.io.merging import merged
-from replaykit.io.minari import writer as minari_writer
+from replaykit.buffers.limits import MAX_CAPACITY
+from replaykit.buffers.transfer import make
+from replaykit.io import merging
+from replaykit.io.common.naming import Naming
+from replaykit.io.common.notes import counted
+from replaykit.io.common.source import Source
+from replaykit.io.detect import open_source
+from replaykit.io.target import Format, Target
 from replaykit.schema import integer
-from replaykit.storage.ring import MAX_CAPACITY
 
-Format = Literal["replaykit", "npz", "minari"]
-
-# A buffer file under one of these names would mislead whoever gets it.
-_FOREIGN_SUFFIXES = {".csv", ".gz", ".h5", ".hdf5", ".json", ".npy", ".parquet", ".zip"}
+Given = StrPath | ReplayBuffer | Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Conversion:
-    """The merged `buffer`, a line on each of the `sources`, and `notes` on whatever a format
-    could not carry or had to change."""
+    """What `convert` returns. Print it to see what was read and what had to change.
+
+    `buffer` holds the merged steps, `sources` has a line on each source, and `notes` name
+    whatever a format could not carry.
+    """
 
     buffer: ReplayBuffer
     sources: list[str]
@@ -38,28 +40,36 @@ class Conversion:
 
 
 def convert(
-    sources: StrPath | ReplayBuffer | Iterable[StrPath | ReplayBuffer],
+    sources: Given | Iterable[Given],
     out: StrPath | None = None,
     *,
     format: Format | None = None,
     capacity: int | None = None,
     observation_space: Space | None = None,
     action_space: Space | None = None,
+    keys: Mapping[str, str] | None = None,
+    order: str | Sequence[str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
 ) -> Conversion:
     """Merge `sources` in order into one buffer, and write it to `out` if that is given.
 
-    A source is a buffer, a replaykit file, a classic DQN pickle, a saved SB3 replay buffer, an
-    .npz with D4RL's names, or a Minari dataset (its folder, or "minari:ID"). No code in it runs.
-    One that cannot be read raises `FormatError`, and nothing is written. A lone live buffer that
-    needs no change is not copied: the result holds that buffer itself.
+    A source is a buffer, a dict of arrays, or the path of a replaykit file, a pickled list of
+    steps, a saved SB3 replay buffer, an .npz or HDF5 file with D4RL's names, or a Minari dataset
+    (its folder, or "minari:ID"). No code in a file runs. A source that cannot be read raises
+    `FormatError`, and nothing is written. A lone live buffer that needs no change is not copied:
+    the result holds that buffer itself.
 
     Args:
-        format: By default "npz" if `out` ends in .npz, "minari" for "minari:ID", else "replaykit".
+        format: By default the one that the name of `out` asks for: "npz" for NAME.npz, "hdf5" for
+            NAME.hdf5 or NAME.h5, "minari" for "minari:ID", and otherwise "replaykit".
         capacity: By default the sum of the sources'. A smaller one keeps the newest steps.
         observation_space, action_space: The spaces of the result, for sources that have none or
             that hold their images in another channel order.
+        keys: The array that holds a field, where it has another name: {"obs": "states"}.
+        order: The fields of a pickled step, such as ["obs", "action", "next_obs", "reward"].
+        metadata: Entries to set in the result's `metadata`.
     """
-    single = str | bytes | os.PathLike | ReplayBuffer | ObjectBuffer
+    single = str | bytes | os.PathLike | Mapping | ReplayBuffer | ObjectBuffer
     given: list[Any] = [sources]
     if isinstance(sources, Iterable) and not isinstance(sources, single):
         given = list(sources)
@@ -67,53 +77,57 @@ def convert(
         raise ValueError("convert needs at least one source")
     if capacity is not None:
         capacity = integer("capacity", capacity, 1, MAX_CAPACITY)
-    target = None if out is None else os.fspath(out)
-    if target is not None:
-        format = _checked_format(target, format)
-    elif format is not None:
+    if out is None and format is not None:
         raise ValueError("format needs out, the file to write")
-    found = [_read(source, index) for index, source in enumerate(given, 1)]
-    lines = [f"{x.name}: {x.kind}, {counted(len(x.buffer), 'step')}" for x in found]
-    buffer, merging = merged(found, capacity, [observation_space, action_space])
-    notes = [f"{source.name}: {note}" for source in found for note in source.notes] + merging
-    if target is not None:
-        notes += [f"{target}: {note}" for note in _write(buffer, target, format)]
-    return Conversion(buffer, lines, notes)
+    target = None if out is None else Target.named(os.fspath(out), format)
+    wishes = _Wishes(capacity, (observation_space, action_space), dict(metadata or {}))
+    buffer, found = _merged(given, Naming(keys, order), wishes)
+    lines = [f"{x.name}: {x.kind}, {counted(x.count, 'step')}" for x in found]
+    notes = [f"{source.name}: {note}" for source in found for note in source.notes]
+    if (evicted := sum(source.count for source in found) - len(buffer)) > 0:
+        notes.append(f"{counted(evicted, 'oldest step')} left out by the capacity")
+    return Conversion(buffer, lines, notes + (target.write(buffer) if target else []))
 
 
-def _read(given: StrPath | ReplayBuffer, position: int) -> Source:
-    if isinstance(given, ReplayBuffer):
-        return Source(type(given).__name__, given, name=f"source {position}")
-    if not isinstance(given, str | os.PathLike):
-        kind = f"{type(given).__module__}.{type(given).__name__}"  # SB3's is a ReplayBuffer too
-        raise ValueError(f"a source is a path or an rk.ReplayBuffer, not a {kind}")
-    source = read_source(os.fspath(given))
-    source.name = os.fspath(given)
-    if source.kind != "replaykit buffer":
-        source.buffer.end_episode()
-    return source
+@dataclasses.dataclass(frozen=True)
+class _Wishes:
+    """What the caller has asked the result to be."""
+
+    capacity: int | None
+    spaces: merging.Spaces
+    metadata: dict[str, Any]
+
+    def are_met_by(self, buffer: ReplayBuffer) -> bool:
+        unchanged = self.spaces == (None, None) and not self.metadata
+        return unchanged and self.capacity in (None, buffer.capacity)
+
+    def new_buffer(self, sources: list[Source]) -> ReplayBuffer:
+        spec, like = merging.merged_spec(sources, self.spaces)
+        spec = spec.but(metadata=spec.metadata | self.metadata)
+        total = sum(source.capacity for source in sources if merging.is_bound(source.spec))
+        capacity = self.capacity or min(total or sources[0].capacity, MAX_CAPACITY)
+        return make(spec, capacity, like=like)
 
 
-def _checked_format(target: str, format: Format | None) -> Format:
-    """Refuses a target that cannot be written, before minutes go into reading."""
-    suffix, is_minari = Path(target).suffix.lower(), target.startswith(minari_writer.PREFIX)
-    if format is None and suffix in _FOREIGN_SUFFIXES:
-        raise ValueError(f"replaykit writes no {suffix} files: use NAME.pkl, NAME.npz or minari:ID")
-    format = format or ("minari" if is_minari else "npz" if suffix == ".npz" else "replaykit")
-    if format not in ("replaykit", "npz", "minari"):
-        raise ValueError(f"format must be replaykit, npz or minari, got {format!r}")
-    if format == "minari":
-        minari_writer.check_target(target)
-    elif is_minari:
-        raise ValueError(f"{target} names a Minari dataset, but the format is {format}")
-    elif not target or os.path.isdir(target) or target.endswith(("/", os.sep)):
-        raise IsADirectoryError(f"cannot write {target!r}: only the format minari is a folder")
-    return format
+def _merged(given: list[Any], naming: Naming, wishes: _Wishes) -> tuple[ReplayBuffer, list[Source]]:
+    """All sources are looked at first, since the buffer has to suit each one.
 
-
-def _write(buffer: ReplayBuffer, target: str, format: Format | None) -> list[str]:
-    if format == "replaykit":
-        buffer.save(target)
-        return []
-    with buffer._lock:
-        return (write_npz if format == "npz" else minari_writer.write_minari)(buffer, target)
+    Those after the first are opened again to be read, so that any number of them can be merged.
+    """
+    with contextlib.ExitStack() as stack:
+        first = open_source(given[0], 1, naming, stack)
+        found = [first]
+        for position, other in enumerate(given[1:], 2):
+            with contextlib.ExitStack() as brief:
+                found.append(merging.outline(open_source(other, position, naming, brief)))
+        naming.check_used()
+        alone = len(found) == 1
+        if alone and isinstance(first.content, ReplayBuffer) and wishes.are_met_by(first.content):
+            return first.content, found
+        buffer = wishes.new_buffer(found)
+        for index, source in enumerate(given):
+            opened = open_source(source, index + 1, naming, stack) if index else first
+            merging.add_source(opened, buffer, alone)
+            found[index], opened.content = opened, ()
+            stack.close()
+    return buffer, found

@@ -1,93 +1,130 @@
-"""Finding a source's kind from its content, and reading it."""
+"""Finding a source's kind from its content, and opening it."""
 
+import contextlib
 import os
 import zipfile
-import zlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from replaykit._files import expanded
 from replaykit.buffers import ReplayBuffer, load
+from replaykit.io.common import hdf5
+from replaykit.io.common.naming import Naming
 from replaykit.io.common.source import Source
-from replaykit.io.d4rl.reader import read_npz
-from replaykit.io.minari import writer as minari_writer
-from replaykit.io.minari.reader import data_folder, read_minari
-from replaykit.io.pickled import classic, sb3
+from replaykit.io.d4rl import npz
+from replaykit.io.d4rl.columns import in_memory, named_columns
+from replaykit.io.d4rl.hdf5 import hdf5_columns
+from replaykit.io.d4rl.reader import read_arrays
+from replaykit.io.minari import names as minari
+from replaykit.io.minari.reader import read_minari
+from replaykit.io.pickled import sb3
+from replaykit.io.pickled.classic import read_classic
+from replaykit.io.pickled.tensors import unpickle_saved
 from replaykit.io.pickled.unpickler import kind_of, unpickle
+from replaykit.io.pickled.values import CONTAINERS, Values
 from replaykit.snapshot.errors import FormatError, reading
 from replaykit.snapshot.file import is_buffer_file
 
-_KNOWN = (
-    "a replaykit buffer, a classic DQN pickle, an SB3 replay buffer, an .npz or a Minari dataset"
-)
-_PICKLE_STARTS = b"\x80", b"(", b"]", b"ccollections", b"ccopy_reg", b"ccopyreg", b"c__main__"
+_KNOWN = "a replaykit buffer, a pickle, an .npz, an HDF5 file or a Minari dataset"
+_PICKLE_STARTS = b"\x80", b"(", b"]", b"}", b"ccollections", b"ccopy_reg", b"ccopyreg", b"c__main__"
 _OTHER_STARTS = {
     b"\x1f\x8b": "it is compressed with gzip: decompress it first",
     b"BZh": "it is compressed with bzip2: decompress it first",
     b"\xfd7zXZ": "it is compressed with xz: decompress it first",
     b"\x93NUMPY": "it is one .npy array, not an .npz of observations, actions and rewards",
-    b"\x89HDF": "it is an HDF5 file outside a Minari dataset: save its arrays as an .npz",
+    b"\x80\x02\x8a\x0al\xfc\x9cF": "it is in the format of torch.save before torch 1.6",
     b"version https://git-lfs": "it is a Git LFS pointer, not the file itself",
 }
 
 
-def read_source(name: str) -> Source:
-    path = _locate(name)
-    with reading(f"cannot read {name}"):
-        if folder := data_folder(path):
-            return read_minari(folder)
-        if path.is_dir():
-            raise FormatError("it is a folder, and no Minari dataset: it lacks data/metadata.json")
-        if not is_buffer_file(path):
-            with open(path, "rb") as file:
-                return _read_foreign(file)
-    buffer = load(path)
-    if not isinstance(buffer, ReplayBuffer):
-        raise FormatError(f"cannot convert {name}: a {type(buffer).__name__} holds no transitions")
-    return Source("replaykit buffer", buffer)
-
-
-def _locate(name: str) -> Path:
-    if os.path.exists(path := expanded(name)):
-        return path
-    if name.startswith(minari_writer.PREFIX) or minari_writer.is_id(name):
-        folder = minari_writer.folder_of(
-            minari_writer.PREFIX + name.removeprefix(minari_writer.PREFIX)
+def open_source(given: Any, position: int, naming: Naming, stack: contextlib.ExitStack) -> Source:
+    """The source `given`, whose files stay open until `stack` closes."""
+    name = f"source {position}"
+    if isinstance(given, ReplayBuffer):
+        source = Source.of_buffer(type(given).__name__, given)
+    elif isinstance(given, Mapping):
+        with reading(f"cannot read {name}"):
+            source = read_arrays("dict of arrays", named_columns(given, in_memory), naming)
+    elif isinstance(given, str | os.PathLike):
+        source = _open_path(name := os.fspath(given), naming, stack)
+    else:
+        kind = f"{type(given).__module__}.{type(given).__name__}"  # SB3's is a ReplayBuffer too
+        raise ValueError(
+            f"a source is a path, an rk.ReplayBuffer or a dict of arrays, not a {kind}"
         )
-        if folder.exists():
-            return folder
+    source.name = name
+    return source
+
+
+def locate(name: str) -> Path:
+    """The path that a source's name stands for. It may not exist, unless it is a Minari id."""
+    path = expanded(name)
+    if os.path.exists(path) or not (name.startswith(minari.PREFIX) or minari.is_id(name)):
+        return path
+    folder = minari.folder_of(minari.PREFIX + name.removeprefix(minari.PREFIX))
+    if not folder.exists():
         raise FileNotFoundError(
             f"cannot read {name}: there is no such file, nor a dataset in {folder}"
         )
-    raise FileNotFoundError(f"cannot read {name}: there is no such file")
+    return folder
 
 
-def _read_foreign(file: IO[bytes]) -> Source:
-    start = file.read(32)
+def _open_path(name: str, naming: Naming, stack: contextlib.ExitStack) -> Source:
+    if not os.path.exists(path := locate(name)):
+        raise FileNotFoundError(f"cannot read {name}: there is no such file")
+    with reading(f"cannot read {name}"):
+        if folder := minari.data_folder(path):
+            return read_minari(folder, stack)
+        if path.is_dir():
+            raise FormatError("it is a folder, and no Minari dataset: it lacks data/metadata.json")
+        if not is_buffer_file(path):
+            return _open_foreign(path, naming, stack)
+    buffer = load(path)
+    if not isinstance(buffer, ReplayBuffer):
+        raise FormatError(f"cannot convert {name}: a {type(buffer).__name__} holds no transitions")
+    return Source.of_buffer("replaykit buffer", buffer)
+
+
+def _open_foreign(path: Path, naming: Naming, stack: contextlib.ExitStack) -> Source:
+    file = stack.enter_context(path.open("rb"))
+    start, size = file.read(32), path.stat().st_size
+    for magic, cause in _OTHER_STARTS.items():
+        if start.startswith(magic):
+            raise FormatError(cause)
     if start.startswith(b"PK"):
-        return _read_zip(file)
+        with npz.damage_named():
+            return _open_zip(file, stack.enter_context(zipfile.ZipFile(file)), size, naming)
+    if start.startswith(b"\x89HDF"):
+        with hdf5.damage_named(path):
+            columns = hdf5_columns(stack.enter_context(hdf5.load_h5py().File(path, "r")), path)
+        return read_arrays("D4RL-style HDF5", columns, naming)
     if start.startswith(_PICKLE_STARTS):
-        pickled = unpickle(file)
-        if kind_of(pickled) in sb3.BUFFERS:
-            return sb3.read_sb3(pickled)
-        if kind_of(pickled) in classic.CONTAINERS:
-            return classic.read_classic(pickled, file.tell())
-        kind = "array" if kind_of(pickled) in ("_reconstruct", "_frombuffer") else kind_of(pickled)
-        raise FormatError(f"it is a pickled {kind}, not a deque or list of steps or an SB3 buffer")
-    causes = [cause for magic, cause in _OTHER_STARTS.items() if start.startswith(magic)]
-    raise FormatError([*causes, f"it is not {_KNOWN}" if start else "it is empty"][0])
+        return _open_pickled(unpickle(file), size, naming)
+    raise FormatError(f"it is not {_KNOWN}" if start else "it is empty")
 
 
-def _read_zip(file: IO[bytes]) -> Source:
-    try:
-        with zipfile.ZipFile(file) as archive:
-            names = archive.namelist()
-            if "_stable_baselines3_version" in names:
-                raise FormatError(
-                    "it is an SB3 model, which holds no steps: see save_replay_buffer"
-                )
-            if any(name.endswith("/data.pkl") for name in names):
-                raise FormatError("it was written by torch.save, which replaykit does not read")
-            return read_npz(archive)
-    except (zipfile.BadZipFile, EOFError, zlib.error) as error:
-        raise FormatError(f"it is a zip file that is damaged or cut short ({error})") from None
+def _open_zip(file: IO[bytes], archive: zipfile.ZipFile, size: int, naming: Naming) -> Source:
+    names = archive.namelist()
+    if "_stable_baselines3_version" in names:
+        raise FormatError("it is an SB3 model, which holds no steps: see save_replay_buffer")
+    if main := next((name for name in names if name.endswith("/data.pkl")), None):
+        with reading("as a file of torch.save"):
+            return _open_pickled(unpickle_saved(file, archive, main), size, naming)
+    return read_arrays("D4RL-style .npz", npz.npz_columns(archive), naming)
+
+
+def _open_pickled(pickled: Any, size: int, naming: Naming) -> Source:
+    kind, values = kind_of(pickled), Values(size)
+    if kind in sb3.BUFFERS:
+        return sb3.read_sb3(pickled)
+    if kind in CONTAINERS:
+        return read_classic(pickled, values, naming)
+    if isinstance(pickled, dict):
+        with reading("as a pickled dict of arrays"):
+            columns = named_columns(pickled, values.column)
+            return read_arrays("pickled dict of arrays", columns, naming)
+    kind = "array" if kind.startswith("_") else kind
+    raise FormatError(
+        f"it is a pickled {kind}, not a list of steps, a dict of arrays or an SB3 buffer"
+    )

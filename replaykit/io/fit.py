@@ -1,6 +1,5 @@
 """A buffer in another's layout: images with their channels first or last, and guessed dtypes."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +7,13 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.io.steps import append, empty_like, steps_of
+from replaykit.buffers.access import Access
+from replaykit.buffers.spec import Spec
+from replaykit.buffers.steps import Steps
+from replaykit.buffers.transfer import Change, make, transfer
 from replaykit.schema import ArrayLeaf, Field
 
-Change = Callable[[Any], Any]
+Move = Callable[[Any], Any]
 
 
 def fit(
@@ -22,30 +24,38 @@ def fit(
     Spaces that were only inferred from the data become the given ones, if every value fits
     exactly. What cannot be matched is left as it is, for `merge` to refuse.
     """
-    with buffer._lock:
-        if not buffer._store:
+    access = Access(buffer)
+    with access.lock:
+        spec, change = fitting(access.spec, observation_space, action_space)
+        if change is None or not access.is_bound:
             return buffer
-        wanted = observation_space, action_space
-        plans = zip(("obs", "action"), buffer._spaces, wanted, buffer._inferred, strict=True)
-        (obs_space, obs), (act_space, action) = (_plan(*plan) for plan in plans)
-        if obs is _same and action is _same:
-            return buffer
-        twin = empty_like(buffer, buffer.capacity, [obs_space, act_space], buffer.extras)
-        twin._action_scale, twin._inferred = buffer.action_scale, list(buffer._inferred)
-        twin.metadata = copy.deepcopy(buffer.metadata)
-        for steps in steps_of(buffer, buffer._ring.ids()):
-            steps.obs, steps.next_obs = obs(steps.obs), obs(steps.next_obs)
-            steps.action = action(steps.action)
-            append(twin, steps)
-    twin.end_episode()
+        twin = make(spec, buffer.capacity, like=buffer)
+        transfer(buffer, twin, change=change)
     return twin
+
+
+def fitting(
+    spec: Spec, observation_space: Space | None, action_space: Space | None = None
+) -> tuple[Spec, Change | None]:
+    """What `fit` does, as a spec and a change for `transfer`. None if no value has to change."""
+    wanted = observation_space, action_space
+    plans = zip(("obs", "action"), spec.spaces, wanted, spec.inferred, strict=True)
+    (obs_space, obs), (act_space, action) = (_plan(*plan) for plan in plans)
+    if obs is _same and action is _same:
+        return spec, None
+
+    def change(steps: Steps) -> None:
+        steps.obs, steps.next_obs = obs(steps.obs), obs(steps.next_obs)
+        steps.action = action(steps.action)
+
+    return spec.but(spaces=(obs_space, act_space)), change
 
 
 def _same(values: Any) -> Any:
     return values
 
 
-def _plan(name: str, own: Any, wanted: Any, inferred: bool) -> tuple[Any, Change]:
+def _plan(name: str, own: Any, wanted: Any, inferred: bool) -> tuple[Any, Move]:
     """The new space, and the function that takes a batch there."""
     if isinstance(own, spaces.Dict | spaces.Tuple) and isinstance(wanted, type(own)):
         return _plan_parts(name, own, wanted, inferred)
@@ -61,7 +71,7 @@ def _plan(name: str, own: Any, wanted: Any, inferred: bool) -> tuple[Any, Change
     return spaces.Box(low, high, low.shape, low.dtype.type), move
 
 
-def _plan_parts(name: str, own: Any, wanted: Any, inferred: bool) -> tuple[Any, Change]:
+def _plan_parts(name: str, own: Any, wanted: Any, inferred: bool) -> tuple[Any, Move]:
     mine, theirs = parts_of(own), parts_of(wanted)
     plans = {k: _plan(f"{name}[{k!r}]", x, theirs.get(k), inferred) for k, x in mine.items()}
     if all(change is _same for _, change in plans.values()):
@@ -77,7 +87,7 @@ def parts_of(space: spaces.Dict | spaces.Tuple) -> dict[Any, Space]:
     return dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
 
 
-def _mover(own: tuple[int, ...], wanted: tuple[int, ...]) -> Change | None:
+def _mover(own: tuple[int, ...], wanted: tuple[int, ...]) -> Move | None:
     """How a batch of one shape becomes a batch of the other, if they hold the same picture."""
     if own == wanted:
         return _same

@@ -1,76 +1,119 @@
-"""Several sources as one buffer."""
+"""Several sources as one buffer: what the buffer must be, and what that changes in each source."""
 
+import dataclasses
 from typing import Any
 
 from gymnasium import Space
 
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer, actions
-from replaykit.io.common.source import Source, counted
-from replaykit.io.fit import fit
-from replaykit.io.steps import empty_like
-from replaykit.storage.ring import MAX_CAPACITY
+from replaykit.buffers.access import Access
+from replaykit.buffers.spec import Spec
+from replaykit.buffers.transfer import Change, make, pour, transfer
+from replaykit.io.common.source import Source
+from replaykit.io.fit import fitting
+from replaykit.schema import Field
+from replaykit.snapshot.errors import reading
+
+Spaces = tuple[Space | None, Space | None]
 
 
-def merged(
-    sources: list[Source], capacity: int | None, spaces: list[Space | None]
-) -> tuple[ReplayBuffer, list[str]]:
-    """The steps of all sources in order, with notes. It adds to the sources' notes too."""
-    bound = [source for source in sources if source.buffer._store] or sources[:1]
-    buffers = [source.buffer for source in bound]
-    if len(sources) == 1 and capacity in (None, buffers[0].capacity) and spaces == [None, None]:
-        return buffers[0], []
-    target = _target(buffers, capacity, spaces)
-    for source in bound:
-        try:
-            fitted = fit(source.buffer, *target._spaces)
-            target.merge(fitted)
-        except ValueError as error:
-            raise ValueError(f"cannot merge {source.name}: {error}") from None
-        source.notes += _changes(source.buffer, fitted, target)
-    if any(buffer.metadata.get("minari") != target.metadata.get("minari") for buffer in buffers):
-        del target.metadata["minari"]  # its author and environment describe only some of the steps
-    notes = []
-    if evicted := sum(map(len, buffers)) - len(target):
-        notes.append(f"{counted(evicted, 'oldest step')} left out by the capacity")
-    return target, notes
+def outline(source: Source) -> Source:
+    """`source` without its steps. Of a buffer, an empty twin stays, which samples as it does."""
+    if isinstance(source.content, ReplayBuffer):
+        return dataclasses.replace(source, content=make(source.spec, 1, like=source.content))
+    return dataclasses.replace(source, content=())
 
 
-def _target(buffers: list[ReplayBuffer], capacity: int | None, given: list[Any]) -> ReplayBuffer:
-    spaces: list[Any] = []
-    inferred = []
+def merged_spec(sources: list[Source], given: Spaces) -> tuple[Spec, ReplayBuffer | None]:
+    """The spec that takes the steps of all `sources`, and the buffer to sample as, if any."""
+    bound = [source for source in sources if is_bound(source.spec)] or sources[:1]
+    specs = [source.spec for source in bound]
+    spaces, inferred = [], []
     for index, space in enumerate(given):
         # A recording knows the environment's layout; SB3 may have transposed it; others guess.
-        best = min(buffers, key=lambda x: (x._inferred[index], x.action_scale == "unit"))
-        spaces.append(best._spaces[index] if space is None else space)
-        inferred.append(space is None and best._inferred[index])
+        best = min(specs, key=lambda x: (x.inferred[index], x.action_scale == "unit"))
+        spaces.append(best.spaces[index] if space is None else space)
+        inferred.append(space is None and best.inferred[index])
     extras: dict[str, Any] = {}
-    for buffer in buffers:
-        extras |= buffer.extras | extras
-    model = next((x for x in buffers if isinstance(x, PrioritizedReplayBuffer)), buffers[0])
-    capacity = capacity or min(sum(buffer.capacity for buffer in buffers), MAX_CAPACITY)
-    target = empty_like(model, capacity, spaces, extras)
-    target._inferred = inferred
-    if all(buffer.action_scale == "unit" for buffer in buffers):
-        target._action_scale = "unit"
-    return target
+    for spec in specs:
+        extras |= spec.extras | extras
+    model = next((x for x in bound if isinstance(x.content, PrioritizedReplayBuffer)), bound[0])
+    scale = "unit" if all(spec.action_scale == "unit" for spec in specs) else "env"
+    spec = model.spec.but(
+        spaces=tuple(spaces), inferred=tuple(inferred), extras=extras, action_scale=scale
+    )
+    fitted = [_fitted(source, spec)[0] for source in bound]
+    like = model.content if isinstance(model.content, ReplayBuffer) else None
+    return spec.but(metadata=_metadata(specs, fitted)), like
 
 
-def _changes(buffer: ReplayBuffer, fitted: ReplayBuffer, target: ReplayBuffer) -> list[str]:
-    notes = []
-    if fitted is not buffer and _shapes(fitted) != _shapes(buffer):
-        notes.append(f"its values are rearranged from {_shapes(buffer)} to {_shapes(fitted)}")
-    if buffer.action_scale != target.action_scale and actions._scales(target.action_space):
+def add_source(source: Source, target: ReplayBuffer, alone: bool) -> None:
+    """Append the steps of `source`. Its count and its notes are final afterwards."""
+    if not is_bound(source.spec):
+        return
+    access, metadata = Access(target), target.metadata
+    (fitted, change), first = _fitted(source, access.spec), access.end
+    with reading(f"cannot {'read' if alone else 'merge'} {source.name}"):
+        if isinstance(source.content, ReplayBuffer):
+            transfer(source.content, target, change=change)
+        else:
+            pour(source.spec, source.content, target, change)
+    target.metadata = metadata  # `merged_spec` has chosen what holds for all sources
+    source.count = access.end - first
+    source.notes += _changes(source, fitted, target)
+
+
+def is_bound(spec: Spec) -> bool:
+    return all(space is not None for space in spec.spaces)
+
+
+def _fitted(source: Source, target: Spec) -> tuple[Spec, Change | None]:
+    try:
+        fitted, change = fitting(source.spec, *target.spaces)
+        target.check_takes(fitted)
+    except ValueError as error:
+        raise ValueError(f"cannot merge {source.name}: {error}") from None
+    return fitted, change
+
+
+def _metadata(specs: list[Spec], fitted: list[Spec]) -> dict[str, Any]:
+    """Earlier sources win, but what describes only some of the steps is left out."""
+    merged: dict[str, Any] = {}
+    for spec in specs:
+        merged = spec.metadata | merged
+    if any(spec.metadata.get("minari") != merged.get("minari") for spec in specs):
+        del merged["minari"]
+    for key in ("env_id", "env_spec"):
+        if any(spec.metadata.get(key, merged.get(key)) != merged.get(key) for spec in specs):
+            del merged[key]
+            merged.pop("env_spec", None)
+            break
+    # An environment that gives images in the old layout is not that of the result.
+    moved = [old for old, new in zip(specs, fitted, strict=True) if _shapes(old) != _shapes(new)]
+    if any("env_spec" in spec.metadata for spec in moved):
+        merged.pop("env_spec", None)
+    if moved and isinstance(merged.get("minari"), dict):
+        merged["minari"] = {k: v for k, v in merged["minari"].items() if "env_spec" not in k}
+    return merged
+
+
+def _changes(source: Source, fitted: Spec, target: ReplayBuffer) -> list[str]:
+    notes, spec = [], source.spec
+    if _shapes(fitted) != _shapes(spec):
+        notes.append(f"its values are rearranged from {_shapes(spec)} to {_shapes(fitted)}")
+    if spec.action_scale != target.action_scale and actions.scales(target.action_space):
         notes.append("its actions are rescaled from SB3's [-1, 1] to the environment's bounds")
-    if absent := [name for name in target.extras if name not in buffer.extras]:
+    if absent := [name for name in target.extras if name not in spec.extras]:
         notes.append(f"it lacks the extras {absent}, so its steps have their defaults")
-    if isinstance(target, PrioritizedReplayBuffer) and not isinstance(buffer, type(target)):
+    prioritized = (isinstance(x, PrioritizedReplayBuffer) for x in (source.content, target))
+    if tuple(prioritized) == (False, True):
         notes.append("it has no priorities, so its steps get the largest one")
-    if (buffer.n_step, buffer.gamma) != (target.n_step, target.gamma):
+    if (spec.n_step, spec.gamma) != (target.n_step, target.gamma):
         notes.append(f"the result samples with n_step={target.n_step} and gamma={target.gamma}")
     return notes
 
 
-def _shapes(buffer: ReplayBuffer) -> str:
-    schema = buffer._require_store().plan.schema
-    leaves: list[Any] = [*schema.obs.leaves, *schema.action.leaves]
+def _shapes(spec: Spec) -> str:
+    pairs = zip(("obs", "action"), spec.spaces, strict=True)
+    leaves: list[Any] = [x for k, v in pairs if v is not None for x in Field(k, v).leaves]
     return ", ".join(f"{leaf.name} {leaf.shape}" for leaf in leaves if getattr(leaf, "shape", ()))

@@ -1,5 +1,7 @@
 import pytest
 
+from replaykit.io.common import export
+from replaykit.io.minari import writer as minari_writer
 from replaykit.storage import plan
 
 
@@ -8,6 +10,8 @@ def chunking(request, monkeypatch):
     """Small data crosses the edges of chunks too."""
     if request.param == "in chunks":
         monkeypatch.setattr(plan, "_CHUNK_BYTES", 700)
+        monkeypatch.setattr(export, "PIECE_BYTES", 100)
+        monkeypatch.setattr(minari_writer, "PIECE_BYTES", 700)
 
 
 @pytest.fixture(autouse=True)

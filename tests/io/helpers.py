@@ -50,6 +50,20 @@ def played(obs_space, action_space, steps=30, *, streams=1, capacity=None, kind=
     return buffer
 
 
+def d4rl(**changes):
+    """Episodes 0-2 (terminated), 10-13 (a timeout) and 20-22 (unfinished)."""
+    obs = np.array([0, 1, 10, 11, 12, 20, 21], "f4")[:, None] * np.ones(2, "f4")
+    arrays = {
+        "observations": obs,
+        "actions": -obs[:, :1],
+        "rewards": np.arange(7, dtype="f4"),
+        "next_observations": obs + 1,
+        "terminals": np.arange(7) == 1,
+        "timeouts": np.arange(7) == 4,
+    }
+    return {name: value for name, value in (arrays | changes).items() if value is not None}
+
+
 def assert_same(got, expected):
     """Bit for bit, through dicts and tuples."""
     if isinstance(expected, dict | tuple):

@@ -146,7 +146,9 @@ def test_unreadable_sources(tmp_path, make, cause):
 @pytest.mark.parametrize(
     "options, cause",
     [
-        ({"out": "x.hdf5"}, "writes no .hdf5"),
+        *(({"out": f"x.{x}"}, f"writes no .{x}") for x in ("zarr", "csv", "pt", "tar", "mp4")),
+        ({"out": "x.npz.gz"}, "writes no .gz"),
+        ({"out": "x.ZARR/"}, "writes no .zarr"),
         ({"out": "x", "format": "csv"}, "format must be"),
         ({"out": "minari:x-v0", "format": "npz"}, "names a Minari dataset"),
         ({"out": "."}, "only the format minari is a folder"),

@@ -1,17 +1,18 @@
-"""What holds for both formats that replaykit writes."""
+"""What holds for every format of other programs that replaykit writes."""
 
 import pytest
 from gymnasium import spaces
 
 import replaykit as rk
+from replaykit.buffers.access import Access
 from replaykit.io import convert
 from replaykit.io.common import export
 from tests.io.helpers import SPACES, VECTOR, assert_same, assert_same_episodes, noted, played
 
 
-@pytest.fixture(params=["npz", "minari"])
+@pytest.fixture(params=["npz", "hdf5", "minari"])
 def out(request, tmp_path):
-    return str(tmp_path / "out.npz") if request.param == "npz" else "minari:tests/out-v0"
+    return "minari:tests/out-v0" if request.param == "minari" else tmp_path / f"out.{request.param}"
 
 
 @pytest.mark.parametrize("name, streams", [(name, 1) for name in SPACES] + [("vector", 3)])
@@ -31,7 +32,7 @@ def test_round_trip(out, chunking, name, streams):
 
 def test_unit_actions_within_unit_bounds_are_not_rounded(out):
     buffer = played(VECTOR, spaces.Box(-1, 1, (2,)))
-    buffer._action_scale = "unit"
+    Access(buffer).set_action_scale("unit")
     assert not noted(convert(buffer, out), "rescaled")
     assert_same(convert(out).buffer[:].action, buffer[:].action)
 
@@ -59,7 +60,14 @@ def test_an_interrupted_export_leaves_nothing(out, tmp_path, datasets, monkeypat
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(export, "steps_of", interrupt)
+    monkeypatch.setattr(export.Export, "leaf", interrupt)
     with pytest.raises(KeyboardInterrupt):
         convert(played(*SPACES["image"]), out)
     assert not [*tmp_path.iterdir(), *datasets.glob("*/*")]
+
+
+def test_a_step_with_both_flags_comes_back_with_both(out):
+    buffer = rk.ReplayBuffer(3)
+    buffer.extend([0, 2, 4], [0] * 3, [1] * 3, [1, 3, 5], [1, 1, 0], [0, 1, 1])
+    assert noted(convert(buffer, out), "terminal only") == (str(out) != "minari:tests/out-v0")
+    assert_same_episodes(convert(out).buffer, buffer)

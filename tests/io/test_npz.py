@@ -12,23 +12,10 @@ from tests.io.helpers import (
     assert_refused,
     assert_same,
     assert_same_episodes,
+    d4rl,
     noted,
     played,
 )
-
-
-def d4rl(**changes):
-    """Episodes 0-2 (terminated), 10-13 (a timeout) and 20-22 (unfinished)."""
-    obs = np.array([0, 1, 10, 11, 12, 20, 21], "f4")[:, None] * np.ones(2, "f4")
-    arrays = {
-        "observations": obs,
-        "actions": -obs[:, :1],
-        "rewards": np.arange(7, dtype="f4"),
-        "next_observations": obs + 1,
-        "terminals": np.arange(7) == 1,
-        "timeouts": np.arange(7) == 4,
-    }
-    return {name: value for name, value in (arrays | changes).items() if value is not None}
 
 
 def saved(folder, arrays, save=np.savez):

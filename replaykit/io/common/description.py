@@ -7,64 +7,58 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.buffers import ReplayBuffer
+from replaykit.buffers.spec import Spec
 from replaykit.schema import integer
-from replaykit.snapshot.plain import Unpacker, expect, pack_array, pack_metadata, pack_space
+from replaykit.snapshot.plain import expect
+from replaykit.snapshot.versions import Format
 
-VERSION = 1
+FORMAT = Format("export")
 
-
-def describe(buffer: ReplayBuffer, unflagged: np.ndarray) -> str:
-    """`unflagged` lists the exported rows that were marked truncated only to end an episode."""
-    state = {
-        "version": VERSION,
-        "steps": len(buffer),
-        "spaces": [pack_space(space) for space in buffer._spaces],
-        "inferred": buffer._inferred,
-        "extras": [
-            [k, v if isinstance(v, str) else pack_array(v)] for k, v in buffer.extras.items()
-        ],
-        "n_step": buffer.n_step,
-        "gamma": buffer.gamma,
-        "unflagged": unflagged.tolist(),
-        "metadata": pack_metadata(buffer.metadata),
-    }
-    return json.dumps(state, default=lambda data: {"base64": base64.b64encode(data).decode()})
+_OPTIONAL = {"frames": "auto", "both": []}
 
 
 @dataclasses.dataclass
 class Description:
-    """`buffer` is empty. `steps` and `unflagged` are as exported."""
+    """An export changes the truncation flag of some rows, for the sake of other programs.
 
-    buffer: ReplayBuffer
+    It sets the flag on the rows `unflagged`, which end an episode that had no flag. It clears it
+    on the rows `both`, which are terminated too. Both lists are sorted.
+    """
+
+    spec: Spec
     steps: int
     unflagged: np.ndarray
+    both: np.ndarray
+
+    def to_json(self) -> str:
+        state = self.spec.pack()
+        del state["action_scale"]  # an export has the actions as they were played
+        state["extras"] = [[k, json.loads(v) if type(v) is str else v] for k, v in state["extras"]]
+        rows = {"unflagged": self.unflagged.tolist(), "both": self.both.tolist()}
+        return json.dumps(FORMAT.stamp(state | rows | {"steps": self.steps}), default=_from_bytes)
 
     @classmethod
-    def parse(cls, text: Any, capacity: int) -> "Description":
+    def from_json(cls, text: Any) -> "Description":
         state = json.loads(expect("its description", text, str), object_hook=_with_bytes)
-        if (version := integer("the version of its description", state["version"], 1)) > VERSION:
-            raise ValueError(
-                f"it has format version {version}, newer than {VERSION}: upgrade replaykit"
-            )
-        unpack = Unpacker()
-        obs_space, action_space = (unpack.space(space) for space in state["spaces"])
-        extras = {k: v if isinstance(v, str) else unpack.array(v) for k, v in state["extras"]}
-        buffer = ReplayBuffer(
-            capacity, obs_space, action_space,
-            extras=extras, n_step=state["n_step"], gamma=state["gamma"],
-        )  # fmt: skip
-        buffer._inferred = [bool(state["inferred"][index]) for index in (0, 1)]
-        buffer.metadata = expect("the metadata", json.loads(state["metadata"]), dict)
-        unflagged = np.sort(np.array(state["unflagged"], np.int64))
-        return cls(buffer, integer("its length", state["steps"], 0), unflagged)
+        state = _OPTIONAL | FORMAT.upgrade(state) | {"action_scale": "env"}
+        state["extras"] = [[k, json.dumps(v) if type(v) is str else v] for k, v in state["extras"]]
+        rows = (np.sort(np.array(state[name], np.int64)) for name in ("unflagged", "both"))
+        return cls(Spec.unpack(state), integer("its length", state["steps"], 0), *rows)
 
-    def truncations(self, marked: np.ndarray, start: int) -> np.ndarray:
-        """The flags of the rows from `start` on, without those that the export added."""
-        first, end = np.searchsorted(self.unflagged, [start, start + len(marked)])
+    def truncations(self, marked: np.ndarray, terminated: np.ndarray, start: int) -> np.ndarray:
+        """The flags of the rows from `start` on, as they were before the export."""
+        unflagged, both = (
+            rows[slice(*np.searchsorted(rows, [start, start + len(marked)]))] - start
+            for rows in (self.unflagged, self.both)
+        )
         flags = marked.copy()
-        flags[self.unflagged[first:end] - start] = False
+        flags[unflagged] = False
+        flags[both] |= terminated[both]
         return flags
+
+
+def _from_bytes(data: bytes) -> dict[str, str]:
+    return {"base64": base64.b64encode(data).decode()}
 
 
 def _with_bytes(value: dict[str, Any]) -> Any:

@@ -1,64 +1,95 @@
 """A buffer as other formats want it: episode by episode, with actions as they were played."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer, actions
-from replaykit.io.common.description import describe
-from replaykit.io.common.source import counted
-from replaykit.io.steps import Steps, steps_of
-from replaykit.schema import BlobLeaf
-from replaykit.storage import episodes
-from replaykit.storage import rows as r
+from replaykit.buffers.access import Access
+from replaykit.io.common.description import Description
+from replaykit.io.common.notes import counted
+from replaykit.io.fit import parts_of
+from replaykit.schema import ArrayLeaf, BlobLeaf, Schema
+
+PIECE_BYTES = 2**22
+
+
+def array_names(root: str, space: Space) -> list[str]:
+    """One name for each leaf of a space: observations/image for a part of a Dict."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [root]
+    return [x for key, part in parts_of(space).items() for x in array_names(f"{root}/{key}", part)]
+
+
+def check_leaves(schema: Schema, format: str) -> None:
+    for leaf in schema.leaves:
+        if isinstance(leaf, BlobLeaf) and not isinstance(leaf.space, spaces.Text):
+            kind = type(leaf.space).__name__
+            raise ValueError(f"{format} cannot hold {leaf.name}, which is a {kind} space")
 
 
 class Export:
     """Rows count the steps in export order. The caller holds the buffer's lock.
 
-    Both formats end an episode with a flag, so one that has none is marked truncated; the very
-    last row only if `close_last`.
+    Other programs see an episode's end only by a flag, so one that has none is marked truncated.
+    Arrays that run through all episodes are `flat`. D4RL's may end in the middle of an episode,
+    but d3rlpy refuses them if no row has a flag, or if a row has both.
     """
 
-    def __init__(self, buffer: ReplayBuffer, format: str, *, close_last: bool) -> None:
+    def __init__(self, buffer: ReplayBuffer, format: str, *, flat: bool) -> None:
         if not len(buffer):
             raise ValueError(f"there are no steps to write as {format}")
-        store = buffer._require_store()
-        self.buffer, self.schema = buffer, store.plan.schema
-        for leaf in self.schema.leaves:
-            if isinstance(leaf, BlobLeaf) and not isinstance(leaf.space, spaces.Text):
-                kind = type(leaf.space).__name__
-                raise ValueError(f"{format} cannot hold {leaf.name}, which is a {kind} space")
-        ids, starts, ends = episodes.index(store)
-        self.ids = np.concatenate([ids[a:b] for a, b in zip(starts, ends, strict=True)])
+        self._access = access = Access(buffer)
+        self.spec, self.schema = access.spec, access.schema
+        check_leaves(self.schema, format)
+        ids, starts, ends = access.episodes()
         self.ends = np.cumsum(ends - starts)
-        flags = store.table()["flags"][store.ring.slots(self.ids)]
-        last = (self.ends if close_last else self.ends[:-1]) - 1
-        self.unflagged = last[flags[last] & (r.TERMINATED | r.TRUNCATED) == 0]
-        self._truncated = flags & r.TRUNCATED != 0
-        self._truncated[self.unflagged] = True
-        self._rescales = buffer.action_scale == "unit" and actions._scales(buffer.action_space)
+        self._ids = ids[np.arange(len(ids)) + np.repeat(ends - self.ends, ends - starts)]
+        self.reward, self.terminated, self.truncated = (
+            buffer.column(name, self._ids) for name in ("reward", "terminated", "truncated")
+        )
+        flagged = self.terminated | self.truncated
+        last = self.ends[:-1] if flat and (len(self.ends) > 1 or flagged[-1]) else self.ends
+        self._unflagged = last[~flagged[last - 1]] - 1
+        self._both = np.flatnonzero(self.terminated & self.truncated & flat)
+        self.truncated[self._unflagged], self.truncated[self._both] = True, False
+        self._rescales = buffer.action_scale == "unit" and actions.scales(buffer.action_space)
+
+    def __len__(self) -> int:
+        return len(self._ids)
 
     def description(self) -> str:
-        return describe(self.buffer, self.unflagged)
+        return Description(self.spec, len(self), self._unflagged, self._both).to_json()
 
-    def steps(self, start: int = 0, end: int | None = None) -> Iterator[Steps]:
-        for steps in steps_of(self.buffer, self.ids[start:end]):
-            steps.truncated = self._truncated[start : (start := start + len(steps.reward))]
-            if self._rescales:
-                steps.action = actions.from_unit(self.buffer.action_space, steps.action)
-            yield steps
+    def leaf(self, number: int, rows: slice) -> Any:
+        """Rows of one of the schema's leaves. No other leaf is decoded."""
+        (values,) = self._access.leaves([number], self._ids[rows])
+        if self._rescales and self.schema.leaves[number] is self.schema.action.leaves[0]:
+            return actions.from_unit(self.spec.spaces[1], values)
+        return values
+
+    def pieces(self, number: int) -> Iterator[Any]:
+        """All rows of one leaf, a few megabytes at a time."""
+        leaf = self.schema.leaves[number]
+        size = max(1, PIECE_BYTES // max(leaf.nbytes if isinstance(leaf, ArrayLeaf) else 1024, 1))
+        return (self.leaf(number, slice(row, row + size)) for row in range(0, len(self), size))
 
     def notes(self) -> list[str]:
         notes = []
-        if isinstance(self.buffer, PrioritizedReplayBuffer):
+        if isinstance(self._access.buffer, PrioritizedReplayBuffer):
             notes.append("priorities are left out")
-        if (np.diff(self.ids) < 0).any():
+        if (np.diff(self._ids) < 0).any():
             notes.append("steps are regrouped by episode, so the interleaving of streams is lost")
-        if len(self.unflagged):
-            count = counted(len(self.unflagged), "unfinished episode")
+        if len(self._unflagged):
+            count = counted(len(self._unflagged), "unfinished episode")
             notes.append(f"{count} marked truncated; replaykit takes the mark off when it reads")
+        if len(self._both):
+            notes.append(
+                f"{counted(len(self._both), 'step')} both terminated and truncated: marked "
+                "terminal only, since d3rlpy refuses both flags; replaykit reads both again"
+            )
         if self._rescales:
             notes.append("actions are rescaled from SB3's [-1, 1] to the environment's bounds")
         return notes

@@ -1,14 +1,17 @@
-"""What a reader hands back, and what readers share."""
+"""What every reader hands back: a description of the steps, and the steps in chunks."""
 
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
 from replaykit.buffers import ReplayBuffer
+from replaykit.buffers.access import Access
+from replaykit.buffers.spec import Spec
+from replaykit.buffers.steps import Steps
+from replaykit.buffers.transfer import make
 from replaykit.schema.steps import MAX_STEP_BYTES, infer_space
 
 MAX_EXPANSION = 1100  # deflate shrinks nothing by more than 1,032 times
@@ -16,10 +19,27 @@ MAX_EXPANSION = 1100  # deflate shrinks nothing by more than 1,032 times
 
 @dataclasses.dataclass
 class Source:
+    """`content` is a buffer, or chunks that are read from the open file as they are asked for.
+
+    A reader may add to `notes` until its last chunk. `count` is the most steps that it will give.
+    """
+
     kind: str
-    buffer: ReplayBuffer
+    spec: Spec
+    content: ReplayBuffer | Iterable[Steps]
+    count: int
+    capacity: int
     notes: list[str] = dataclasses.field(default_factory=list)
     name: str = ""
+
+    @classmethod
+    def of_buffer(cls, kind: str, buffer: ReplayBuffer) -> "Source":
+        return cls(kind, Access(buffer).spec, buffer, len(buffer), buffer.capacity)
+
+
+def layout(spec: Spec) -> Access:
+    """Checks `spec` as a buffer would, and gives that buffer's `schema` and `chunks`."""
+    return Access(make(spec, 1))
 
 
 def widest_space(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> Space:
@@ -31,31 +51,3 @@ def widest_space(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> Space:
     if (size := dtype.itemsize * math.prod(shape)) > MAX_STEP_BYTES:
         raise ValueError(f"one of {name} takes {size:,} bytes; the limit is {MAX_STEP_BYTES:,}")
     return infer_space(name, np.zeros(shape, dtype))
-
-
-def inferred_buffer(capacity: int, spaces: list[Space], extras: Any = None) -> ReplayBuffer:
-    buffer = ReplayBuffer(capacity, *spaces, extras=extras)
-    buffer._inferred = [True, True]
-    return buffer
-
-
-def count_rounded(values: Any, dtype: Any = np.float32) -> int:
-    """How many values change on the way to a float `dtype`, by default that of rewards."""
-    values = np.asarray(values)
-    if values.dtype == dtype:
-        return 0
-    with np.errstate(over="ignore"):
-        return int(np.count_nonzero((values.astype(dtype) != values) & ~np.isnan(values)))
-
-
-def rounding_notes(count: int) -> list[str]:
-    return [f"{counted(count, 'reward')} rounded to float32"] if count else []
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(names: Iterable[Any]) -> str:
-    shown = [str(name)[:60] for name in names]
-    return ", ".join(shown[:8]) + (f" and {len(shown) - 8:,} more" if len(shown) > 8 else "")

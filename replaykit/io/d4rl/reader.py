@@ -1,190 +1,190 @@
-"""Arrays under D4RL's names, into a buffer."""
+"""Arrays with a row for each step, as a source."""
 
-import zipfile
+import collections
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from replaykit.buffers import ReplayBuffer
+from replaykit.buffers.access import Access
+from replaykit.buffers.spec import Spec
+from replaykit.buffers.steps import Steps
 from replaykit.io.common.description import Description
-from replaykit.io.common.source import (
-    Source,
-    count_rounded,
-    counted,
-    inferred_buffer,
-    listed,
-    rounding_notes,
-    widest_space,
-)
-from replaykit.io.d4rl.npz import Column
-from replaykit.io.d4rl.writer import DESCRIPTION, FIELDS, array_names
-from replaykit.io.steps import Steps, append
-from replaykit.schema import ArrayLeaf, Field
+from replaykit.io.common.export import array_names
+from replaykit.io.common.naming import Naming, require_fields
+from replaykit.io.common.notes import count_rounded, counted, listed, rounding_notes
+from replaykit.io.common.source import Source, layout, widest_space
+from replaykit.io.d4rl.columns import Column
+from replaykit.io.d4rl.next_obs import with_next_obs
+from replaykit.schema import ArrayLeaf, Schema
 from replaykit.schema.fields import MAX_NESTING
-from replaykit.schema.steps import MAX_LEAVES, MAX_STEP_BYTES, TERMINATED
+from replaykit.schema.steps import MAX_STEP_BYTES
 
-_MAX_ARRAYS = 4 * MAX_LEAVES
-_SCALARS = {
-    "rewards": ("rewards",),
-    "terminals": ("terminals", "terminations", "dones"),
-    "timeouts": ("timeouts", "truncations"),
-}
+FIELDS = "observations", "next_observations", "actions", "infos"  # as in `Schema.fields`
+DESCRIPTION = "metadata/replaykit"
+
+_FLAGS = "terminals", "timeouts", "dones"
+_MAX_DESCRIPTION = 2**30
 
 
 class _Arrays:
-    """The columns of a file, and which of them have been taken."""
+    """A file's columns by field, and the file's own names of those that are not taken yet."""
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
-        if len(entries) > _MAX_ARRAYS:
-            raise ValueError(f"it holds {len(entries):,} arrays; the limit is {_MAX_ARRAYS:,}")
-        self.left = {column.name: column for column in (Column(archive, x) for x in entries)}
-        self.scalars = {
-            field: next((name for name in names if name in self.left), None)
-            for field, names in _SCALARS.items()
-        }
-        missing = [field for field in ("observations", "actions") if not self.under(field)]
-        missing += [field for field in ("rewards", "terminals") if not self.scalars[field]]
-        if missing:
-            held = listed(self.left) or "no array"
-            raise ValueError(f"it lacks {listed(missing)}, as D4RL names them; it holds {held}")
-        self.left["rewards"].check_plain()
-        self.steps = (*self.left["rewards"].shape, 0)[0]
+    def __init__(self, columns: dict[str, Column], naming: Naming) -> None:
+        self.names = naming.fields(columns)
+        require_fields(self.names, columns, ends=("terminals", "dones"))
+        self.columns = {field: columns[name] for field, name in self.names.items()}
+        self.left = dict.fromkeys(columns)
+        self.steps = (*self.plain("rewards").shape, 0)[0]
         if not self.steps:
-            raise ValueError("rewards holds no steps")
+            raise ValueError(f"{self.names['rewards']} holds no steps")
 
     def under(self, root: str) -> dict[str, Column]:
-        return {k: v for k, v in self.left.items() if k == root or k.startswith(f"{root}/")}
+        return {k: v for k, v in self.columns.items() if k == root or k.startswith(f"{root}/")}
 
-    def take(self, name: str) -> Column:
-        if name not in self.left:
-            raise ValueError(f"it lacks {name}")
-        column = self.left.pop(name)
-        column.check_plain()
+    def plain(self, field: str) -> Column:
+        if field not in self.columns:
+            raise ValueError(f"it lacks {field}")
+        if self.columns[field].dtype.hasobject:
+            raise ValueError(
+                f"{self.names[field]} is an array of pickled Python objects, "
+                "or of rows with different shapes, and not of numbers"
+            )
+        return self.columns[field]
+
+    def take(self, field: str) -> Column:
+        column, name = self.plain(field), self.names[field]
         if column.shape[:1] != (self.steps,):
             raise ValueError(
                 f"{name} has shape {column.shape}, but there are {self.steps:,} rewards"
             )
         if column.nbytes > MAX_STEP_BYTES * self.steps:
             raise ValueError(f"a row of {name} takes more than {MAX_STEP_BYTES:,} bytes")
+        del self.left[name]
         return column
 
-    def take_scalars(self, field: str) -> Column | None:
-        name = self.scalars[field]
-        column = self.take(name) if name else None
-        if column and column.shape[1:] not in ((), (1,)):
-            raise ValueError(f"{name} has shape {column.shape}, not one value a step")
-        return column
-
-
-def read_npz(archive: zipfile.ZipFile) -> Source:
-    arrays, notes = _Arrays(archive), []
-    described = None
-    if column := arrays.left.pop(DESCRIPTION, None):
-        described = Description.parse(column.whole().item().decode(), arrays.steps)
-        if not _agrees(described, arrays):
-            described = None
-            notes.append(
-                "its arrays changed after replaykit wrote them, so the spaces are inferred"
+    def take_scalars(self, field: str) -> Column:
+        if (column := self.take(field)).shape[1:] not in ((), (1,)):
+            raise ValueError(
+                f"{self.names[field]} has shape {column.shape}, not one value a step: "
+                "put environments or episodes one after another, along the first axis"
             )
-    buffer = described.buffer if described else _infer(arrays)
-    derived = not arrays.under("next_observations")
-    if not arrays.scalars["timeouts"]:
-        notes.append("it has no timeouts, so no step is truncated")
-    chunks = _chunks(arrays, buffer, described, derived, notes)
-    for steps in _with_next_obs(buffer, chunks, notes) if derived else chunks:
-        append(buffer, steps)
+        return column
+
+
+def read_arrays(kind: str, columns: dict[str, Column], naming: Naming) -> Source:
+    arrays, notes = _Arrays(columns, naming), list[str]()
+    described = _description(columns.get(DESCRIPTION), arrays, notes)
+    spec = described.spec if described else _infer(arrays)
+    reader = _Reader(arrays, layout(spec), described)
     if arrays.left:
-        notes.append(f"left out: {listed(arrays.left)}")
-    return Source("D4RL-style .npz", buffer, notes)
+        notes.append(f"left out: {listed(arrays.left)} (--keys gives an array its field)")
+    chunks = reader.chunks(notes)
+    if "next_observations" not in reader.leaves:
+        chunks = with_next_obs(reader.schema, chunks, notes)
+    return Source(kind, spec, chunks, arrays.steps, arrays.steps, notes)
 
 
-def _chunks(
-    arrays: _Arrays, buffer: ReplayBuffer, described: Any, derived: bool, notes: list[str]
-) -> Iterator[Steps]:
-    fields = dict(zip(FIELDS, buffer._require_store().plan.schema.fields, strict=True))
-    if derived:
-        del fields["next_observations"]
-    columns = {root: [*map(arrays.take, array_names(root, f.space))] for root, f in fields.items()}
-    scalars = [arrays.take_scalars(field) for field in _SCALARS]
-    rounded, ended = 0, False
-    for rows in buffer._chunks(arrays.steps):
-        count = rows.stop - rows.start
-        values = {
-            root: field.nest([_rows(column, count) for column in columns[root]])
-            for root, field in fields.items()
+class _Reader:
+    """Takes and checks the columns at once, and reads their rows later."""
+
+    def __init__(self, arrays: _Arrays, layout: Access, described: Description | None) -> None:
+        self.schema, self._slices = layout.schema, layout.chunks(arrays.steps)
+        self._names, self._described = arrays.names, described
+        self._fields = dict(zip(FIELDS, self.schema.fields, strict=True))
+        if not (described or arrays.under("next_observations")):
+            del self._fields["next_observations"]
+        self.leaves = {
+            root: [*map(arrays.take, array_names(root, field.space))]
+            for root, field in self._fields.items()
         }
-        reward, terminal, timeout = (
-            x.read(count).ravel() if x else np.zeros(count) for x in scalars
+        self._scalars = {
+            x: arrays.take_scalars(x) for x in ("rewards", *_FLAGS) if x in self._names
+        }
+        following = self.leaves.get("next_observations", [])
+        for old, new in zip(self.leaves["observations"], following, strict=False):
+            if old.shape != new.shape:
+                raise ValueError(f"next_obs has shape {new.shape}, but obs has {old.shape}")
+
+    def chunks(self, notes: list[str]) -> Iterator[Steps]:
+        counts, ended = collections.Counter[str](), False
+        for rows in self._slices:
+            values = {
+                root: field.nest([_values(column, rows) for column in self.leaves[root]])
+                for root, field in self._fields.items()
+            }
+            reward = _values(self._scalars["rewards"], rows, flat=True)
+            counts["rounded"] += count_rounded(reward)
+            terminated, timeout = self._flags(rows, counts)
+            truncated = timeout
+            if self._described:
+                truncated = self._described.truncations(timeout, terminated, rows.start)
+            yield Steps(
+                values["observations"], values["actions"], reward, values.get("next_observations"),
+                terminated, truncated, values["infos"], restart=np.append(ended, timeout[:-1]),
+            )  # fmt: skip
+            ended = timeout[-1]
+        notes += rounding_notes(counts["rounded"]) + self._flag_notes(counts["time limits"])
+
+    def _flags(self, rows: slice, counts: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
+        """Terminated and truncated. As in SB3, a done flag means either."""
+        count = rows.stop - rows.start
+        terminals, timeouts, dones = (
+            ArrayLeaf(self._names[x], bool, ()).check(_values(self._scalars[x], rows, True), count)
+            if x in self._scalars
+            else np.zeros(count, bool)
+            for x in _FLAGS
         )
-        terminal, timeout = (TERMINATED.check(flags, count) for flags in (terminal, timeout))
-        yield Steps(
-            values["observations"], values["actions"], reward, values.get("next_observations"),
-            terminal, described.truncations(timeout, rows.start) if described else timeout,
-            values["infos"], restart=np.append(ended, timeout[:-1]),
-        )  # fmt: skip
-        rounded, ended = rounded + count_rounded(reward), timeout[-1]
-    notes += rounding_notes(rounded)
+        if "terminals" not in self._scalars:
+            terminals = dones & ~timeouts
+        limits = dones & ~terminals
+        counts["time limits"] += int(limits.sum())
+        return terminals, timeouts | limits
+
+    def _flag_notes(self, limits: int) -> list[str]:
+        names = self._names
+        if sum(flag in names for flag in _FLAGS) == 1:
+            return ["it has no timeouts, so every ending is terminated and no step is truncated"]
+        if not limits:
+            return []
+        note = f"{names['dones']} includes time limits: {counted(limits, 'step')} truncated only"
+        if "terminals" not in names:
+            note += f" (--keys terminated={names['dones']} takes each as a true ending)"
+        return [note]
 
 
-def _rows(column: Column, count: int) -> Any:
-    rows = column.read(count)
-    return rows.tolist() if rows.dtype.kind == "U" else rows
+def _values(column: Column, rows: slice, flat: bool = False) -> Any:
+    values = column.rows(rows.start, rows.stop)
+    return values.ravel() if flat else values.tolist() if values.dtype.kind == "U" else values
 
 
-def _with_next_obs(
-    buffer: ReplayBuffer, chunks: Iterator[Steps], notes: list[str]
-) -> Iterator[Steps]:
-    """Take `next_obs` from the next row. The last step of an episode has none there."""
-    schema = buffer._require_store().plan.schema
-    dropped = terminal = 0
-    steps = next(chunks, None)
-    while steps:
-        later = next(chunks, None)
-        cut = np.append(steps.restart[1:], later.restart[0] if later else True)
-        kept, rows = steps.terminated | ~cut, np.arange(len(cut))
-        following = np.where(steps.terminated, rows, rows + 1)[kept]
-        pairs = zip(*(schema.obs.flatten(x.obs) for x in (steps, later or steps)), strict=True)
-        next_obs = [np.concatenate([now, then[:1]])[following] for now, then in pairs]
-        yield Steps(
-            _select(schema.obs, steps.obs, kept), _select(schema.action, steps.action, kept),
-            steps.reward[kept], schema.obs.nest(next_obs), steps.terminated[kept],
-            steps.truncated[kept], _select(schema.extras, steps.extras, kept),
-            restart=steps.restart[kept],
-        )  # fmt: skip
-        dropped, terminal = dropped + (~kept).sum(), terminal + steps.terminated.sum()
-        steps = later
-    notes.append("it has no next_observations, so each next_obs is the obs of the next row")
-    if dropped:
-        notes.append(
-            f"{counted(dropped, 'step')} left out at timeouts and the end, with no next_obs"
-        )
-    if terminal:
-        notes.append(f"obs stands in for the next_obs of {counted(terminal, 'terminal step')}")
+def _description(column: Column | None, arrays: _Arrays, notes: list[str]) -> Description | None:
+    if column is None or column.dtype.kind != "S" or column.nbytes > _MAX_DESCRIPTION:
+        return None
+    del arrays.left[DESCRIPTION]
+    described = Description.from_json(column.rows(0, 1).item().decode())
+    if described.steps == arrays.steps and _agrees(layout(described.spec).schema, arrays):
+        return described
+    notes.append("its arrays changed after replaykit wrote them, so the spaces are inferred")
+    return None
 
 
-def _select(field: Field, values: Any, kept: np.ndarray) -> Any:
-    return field.nest([np.asarray(leaf)[kept] for leaf in field.flatten(values)])
-
-
-def _agrees(described: Description, arrays: _Arrays) -> bool:
+def _agrees(schema: Schema, arrays: _Arrays) -> bool:
     """People load an export, change it and save it again, description and all."""
-    schema = described.buffer._require_store().plan.schema
     for root, field in zip(FIELDS, schema.fields, strict=True):
         for name, leaf in zip(array_names(root, field.space), field.leaves, strict=True):
-            column = arrays.left.get(name)
+            column = arrays.columns.get(name)
             if column is None or (
                 (column.dtype, column.shape[1:]) != (leaf.dtype, leaf.shape)
                 if isinstance(leaf, ArrayLeaf)
                 else column.dtype.kind != "U"
             ):
                 return False
-    return described.steps == arrays.steps
+    return True
 
 
-def _infer(arrays: _Arrays) -> ReplayBuffer:
+def _infer(arrays: _Arrays) -> Spec:
     infos = {
         name: column
         for name, column in arrays.under("infos").items()
@@ -200,19 +200,18 @@ def _infer(arrays: _Arrays) -> ReplayBuffer:
         name.removeprefix("infos/"): "" if x.dtype.kind == "U" else np.zeros(x.shape[1:], x.dtype)
         for name, x in infos.items()
     }
-    found = [_space(root, columns, arrays) for root, columns in roots.items()]
-    return inferred_buffer(arrays.steps, found, extras)
+    obs_space, action_space = (_space(root, columns, arrays) for root, columns in roots.items())
+    return Spec((obs_space, action_space), (True, True), extras)
 
 
 def _space(root: str, columns: dict[str, Column], arrays: _Arrays) -> spaces.Space:
     """observations/a and observations/b make a Dict."""
-    if column := columns.get(root):
-        column.check_plain()
+    if root in columns:
+        column, following = arrays.plain(root), arrays.columns.get(f"next_{root}")
         dtype = column.dtype
-        following = arrays.left.get(f"next_{root}") if root.startswith("observations") else None
         if following and {dtype.kind, following.dtype.kind} <= set("biuf"):
             dtype = np.result_type(dtype, following.dtype)  # one space must hold both exactly
-        return widest_space(root, dtype, column.shape[1:])
+        return widest_space(arrays.names[root], dtype, column.shape[1:])
     if root.count("/") > MAX_NESTING:
         raise ValueError(f"{root[:60]} nests arrays more than {MAX_NESTING} deep")
     groups: dict[str, dict[str, Column]] = {}

@@ -58,13 +58,7 @@ def pickled_array(name: str, value: Any) -> PickledArray:
 
 
 def _checked(name: str, dtype: Any, shape: Any, data: Any, order: str) -> PickledArray:
-    dtype, data = _dtype(name, dtype), _bytes(name, data)
-    if not (
-        isinstance(shape, tuple)
-        and len(shape) <= _MAX_AXES
-        and all(type(side) is int and 0 <= side < 2**63 for side in shape)
-    ):
-        raise ValueError(f"{name} has a damaged shape")
+    dtype, data, shape = _dtype(name, dtype), checked_bytes(name, data), checked_shape(name, shape)
     if len(data) != dtype.itemsize * math.prod(shape):
         raise ValueError(f"{name} has {len(data):,} bytes, which is not {dtype} of shape {shape}")
     axes = tuple(reversed(range(len(shape)))) if order == "F" and len(shape) > 1 else None
@@ -87,7 +81,17 @@ def _dtype(name: str, value: Any) -> np.dtype:
     raise ValueError(f"{name} is not an array of real numbers")
 
 
-def _bytes(name: str, value: Any) -> Any:
+def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
+    if not (
+        isinstance(shape, tuple)
+        and len(shape) <= _MAX_AXES
+        and all(type(side) is int and 0 <= side < 2**63 for side in shape)
+    ):
+        raise ValueError(f"{name} has a damaged shape")
+    return shape
+
+
+def checked_bytes(name: str, value: Any) -> Any:
     match kind_of(value), value:
         case "encode", Foreign(args=(str() as text, "latin1")):
             return text

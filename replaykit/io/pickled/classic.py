@@ -1,82 +1,47 @@
 """The classic DQN memory: a pickled deque or list of (obs, action, reward, next_obs, done)."""
 
+import contextlib
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from replaykit.io.common.source import (
-    Source,
-    count_rounded,
-    counted,
-    inferred_buffer,
-    rounding_notes,
-    widest_space,
-)
-from replaykit.io.pickled.arrays import ARRAY_KINDS, pickled_array
+from replaykit.buffers.limits import MAX_CAPACITY
+from replaykit.io.common.naming import SKIP, Naming, require_fields, spoken
+from replaykit.io.common.notes import counted, listed
+from replaykit.io.common.source import Source
+from replaykit.io.d4rl.columns import UNREADABLE, Column, in_memory
+from replaykit.io.d4rl.reader import read_arrays
 from replaykit.io.pickled.unpickler import Foreign, kind_of
-from replaykit.io.steps import Steps, append
-from replaykit.schema import as_array
-from replaykit.storage.ring import MAX_CAPACITY
+from replaykit.io.pickled.values import Stack, Values, items_of
+from replaykit.schema import ArrayLeaf, as_array
 
-CONTAINERS = "deque", "list", "tuple"
+_USUAL = ["observations", "actions", "rewards", "next_observations", "dones"]
+_FLAGS = "terminals", "timeouts", "dones"
+_NEXT = "next_observations"
 
-_FIELDS = "obs", "action", "reward", "next_obs", "done"
-_MAX_DEPTH = 8
-_VALUE_COST = 128  # so that many tiny values count too
-
-
-class _Values:
-    """Reads values within a budget, because two bytes of a pickle can repeat any earlier part."""
-
-    def __init__(self, file_size: int) -> None:
-        self._left = max(2**30, 64 * file_size)
-
-    def read(self, name: str, value: Any, depth: int = 0) -> Any:
-        """Something with a dtype and a shape; a pickled array stays in the file."""
-        found: Any
-        if kind_of(value) in ARRAY_KINDS:
-            found = pickled_array(name, value)
-        elif isinstance(value, bool | int | float):
-            found = as_array(name, value)
-        elif kind_of(value) in CONTAINERS and depth < _MAX_DEPTH:
-            found = as_array(name, [self.read(name, part, depth + 1) for part in _items(value)])
-        else:
-            raise ValueError(f"{name} is a {kind_of(value)}, not an array or a number")
-        self._left -= _VALUE_COST + found.dtype.itemsize * math.prod(found.shape)
-        if self._left < 0:
-            raise ValueError("it repeats its parts to more than 1 GiB and 64 times its size")
-        return found
+Fields = dict[str, list[Any]]  # for each field, its pickled value in every step
 
 
-def read_classic(memory: Any, file_size: int) -> Source:
-    values, items = _Values(file_size), _items(memory)
+def read_classic(memory: Any, values: Values, naming: Naming) -> Source:
+    items, notes = items_of(memory), ["the format has no spaces, so they are inferred"]
     if not items:
         raise ValueError(f"it holds an empty {kind_of(memory)}")
-    steps = [_step(values, index, item) for index, item in enumerate(items)]
-    obs, action, reward, next_obs, done = (list(column) for column in zip(*steps, strict=True))
-    missing = sum(value is None for value in next_obs)
-    next_obs = [old if new is None else new for old, new in zip(obs, next_obs, strict=True)]
-    spaces: Any = [_space("obs", obs, next_obs), _space("action", action)]
-    rewards, ended = _scalars("reward", reward), _scalars("done", done)
-    buffer = inferred_buffer(max(len(items), _maxlen(memory)), spaces)
-    for rows in buffer._chunks(len(items)):
-        old, new = (_stack(column[rows], spaces[0]) for column in (obs, next_obs))
-        append(buffer, Steps(old, _stack(action[rows], spaces[1]), rewards[rows], new, ended[rows]))
-    notes = ["the format has no spaces, and one done flag, which became terminated"]
-    if missing:
-        notes.append(f"no next_obs on {counted(missing, 'final step')}: obs stands in for it")
-    return Source("classic DQN pickle", buffer, notes + rounding_notes(count_rounded(rewards)))
-
-
-def _items(container: Any) -> Any:
-    if not isinstance(container, Foreign):
-        return container
-    # Older versions of Python pass a deque its items, and newer ones append them.
-    given = container.args[0] if container.args else []
-    if not isinstance(given, list | tuple) or (given and container.items):
-        raise ValueError("a deque is damaged")
-    return container.items or given
+    if isinstance(items[0], dict):
+        columns = _columns(_from_dicts(items, naming, notes), values, notes)
+    elif order := naming.order():
+        with _order_named(order):
+            columns = _columns(_from_tuples(items, order), values, notes)
+    else:
+        with _order_named(_USUAL):
+            columns = _columns(_from_tuples(items, _USUAL), values, notes)
+            _check_usual_order(columns)
+        notes.append(f"its steps are taken as ({_spelled(_USUAL)}); --order states another order")
+    source = read_arrays("classic DQN pickle", columns, Naming(None, None))
+    source.capacity, source.notes[:0] = max(source.capacity, _maxlen(memory)), notes
+    return source
 
 
 def _maxlen(container: Any) -> int:
@@ -86,49 +51,135 @@ def _maxlen(container: Any) -> int:
     return 0
 
 
-def _step(values: _Values, index: int, item: Any) -> list[Any]:
-    is_sequence = isinstance(item, list | tuple)
-    if not is_sequence or len(item) != len(_FIELDS):
-        found = f"has {counted(len(item), 'value')}" if is_sequence else f"is a {kind_of(item)}"
-        raise ValueError(f"item {index} {found}, but a step is ({', '.join(_FIELDS)})")
-    step = [
-        None
-        if value is None and name == "next_obs"
-        else values.read(f"{name} of step {index}", value)
-        for name, value in zip(_FIELDS, item, strict=True)
-    ]
-    if step[3] is None and not np.any(np.asarray(step[4])):
-        raise ValueError(f"step {index} has no next_obs, yet it is not done")
-    return step
+def _spelled(order: list[str]) -> str:
+    return ", ".join(field if field == SKIP else spoken(field) for field in order)
 
 
-def _space(name: str, *columns: list[Any]) -> Any:
-    """A dtype that holds every value. Programs mix 3 with array([3]), and int with int32."""
-    shape = columns[0][0].shape
-    for column in columns:
-        for index, value in enumerate(column):
-            if {value.shape, shape} == {(), (1,)}:
-                shape = ()
-            elif value.shape != shape:
-                raise ValueError(
-                    f"{name} has shape {shape} at first, {value.shape} in step {index}"
-                )
-    dtype = np.result_type(*{value.dtype for column in columns for value in column})
-    return widest_space(name, dtype, shape)
+class _Misplaced(ValueError):
+    """A fault that another order of the fields would explain."""
 
 
-def _stack(values: list[Any], space: Any) -> np.ndarray:
-    stacked = np.empty((len(values), *space.shape), space.dtype)
-    for row, value in enumerate(values):
-        stacked[row] = np.asarray(value).reshape(space.shape)
-    return stacked
+@contextlib.contextmanager
+def _order_named(order: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except _Misplaced as error:
+        raise ValueError(
+            f"{error}. Its steps were taken as ({_spelled(order)}): state their fields with "
+            "--order, as in --order obs,action,next_obs,reward,done"
+        ) from None
 
 
-def _scalars(name: str, values: list[Any]) -> np.ndarray:
-    for index, value in enumerate(values):
-        if math.prod(value.shape) != 1:
-            raise ValueError(
-                f"{name} of step {index} has shape {value.shape}, but it is one number "
-                f"in a step of ({', '.join(_FIELDS)})"
-            )
-    return np.array([np.asarray(value).item() for value in values])
+def _from_tuples(items: list[Any], order: list[str]) -> Fields:
+    for index, item in enumerate(items):
+        if not isinstance(item, list | tuple):
+            raise ValueError(f"item {index} is a {kind_of(item)}, but a step is a tuple or a dict")
+        if len(item) != len(order):
+            raise _Misplaced(f"item {index} has {counted(len(item), 'value')}")
+    return {field: [x[i] for x in items] for i, field in enumerate(order) if field != SKIP}
+
+
+def _from_dicts(items: list[Any], naming: Naming, notes: list[str]) -> Fields:
+    keys = items[0].keys()
+    for index, item in enumerate(items):
+        if not isinstance(item, dict) or item.keys() != keys:
+            raise ValueError(f"item {index} is not a dict with the keys of item 0")
+    names = naming.fields(key for key in keys if isinstance(key, str))
+    require_fields(names, keys, ends=(_NEXT, "terminals", "dones"))
+    if unused := [key for key in keys if key not in names.values()]:
+        notes.append(f"left out: {listed(unused)} (--keys gives a name its field)")
+    return {field: [item[name] for item in items] for field, name in names.items()}
+
+
+def _columns(fields: Fields, values: Values, notes: list[str]) -> dict[str, Column]:
+    # The single numbers come first, since they best show that the order is another.
+    scalars = {x: _scalars(x, fields.pop(x), values) for x in ("rewards", *_FLAGS) if x in fields}
+    columns = {}
+    if _NEXT in fields and "observations" in fields:
+        obs, next_obs = fields.pop("observations"), fields.pop(_NEXT)
+        _mark_final(np.array([value is None for value in next_obs]), scalars, notes)
+        next_obs = [old if new is None else new for old, new in zip(obs, next_obs, strict=True)]
+        columns = _observations(obs, next_obs, values)
+    for field, pickled in fields.items():
+        try:
+            stacks = values.stacks(pickled, functools.partial(_place, field))
+            columns |= {field + path: _column(stack) for path, stack in stacks.items()}
+        except ValueError as error:
+            if not field.startswith("infos"):
+                raise _Misplaced(error) from None
+            columns[field] = UNREADABLE  # infos often differ from step to step; a note names them
+    return columns | {field: in_memory(array) for field, array in scalars.items()}
+
+
+def _place(field: str, index: int) -> str:
+    return f"{spoken(field)} of step {index}"
+
+
+def _scalars(field: str, pickled: list[Any], values: Values) -> np.ndarray:
+    name, numbers = spoken(field), []
+    try:
+        for index, value in enumerate(pickled):
+            if type(value) not in (bool, int, float):
+                value = values.read(place := _place(field, index), value)
+                if math.prod(value.shape) != 1:
+                    raise ValueError(f"{place} has shape {value.shape}, and is not one number")
+                value = np.asarray(value).item()
+            numbers.append(value)
+        if field in _FLAGS:
+            return ArrayLeaf(name, bool, ()).check(numbers, len(numbers))
+        return as_array(name, numbers)
+    except ValueError as error:
+        raise _Misplaced(error) from None
+
+
+def _mark_final(absent: np.ndarray, scalars: dict[str, np.ndarray], notes: list[str]) -> None:
+    """Many programs store None as the next_obs of a final step, and some keep no other flag."""
+    if "terminals" not in scalars and "dones" not in scalars:
+        scalars["terminals"] = absent
+        notes.append("it has no done flag, so only steps without a next_obs are terminated")
+    final = scalars.get("terminals")
+    if final is None:
+        final = scalars["dones"] & ~scalars.get("timeouts", np.False_)
+    if len(wrong := np.flatnonzero(absent & ~final)):
+        raise ValueError(f"step {wrong[0]} has no next_obs, yet it is not terminated")
+    if count := int(absent.sum()):
+        notes.append(f"no next_obs on {counted(count, 'final step')}: obs stands in for it")
+
+
+def _observations(obs: list[Any], next_obs: list[Any], values: Values) -> dict[str, Column]:
+    """Both fields share one space, so they are stacked as one list."""
+    steps = len(obs)
+
+    def place(index: int) -> str:
+        return _place("observations" if index < steps else _NEXT, index % steps)
+
+    try:
+        stacks = values.stacks(obs + next_obs, place)
+    except ValueError as error:
+        raise _Misplaced(error) from None
+    halves = {"observations": slice(steps), _NEXT: slice(steps, None)}
+    return {
+        field + path: _column(Stack(x.dtype, (steps, *x.shape[1:]), x.parts[half]))
+        for field, half in halves.items()
+        for path, x in stacks.items()
+    }
+
+
+def _column(stack: Stack) -> Column:
+    return Column(stack.dtype, stack.shape, stack.rows)
+
+
+def _check_usual_order(columns: dict[str, Column]) -> None:
+    """Where an observation is one number, shapes cannot show a wrong order, but values can.
+
+    Within an episode, a step's next_obs is the obs of the step after it.
+    """
+    if any(x not in columns or math.prod(columns[x].shape[1:]) != 1 for x in _USUAL):
+        return
+    steps = min(columns["rewards"].shape[0], 10_000)
+    obs, *others = (columns[field].rows(0, steps).ravel() for field in _USUAL)
+    matches = [int((values[:-1] == obs[1:]).sum()) for values in others]
+    best, usual = max(matches), matches[_USUAL.index(_NEXT) - 1]
+    if best > usual + 1 and best > steps / 2:
+        position = matches.index(best) + 2
+        raise _Misplaced(f"value {position} of a step, and not value 4, looks like its next_obs")

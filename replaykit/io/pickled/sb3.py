@@ -1,24 +1,27 @@
 """The file of Stable-Baselines3's `save_replay_buffer`, read without SB3 or torch."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from replaykit.buffers import ReplayBuffer, actions
-from replaykit.io.common.source import Source, counted
+from replaykit.buffers import actions
+from replaykit.buffers.limits import MAX_CAPACITY, MAX_STREAMS
+from replaykit.buffers.spec import Spec
+from replaykit.buffers.steps import Steps
+from replaykit.io.common.notes import counted
+from replaykit.io.common.source import Source, layout
 from replaykit.io.pickled.arrays import PickledArray, pickled_array
 from replaykit.io.pickled.unpickler import Foreign, kind_of
-from replaykit.io.steps import Steps, append
 from replaykit.schema import integer
 from replaykit.schema.steps import MAX_LEAVES, MAX_STEP_BYTES
-from replaykit.storage.ring import MAX_CAPACITY
-from replaykit.storage.rows import MAX_STREAMS
 
 BUFFERS = "ReplayBuffer", "NStepReplayBuffer", "DictReplayBuffer", "HerReplayBuffer"
 
 _NUMBER = spaces.Box(-np.inf, np.inf, ())
+_SLACK = 1e-5  # for float32's rounding
 
 
 class _Saved:
@@ -37,21 +40,23 @@ class _Saved:
         self.first, self.count = (head + self.lost, self.size - self.lost) if full else (0, head)
         budget = [MAX_STEP_BYTES]
         self.spaces = [_space(name, _get(state, name), budget) for name in _SPACES]
+        self._arrays: dict[str, PickledArray] = {}
 
-    def steps(self, start: int, count: int) -> Steps:
-        """`count` rows, from the `start`-th oldest."""
+    def read(self, name: str, rows: range, space: Any = _NUMBER) -> Any:
+        """One of the buffer's arrays, at `rows` counted from the oldest."""
+        return self._read(name, _get(self.state, name), space, rows.start, len(rows))
 
-        def read(name: str, space: Any = _NUMBER, offset: int = 0) -> Any:
-            return self._read(name, _get(self.state, name), space, start + offset, count)
-
+    def steps(self, rows: range) -> Steps:
         obs_space, action_space = self.spaces
-        done = read("dones") != 0
-        timeout = read("timeouts") != 0 if self.has_timeouts else np.zeros_like(done)
-        following = ("observations", 1) if self.optimized else ("next_observations", 0)
+        done = self.read("dones", rows) != 0
+        timeout = self.read("timeouts", rows) != 0 if self.has_timeouts else np.zeros_like(done)
+        following = "next_observations", rows
+        if self.optimized:
+            following = "observations", range(rows.start + 1, rows.stop + 1)
         return Steps(
-            read("observations", obs_space), read("actions", action_space), read("rewards"),
-            read(following[0], obs_space, following[1]), done & ~timeout, timeout,
-            stream=np.tile(np.arange(self.envs), count),
+            self.read("observations", rows, obs_space), self.read("actions", rows, action_space),
+            self.read("rewards", rows), self.read(*following, obs_space), done & ~timeout, timeout,
+            stream=np.tile(np.arange(self.envs), len(rows)),
         )  # fmt: skip
 
     def _read(self, name: str, value: Any, space: Any, start: int, count: int) -> Any:
@@ -61,7 +66,8 @@ class _Saved:
             return {
                 k: self._read(f"{name}[{k!r}]", value[k], space[k], start, count) for k in value
             }
-        array = pickled_array(name, value)
+        # Kept, because an array that is not in C order is put in order at its first read.
+        array = self._arrays[name] = self._arrays.get(name) or pickled_array(name, value)
         if array.shape[:2] != (self.size, self.envs) or (
             math.prod(array.shape[2:]) != math.prod(space.shape)
         ):
@@ -75,31 +81,49 @@ _SPACES = "observation_space", "action_space"
 
 
 def read_sb3(pickled: Foreign) -> Source:
-    saved = _Saved(pickled)
-    options = {}
+    saved, notes = _Saved(pickled), []
+    spec = Spec((saved.spaces[0], saved.spaces[1]))
     if pickled.kind == "NStepReplayBuffer":
-        options = {"n_step": _plain(saved.state, "n_steps"), "gamma": _plain(saved.state, "gamma")}
-    buffer = ReplayBuffer(saved.size * saved.envs, *saved.spaces, **options)
-    per_chunk = -(-next(buffer._chunks(buffer.capacity)).stop // saved.envs)
-    largest, ends = 0.0, 0
-    for start in range(0, saved.count, per_chunk):
-        steps = saved.steps(start, min(per_chunk, saved.count - start))
-        append(buffer, steps)
-        if actions._scales(buffer.action_space):
-            largest = max(largest, float(np.abs(steps.action).max(initial=0)))
-        # Nothing has overwritten the next_obs of the newest row.
-        newest = saved.envs if start + per_chunk >= saved.count else 0
-        ends += int(steps.terminated[: len(steps.terminated) - newest].sum())
-    notes = _notes(saved, ends)
-    if largest <= 1 + 1e-5:
-        buffer._action_scale = "unit"
-    else:
-        notes.append(
-            "its actions leave [-1, 1], so they are taken to be in the environment's scale"
-        )
+        spec = spec.but(n_step=_plain(saved.state, "n_steps"), gamma=_plain(saved.state, "gamma"))
     if pickled.kind == "HerReplayBuffer":
         notes.append("it holds the steps as played: goal relabelling and infos are left out")
-    return Source(f"SB3 {pickled.kind}", buffer, notes)
+    capacity = integer("buffer_size * n_envs", saved.size * saved.envs, 1, MAX_CAPACITY)
+    size = math.ceil(next(layout(spec).chunks(capacity)).stop / saved.envs)
+    saved.steps(range(0))  # checks the arrays' shapes, before anything is sized by them
+    parts = [range(row, min(row + size, saved.count)) for row in range(0, saved.count, size)]
+    if sign := _sign_of_played_actions(saved, parts):
+        notes.append(f"its actions {sign}, so they are taken to be in the environment's scale")
+    spec = spec.but(action_scale="env" if sign else "unit")
+    chunks = _chunks(saved, parts, notes)
+    return Source(f"SB3 {pickled.kind}", spec, chunks, saved.count * saved.envs, capacity, notes)
+
+
+def _sign_of_played_actions(saved: _Saved, parts: list[range]) -> str | None:
+    """SB3's algorithms store Box actions in [-1, 1], but other loops, such as CleanRL's, do not."""
+    space, inside = saved.spaces[1], bool(parts)
+    if not actions.scales(space):
+        return None
+    for rows in parts:
+        action = saved.read("actions", rows, space)
+        if np.abs(action).max(initial=0) > 1 + _SLACK:
+            return "leave [-1, 1]"
+        inside &= bool(((space.low - _SLACK <= action) & (action <= space.high + _SLACK)).all())
+    # SB3 starts with random actions all over [-1, 1], which would leave narrower bounds.
+    narrower = (space.low > -1).any() or (space.high < 1).any()
+    if inside and narrower and not saved.state.get("handle_timeout_termination"):
+        return "stay within bounds that do not cover [-1, 1]"
+    return None
+
+
+def _chunks(saved: _Saved, parts: list[range], notes: list[str]) -> Iterator[Steps]:
+    ends = 0
+    for rows in parts:
+        steps = saved.steps(rows)
+        # Nothing has overwritten the next_obs of the newest row.
+        newest = saved.envs if rows.stop == saved.count else 0
+        ends += int(steps.terminated[: len(steps) - newest].sum())
+        yield steps
+    notes += _notes(saved, ends)
 
 
 def _notes(saved: _Saved, ends: int) -> list[str]:

@@ -1,7 +1,7 @@
 """Other programs' pickles as inert data.
 
 Every name on the allow-list stands for a `Foreign`, which only remembers what it was given. No
-code of NumPy, Gymnasium, torch or SB3 sees the file.
+code of NumPy, Gymnasium, torch or SB3 sees the file. Any other name may only be a named tuple.
 """
 
 import collections
@@ -17,6 +17,21 @@ from replaykit.snapshot.unpickler import SafeUnpickler
 
 _MIN_EXTENT = 1024
 _MAX_ARGUMENTS = 8
+_MAX_UNKNOWN = 64
+
+# torch's classes of storage, and how NumPy spells their values.
+STORAGES = {
+    "BoolStorage": "?",
+    "ByteStorage": "u1",
+    "CharStorage": "i1",
+    "ShortStorage": "<i2",
+    "IntStorage": "<i4",
+    "LongStorage": "<i8",
+    "HalfStorage": "<f2",
+    "BFloat16Storage": "<u2",
+    "FloatStorage": "<f4",
+    "DoubleStorage": "<f8",
+}
 
 
 class Foreign:
@@ -45,6 +60,31 @@ class Foreign:
         if self.items is None:
             self.items = []
         self.items += items
+
+
+class _Unknown(tuple[Any, ...]):
+    """Stands for a name that is not on the allow-list.
+
+    A pickle makes a named tuple with `__new__` alone, which gives its values. Anything else that
+    a pickle can do with a name, such as calling it or setting attributes, is refused.
+    """
+
+    origin: ClassVar[str]
+
+    def __new__(cls, *values: Any) -> "_Unknown":
+        return super().__new__(cls, values)
+
+    def _refuse(self, *_: Any) -> None:
+        raise _refusal(self.origin)
+
+    __init__ = __setstate__ = append = extend = _refuse
+
+
+def _refusal(name: str) -> FormatError:
+    return FormatError(
+        f"it is a pickle that names {name}, which is no part of a list of steps, "
+        "a dict of arrays or an SB3 replay buffer"
+    )
 
 
 def kind_of(value: Any) -> str:
@@ -82,12 +122,14 @@ _NAMES = {
     **{f"numpy.{core}.numeric": "_frombuffer" for core in ("core", "_core")},
     # Python 3 spells bytes as a call in protocols 0 to 2.
     "_codecs": "encode",
-    "__builtin__": "bytes object",
-    "builtins": "bytes object",
+    "__builtin__": "bytes object tuple",
+    "builtins": "bytes object tuple",
     "stable_baselines3.common.buffers": "ReplayBuffer NStepReplayBuffer DictReplayBuffer",
     "stable_baselines3.her.her_replay_buffer": "HerReplayBuffer",
     "stable_baselines3.her.goal_selection_strategy": "GoalSelectionStrategy",
-    "torch": "device",
+    "torch": f"device {' '.join(STORAGES)}",
+    "torch._utils": "_rebuild_tensor_v2 _rebuild_parameter",
+    "torch.storage": "_load_from_bytes",
     **{f"{gym}.spaces.{m}": name for gym in ("gym", "gymnasium") for m, name in _SPACES.items()},
     # A space that has been seeded or sampled holds a generator.
     "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
@@ -96,8 +138,12 @@ _NAMES = {
 }
 
 
-def _instance(kind: Any, base: Any, state: Any) -> Foreign:
+def _instance(kind: Any, base: Any, state: Any) -> Any:
     """Stands for `copyreg._reconstructor`, by which protocols 0 and 1 make an object."""
+    if isinstance(kind, type) and issubclass(kind, _Unknown):
+        if not isinstance(state, tuple):
+            raise _refusal(kind.origin)
+        return kind.__new__(kind, *state)
     if not (isinstance(kind, type) and issubclass(kind, Foreign)):
         raise FormatError("the data makes an object of something that is not a class")
     return kind()
@@ -133,14 +179,15 @@ class _Unpickler(SafeUnpickler):
         ]
     )
 
-    def __init__(self, file: IO[bytes]) -> None:
-        size = file.seek(0, io.SEEK_END)
-        file.seek(0)
+    def __init__(self, file: IO[bytes], start: int = 0) -> None:
+        size = file.seek(0, io.SEEK_END) - start
+        file.seek(start)
         first_line = file.readline(64)
-        file.seek(0)
+        file.seek(start)
         # Python 2's strings are bytes, which Latin-1 keeps.
         super().__init__(file, size, _ALLOWED, encoding="latin1")
         self._file = file
+        self._unknown: dict[str, type] = {}
         self._file_readline = self._line
         # Python 2 on Windows wrote its default protocol this way to a file opened as text.
         self._has_crlf = first_line.isascii() and first_line.endswith(b"\r\n")
@@ -162,20 +209,38 @@ class _Unpickler(SafeUnpickler):
             self.source.left -= size
         return extent
 
-    def refuse(self, name: str) -> None:
-        raise FormatError(
-            f"it is a pickle that names {name}, which is no part of a classic DQN memory "
-            "or of an SB3 replay buffer"
-        )
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in _ALLOWED:
+            return _ALLOWED[module, name]
+        origin = f"{module}.{name}"[:200]
+        if origin not in self._unknown:
+            if len(self._unknown) == _MAX_UNKNOWN:
+                raise _refusal(origin)
+            self._unknown[origin] = type("tuple", (_Unknown,), {"origin": origin})
+        return self._unknown[origin]
+
+    def next(self, resolve: Callable[[Any], Any] | None) -> Any:
+        if resolve:
+            self.persistent_load = resolve
+        try:
+            return self.load()
+        except EOFError:
+            raise FormatError("the data is cut short") from None
 
 
-def unpickle(file: IO[bytes]) -> Any:
-    """The one object in `file`, which must stay open while its arrays are read."""
-    unpickler = _Unpickler(file)
-    try:
-        value = unpickler.load()
-    except EOFError:
-        raise FormatError("the data is cut short") from None
+def unpickle(file: IO[bytes], resolve: Callable[[Any], Any] | None = None) -> Any:
+    """The one object in `file`, which must stay open while its arrays are read.
+
+    `resolve` is asked for what the pickle refers to but does not hold.
+    """
+    value = _Unpickler(file).next(resolve)
     if file.read(64).strip():
         raise FormatError("more data follows the first pickle")
     return value
+
+
+def unpickle_many(data: bytes, count: int) -> tuple[list[Any], int]:
+    """The first `count` pickles in `data`, with references left as they are, and where they end."""
+    file = io.BytesIO(data)
+    values = [_Unpickler(file, file.tell()).next(lambda found: found) for _ in range(count)]
+    return values, file.tell()

@@ -1,0 +1,85 @@
+"""The arrays of an HDF5 file, which is how D4RL publishes its datasets."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaykit.io.common import hdf5
+from replaykit.io.d4rl.columns import MAX_ARRAYS, Column
+
+_MAX_READ_AHEAD = 2**28  # bytes
+_CHUNK_BYTES = 2**20
+
+
+def hdf5_columns(file: Any, path: Path) -> dict[str, Column]:
+    datasets = dict(itertools.islice(hdf5.datasets(file, path), MAX_ARRAYS + 1))
+    if len(datasets) > MAX_ARRAYS:
+        raise ValueError(f"it holds more than {MAX_ARRAYS:,} arrays, so it is not laid out as D4RL")
+    readers = {name: _Reader(dataset, path) for name, dataset in datasets.items()}
+    return {name: Column(x.dtype, x.shape, x.rows) for name, x in readers.items()}
+
+
+class _Reader:
+    """HDF5 unpacks a whole chunk to give any row of it, so this reads ahead to the chunk's end."""
+
+    def __init__(self, dataset: Any, path: Path) -> None:
+        self.shape, self.dtype, self._path = dataset.shape or (), dataset.dtype, path
+        self._source, self._ahead = dataset, 1
+        if self.shape and hdf5.load_h5py().check_string_dtype(self.dtype):
+            self._source, self.dtype = dataset.asstr("utf-8"), np.dtype("U1")
+        if dataset.chunks:
+            row = max(self.dtype.itemsize * math.prod(self.shape[1:]), 1)
+            self._ahead = max(1, min(dataset.chunks[0], _MAX_READ_AHEAD // row))
+        self._held = np.empty((0, *self.shape[1:]), self.dtype)
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        with hdf5.damage_named(self._path):
+            if not self.shape:
+                return np.asarray(self._source[()])
+            if (first := start + len(self._held)) < stop:
+                more = self._source[first : math.ceil(stop / self._ahead) * self._ahead]
+                more = more.astype(str) if more.dtype.hasobject else more
+                if len(self._held):
+                    # Only the rows asked for are joined, so that a large block is never copied.
+                    rows = np.concatenate([self._held, more[: stop - first]])
+                    self._held = more[stop - first :]
+                    return rows
+                self._held = more
+        rows, self._held = self._held[: stop - start], self._held[stop - start :]
+        return rows
+
+
+class Hdf5Writer:
+    NAME = "HDF5"
+
+    def __init__(self, path: Path) -> None:
+        self._h5py = hdf5.load_h5py()
+        self._file = self._h5py.File(path, "w", track_order=True)
+
+    def close(self) -> None:
+        self._file.close()
+
+    @staticmethod
+    def check_names(names: list[str]) -> None:
+        hdf5.check_names(names, "HDF5")
+
+    def write(
+        self, name: str, dtype: np.dtype, shape: tuple[int, ...], parts: Iterable[np.ndarray]
+    ) -> None:
+        is_text, options = dtype.kind == "U", {}
+        if shape and math.prod(shape):
+            # Chunks of whole rows, so that reading a few steps unpacks little else.
+            rows = _CHUNK_BYTES // (dtype.itemsize * math.prod(shape[1:]))
+            chunks = (max(1, min(rows, shape[0])), *shape[1:])
+            options = {"chunks": chunks, "compression": "gzip", "compression_opts": 1}
+        stored = self._h5py.string_dtype() if is_text else dtype
+        dataset, end = self._file.create_dataset(name, shape, stored, **options), 0
+        for part in parts:
+            if is_text and any("\0" in text for text in part.tolist()):
+                raise ValueError(f"HDF5 cannot hold text with a NUL, as in {name}")
+            where = slice(end, end := end + len(part)) if shape else ()
+            dataset[where] = part.astype(object) if is_text else part

@@ -1,0 +1,117 @@
+"""torch's pickled tensors as arrays, without torch.
+
+A tensor is an offset, a shape and strides within a storage, which is a run of bytes.
+"""
+
+import io
+import math
+import struct
+import zipfile
+from typing import IO, Any
+
+import numpy as np
+
+from replaykit.io.common.source import MAX_EXPANSION
+from replaykit.io.pickled.arrays import PickledArray, checked_bytes, checked_shape
+from replaykit.io.pickled.unpickler import (
+    STORAGES,
+    Extent,
+    Foreign,
+    kind_of,
+    unpickle,
+    unpickle_many,
+)
+
+TENSOR_KINDS = frozenset({"_rebuild_tensor_v2", "_rebuild_parameter"})
+
+_HEADER_BYTES = 1024  # more than the five small pickles in front of a storage's bytes
+_ZIP_HEADER = struct.Struct("<26xHH")  # the lengths of a member's name and of its extra field
+
+
+def pickled_tensor(name: str, value: Any) -> PickledArray:
+    if kind_of(value) == "_rebuild_parameter" and value.args:
+        value = value.args[0]
+    match kind_of(value), value:
+        case "_rebuild_tensor_v2", Foreign(args=(storage, int() as offset, shape, strides, _, _)):
+            kind, data = _storage(name, storage)
+            shape, strides = checked_shape(name, shape), checked_shape(name, strides)
+            array = _view(name, np.dtype(STORAGES[kind]), data, offset, shape, strides)
+            if kind == "BFloat16Storage":  # the upper half of a float32
+                widened = np.asarray(array).astype("<u4") << 16
+                return PickledArray(np.dtype("<f4"), shape, widened.tobytes())
+            return array
+    raise ValueError(f"{name} is not a plain tensor of real numbers")
+
+
+def _view(
+    name: str, dtype: np.dtype, data: Any, offset: int, shape: Any, strides: Any
+) -> PickledArray:
+    if len(strides) != len(shape):
+        raise ValueError(f"{name} has damaged strides")
+    count = math.prod(shape)
+    span = count and 1 + sum((side - 1) * step for side, step in zip(shape, strides, strict=True))
+    first, end = offset * dtype.itemsize, (offset + span) * dtype.itemsize
+    if offset < 0 or end > len(data) or count > MAX_EXPANSION * span:
+        raise ValueError(f"{name} claims more values than its tensor holds")
+    data = _part(data, first, end)
+    stored = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    sides = [shape[axis] for axis in stored]
+    if all(sides[i] == 1 or strides[x] == math.prod(sides[i + 1 :]) for i, x in enumerate(stored)):
+        # It has no gaps, so it can stay in the file until it is needed.
+        axes = None if stored == sorted(stored) else tuple(np.argsort(stored).tolist())
+        return PickledArray(dtype, shape, data, axes)
+    flat = np.asarray(PickledArray(dtype, (span,), data))
+    gathered = np.ndarray(shape, dtype, flat, 0, [step * dtype.itemsize for step in strides])
+    return PickledArray(dtype, shape, gathered.tobytes())
+
+
+def _part(data: Any, first: int, end: int) -> Any:
+    if isinstance(data, Extent):
+        return Extent(data.file, data.start + first, end - first)
+    return data[first:end]
+
+
+def _storage(name: str, value: Any) -> tuple[str, Any]:
+    """The storage's class, and its bytes."""
+    if kind_of(value) == "_load_from_bytes" and len(value.args) == 1:
+        value = _embedded(name, checked_bytes(name, value.args[0]))
+    match value:
+        case (type() as kind, bytes() | str() | Extent() as data):
+            if getattr(kind, "kind", None) in STORAGES:
+                return kind.kind, data  # type: ignore[attr-defined]
+    raise ValueError(f"{name} is not a plain tensor of real numbers")
+
+
+def _embedded(name: str, data: Any) -> tuple[Any, Any]:
+    """`pickle.dump` puts a whole file of torch's older format in the place of each storage."""
+    start = data[:_HEADER_BYTES]
+    start = start.encode("latin1") if isinstance(start, str) else start
+    pickles, end = unpickle_many(start, 5)
+    match pickles:
+        case [_, _, {"little_endian": True}, ("storage", kind, *_), _]:
+            return kind, _part(data, end + 8, len(data))  # after the count of values
+    raise ValueError(f"{name} is a damaged tensor")
+
+
+def unpickle_saved(file: IO[bytes], archive: zipfile.ZipFile, main: str) -> Any:
+    """The object in a file of `torch.save`: a zip of one pickle, `main`, and of the storages."""
+    folder = main.removesuffix("data.pkl")
+    size = file.seek(0, io.SEEK_END)
+
+    def extent(name: str) -> Extent:
+        entry = archive.getinfo(folder + name)
+        if entry.compress_type != zipfile.ZIP_STORED or entry.file_size > size:
+            raise ValueError(f"{name} is not stored as torch stores it")
+        file.seek(entry.header_offset)
+        header = _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size)))
+        return Extent(file, entry.header_offset + header, entry.file_size)
+
+    def storage(reference: Any) -> tuple[Any, Extent]:
+        match reference:
+            case ("storage", kind, str() as key, *_):
+                return kind, extent(f"data/{key}")
+        raise ValueError("it refers to something that is no tensor")
+
+    if f"{folder}byteorder" in archive.namelist() and extent("byteorder")[:] != b"little":
+        raise ValueError("it comes from a big-endian machine")
+    return unpickle(io.BytesIO(extent("data.pkl")[:]), storage)
