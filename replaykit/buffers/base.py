@@ -13,7 +13,7 @@ from replaykit._files import StrPath, expanded
 from replaykit.buffers import locks
 from replaykit.buffers.limits import MAX_BATCH
 from replaykit.sampling import PrioritizedSampler, UniformSampler, generator
-from replaykit.schema import as_array, integer, number
+from replaykit.schema import as_ids, integer, number
 from replaykit.snapshot import file
 from replaykit.snapshot.errors import FormatError, reading
 from replaykit.snapshot.plain import expect, pack_bytes, unpack_bytes
@@ -184,7 +184,9 @@ class Prioritized(Buffer):
     @property
     def beta(self) -> float:
         """The exponent of the next batch's weights. Setting it ends the schedule."""
-        return self._sampler.beta
+        with self._lock:
+            self._sampler.collect(self._ring.window())  # a GPU may have drawn batches
+            return self._sampler.beta
 
     @beta.setter
     def beta(self, value: float) -> None:
@@ -252,15 +254,6 @@ class Prioritized(Buffer):
         if len(values) != len(stored):
             raise FormatError(f"it has {len(values)} priorities for {len(stored)} items")
         self._restore_schedule(state["priorities"], values[len(stored) - len(self) :])
-
-
-def as_ids(ids: Any) -> np.ndarray:
-    if type(ids) is not np.ndarray or ids.dtype != np.int64:
-        ids = as_array("ids", ids)
-        if ids.size and ids.dtype.kind not in "iu":
-            raise ValueError(f"ids must be integers, got {ids.dtype}")
-        ids = ids.astype(np.int64)
-    return ids.ravel()
 
 
 def restore(state: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -15,6 +15,9 @@ from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
 from replaykit.storage.ring import MAX_CAPACITY, Ring
 from replaykit.storage.rows import MAX_STREAMS
 from replaykit.storage.store import Store
+
+if TYPE_CHECKING:
+    from replaykit.device.rollout import DeviceRollout
 
 _FLOATS = {name: ArrayLeaf(name, np.float32, ()) for name in ("value", "next_value", "log_prob")}
 _MASK = ArrayLeaf("mask", bool, ())
@@ -158,12 +161,7 @@ class RolloutBuffer:
 
     def observations(self, indices: Any) -> Any:
         """The observations at flat `indices`, each time * num_envs + env."""
-        indices, count = as_array("indices", indices).ravel(), len(self) * self.num_envs
-        if indices.size and not (
-            indices.dtype.kind in "iu" and indices.min() >= 0 and indices.max() < count
-        ):
-            raise IndexError(f"indices must be integers from 0 to {count - 1}")
-        schema = self._plan.schema
+        indices, schema = self._check_indices(indices), self._plan.schema
         numbers = schema.numbers(schema.next_obs)
         return schema.obs.nest([self._store.leaf(number, indices, True) for number in numbers])
 
@@ -174,10 +172,31 @@ class RolloutBuffer:
 
         The order comes from `seed` if it is given, else from the buffer's own generator.
         """
+        return (self._batch(indices) for indices in self._shuffle(batch_size, seed))
+
+    def to(self, device: Any) -> "DeviceRollout[RolloutBatch]":
+        """The rollout on a torch device, for minibatches of tensors in any number of epochs.
+
+        Everything is copied once, now. So call it after `compute_advantages`, for each rollout.
+        """
+        from replaykit.device.rollout import DeviceRollout, HostRollout
+
+        host = HostRollout(self._store, self._check_indices, self._batch, self._shuffle)
+        return DeviceRollout(host, device)
+
+    def _check_indices(self, indices: Any) -> np.ndarray:
+        indices, count = as_array("indices", indices).ravel(), len(self) * self.num_envs
+        if indices.size and not (
+            indices.dtype.kind in "iu" and indices.min() >= 0 and indices.max() < count
+        ):
+            raise IndexError(f"indices must be integers from 0 to {count - 1}")
+        return indices.astype(np.int64, copy=False)
+
+    def _shuffle(self, batch_size: int | None, seed: int | None) -> Iterator[np.ndarray]:
         generator = self._generator if seed is None else np.random.default_rng(seed)
         order = generator.permutation(np.flatnonzero(self.mask[: len(self)]))
         size = max(len(order), 1) if batch_size is None else integer("batch_size", batch_size, 1)
-        return (self._batch(order[start : start + size]) for start in range(0, len(order), size))
+        return (order[start : start + size] for start in range(0, len(order), size))
 
     def _batch(self, indices: np.ndarray) -> RolloutBatch:
         where = np.divmod(indices, self.num_envs)

@@ -4,26 +4,29 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from gymnasium import Space
 
 from replaykit.buffers import columns, transfer
 from replaykit.buffers.access import Access
-from replaykit.buffers.base import Buffer, Prioritized, as_ids
+from replaykit.buffers.base import Buffer, Prioritized
 from replaykit.buffers.inputs import BatchCheck
 from replaykit.buffers.limits import MAX_BATCH, MAX_CAPACITY, MAX_STREAMS
 from replaykit.buffers.sequences import draw_windows
 from replaykit.buffers.spec import Spec
 from replaykit.buffers.store_state import pack_store, unpack_store
 from replaykit.buffers.summaries import Episodes, RewardCounts, format_bytes
-from replaykit.schema import Field, Schema, extra_defaults, integer, number
+from replaykit.schema import Field, Schema, as_ids, extra_defaults, integer, number
 from replaykit.schema.batch import Batch, SequenceBatch, map_batch
 from replaykit.schema.steps import infer_space
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
 from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store
+
+if TYPE_CHECKING:
+    from replaykit.device.replay import DeviceReplay
 
 
 class ReplayBuffer(Buffer, kind="transitions"):
@@ -288,6 +291,20 @@ class ReplayBuffer(Buffer, kind="transitions"):
         """The batch that `sample` would give for `ids`. `KeyError` for an evicted one."""
         batch = self._read(ids, self._n_step)
         return batch if np.ndim(ids) else map_batch(_first, batch)
+
+    def on(self, device: Any, *, resident: bool | None = None) -> "DeviceReplay":
+        """A follower that gives this buffer's batches as torch tensors on `device`.
+
+        With `resident=True` it keeps the compressed steps on the GPU and samples them there, or
+        says why it cannot. With False it samples on the host and copies each batch. By default
+        it does the first where it can, and otherwise the second.
+        """
+        from replaykit.device.host import Host
+        from replaykit.device.replay import DeviceReplay
+
+        checks = self._live, self._check_sample
+        host = Host(self, self._lock, self._sampler, lambda: self._store, *checks)
+        return DeviceReplay(host, device, resident)
 
     def __getitem__(self, index: Any) -> Batch:
         """Stored one-step transitions, oldest first. An integer index gives no batch axis."""

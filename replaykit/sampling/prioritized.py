@@ -1,6 +1,6 @@
 """Proportional prioritization: P(i) follows (priority + eps) ** alpha."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,6 +13,22 @@ from replaykit.schema import as_array, integer, number
 
 _DONE = -1
 _CHUNK = 2**16
+_NONE = np.zeros(0)
+
+
+class Follower(Protocol):
+    """A copy of the priorities that is also written to, such as the one on a GPU."""
+
+    retired: bool  # it will be written to no more
+
+    def report(self, window: Window) -> None:
+        """Hand over, through `adopt`, what was written to the copy since the last report."""
+
+    def changed(self, ids: np.ndarray) -> None:
+        """Note that the sampler has new priorities for these ids."""
+
+    def cleared(self) -> None:
+        """Note that the sampler has started again."""
 
 
 class PrioritizedSampler(UniformSampler):
@@ -37,8 +53,9 @@ class PrioritizedSampler(UniformSampler):
         self.first_beta = number("beta", beta, 0, 1)
         self.beta_steps: int | None = integer("beta_steps", beta_steps, 0)
         self.batches = 0
-        self._capacity = capacity
-        self._limit = 10.0 ** (290 / max(self.alpha, 1))  # the masses of a full ring must add up
+        self.capacity = capacity
+        self.limit = 10.0 ** (290 / max(self.alpha, 1))  # the masses of a full ring must add up
+        self.followers: list[Follower] = []
         self._reset(0)
 
     @property
@@ -58,7 +75,7 @@ class PrioritizedSampler(UniformSampler):
 
     def promise(self, window: Window, priorities: np.ndarray | None) -> None:
         if self._promised or priorities is not None:
-            self._synced(window)
+            self._catch_up(window)
             if priorities is not None:
                 self._promised = window[0] + window[1], priorities
 
@@ -117,10 +134,10 @@ class PrioritizedSampler(UniformSampler):
     def check(self, priorities: Any, count: int) -> np.ndarray:
         """`count` valid priorities, from as many or from one."""
         values = self._spread(priorities, count)
-        bad = ~((values >= 0) & (values <= self._limit))
+        bad = ~((values >= 0) & (values <= self.limit))
         if bad.any():
             raise ValueError(
-                f"priority must be finite, from 0 to {self._limit:.0e}, got {values[bad][0]}"
+                f"priority must be finite, from 0 to {self.limit:.0e}, got {values[bad][0]}"
             )
         return values
 
@@ -132,43 +149,80 @@ class PrioritizedSampler(UniformSampler):
             self.check(values, len(ids))
             raise KeyError(f"id {ids[bad]} was never issued by this buffer")
 
+    # For followers
+
+    def collect(self, window: Window, skip: Follower | None = None) -> None:
+        """Take in what the followers have written. This may wait for a device."""
+        self._keep_promise(window)
+        for follower in self.followers:
+            if follower is not skip:
+                follower.report(window)
+        self.followers = [follower for follower in self.followers if not follower.retired]
+
+    def adopt(
+        self, window: Window, ids: Any, priorities: Any, largest: float, end: int, source: Follower
+    ) -> None:
+        """Take a follower's priorities. With these, all ids below `end` have one."""
+        self._set(self._tree, window, ids, priorities, source)
+        self.largest[0], self.known = max(self.largest[0], largest), max(self.known, end)
+
+    def own_priorities(self, window: Window, ids: np.ndarray) -> np.ndarray:
+        """The priorities of ids below `known`, without asking the followers."""
+        return self._tree.priorities[_slots(window, ids)]
+
     def _spread(self, priorities: Any, count: int) -> np.ndarray:
         values = as_array("priority", priorities)
         if values.size != count and values.ndim:
             raise ValueError(f"priority has {values.size} values for {count} items")
         return values.astype(np.float64).ravel() if values.ndim else np.full(count, values, float)
 
-    def _set(self, tree: SumTree, window: Window, ids: np.ndarray, values: np.ndarray) -> int:
+    def _set(
+        self, tree: SumTree, window: Window, ids: Any, values: Any, source: Follower | None = None
+    ) -> int:
+        for follower in self.followers:  # first, so that an interrupt cannot hide the change
+            if follower is not source:
+                follower.changed(ids)
         first, count, head = window
         return _update.run(
             tree.nodes, tree.levels, tree.priorities, self.largest, first, count, head,
-            ids, values, np.empty_like(ids), self.alpha, self.eps, self._limit,
+            ids, values, np.empty_like(ids), self.alpha, self.eps, self.limit,
         )  # fmt: skip
 
     def _reset(self, known: int) -> None:
+        for follower in self.followers:
+            follower.cleared()
         self._promised: tuple[int, np.ndarray | None] | None
-        # Ids below `_known` are in the tree. `largest` is an array so that a kernel can raise it.
-        self._tree, self.largest, self._known, self._promised = SumTree(1), np.zeros(1), known, None
+        # Ids below `known` are in the tree. `largest` is an array so that a kernel can raise it.
+        self._tree, self.largest, self.known, self._promised = SumTree(1), np.zeros(1), known, None
 
     def _synced(self, window: Window) -> SumTree:
-        """The tree, with every id of the window in it."""
+        """The tree, with every id of the window in it, and all that followers have written."""
         first, count, _ = window
-        if self._promised or self._known < first + count:
+        if self.followers:
+            self.collect(window)
+        if self._promised or self.known < first + count:
             self._catch_up(window)
         return self._tree
 
     def _catch_up(self, window: Window) -> None:
+        """Enter every id of the window."""
+        end = window[0] + window[1]
+        self._keep_promise(window)
+        if self.followers and self.known < end:  # one of them may have seen a larger priority
+            self.collect(window)
+        if (missing := end - self.known) > 0:
+            self._enter(window, self.known, np.broadcast_to(self.largest[0] or 1.0, missing))
+
+    def _keep_promise(self, window: Window) -> None:
         first, count, _ = window
-        start, given = self._promised or (0, np.zeros(0))
+        start, given = self._promised or (0, _NONE)
         if given is None and not count:
             return self._reset(first)
         if count > self._tree.size:
-            self._tree.grow(min(max(2 * self._tree.size, count), self._capacity))
+            self._tree.grow(min(max(2 * self._tree.size, count), self.capacity))
         if given is not None and (stored := given[: first + count - start]).size:
             self._enter(window, start, stored)
         self._promised = None
-        if (missing := first + count - self._known) > 0:
-            self._enter(window, self._known, np.broadcast_to(self.largest[0] or 1.0, missing))
 
     def _enter(self, window: Window, start: int, priorities: np.ndarray) -> None:
         """Evicted steps raise the largest priority too, so that looking sooner changes nothing."""
@@ -179,7 +233,7 @@ class PrioritizedSampler(UniformSampler):
         for at in range(evicted, len(priorities), _CHUNK):
             values = priorities[at : at + _CHUNK].copy()
             self._set(self._tree, window, np.arange(start + at, start + at + len(values)), values)
-        self._known = start + len(priorities)
+        self.known = start + len(priorities)
 
 
 def _slots(window: Window, ids: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ Window = list[int]
 class UniformSampler:
     def __init__(self, seed: int | None) -> None:
         self.generator = generator.seeded(seed)
+        self.offspring = 0  # generators seeded from this one, each of which must differ
 
     @property
     def nbytes(self) -> int:

@@ -1,7 +1,7 @@
 """Spaces as typed leaves, and the checks that every input passes before it is stored."""
 
 from replaykit.schema.fields import BlobLeaf, Field, Leaf
-from replaykit.schema.leaves import ArrayLeaf, as_array, integer, number
+from replaykit.schema.leaves import ArrayLeaf, as_array, as_ids, integer, number
 from replaykit.schema.steps import Schema, extra_defaults
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Leaf",
     "Schema",
     "as_array",
+    "as_ids",
     "extra_defaults",
     "integer",
     "number",

@@ -43,6 +43,16 @@ def as_array(name: str, value: Any) -> np.ndarray:
     return array
 
 
+def as_ids(ids: Any) -> np.ndarray:
+    """Ids of any shape, as a flat int64 array."""
+    if type(ids) is not np.ndarray or ids.dtype != np.int64:
+        ids = as_array("ids", ids)
+        if ids.size and ids.dtype.kind not in "iu":
+            raise ValueError(f"ids must be integers, got {ids.dtype}")
+        ids = ids.astype(np.int64)
+    return ids.ravel()
+
+
 def _without_tensors(value: Any) -> Any:
     if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
         return [_without_tensors(part) for part in value]

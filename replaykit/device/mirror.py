@@ -1,0 +1,61 @@
+"""A store's log and rows, copied to a device byte for byte and kept up to date."""
+
+import numpy as np
+import torch
+
+from replaykit.device.bus import Bus
+from replaykit.storage.changes import Changes
+from replaykit.storage.store import Store
+
+_CHUNK_BYTES = 2**22
+
+
+class Mirror:
+    """A step's row is at its id modulo the capacity. The log has the same blocks as on the host.
+
+    Kernels find a block through `table`, and that through the settings. So blocks come and go,
+    and the table grows, without changing any address that a CUDA graph has captured.
+    """
+
+    def __init__(self, store: Store, bus: Bus) -> None:
+        self._bus = bus
+        self.rows = bus.keep((store.ring.capacity, store.plan.row_bytes), torch.uint8)
+        self.table, self.shift = bus.keep(1, torch.int64), store.log.shift
+        self._blocks: dict[int, torch.Tensor] = {}  # oldest first
+
+    def apply(self, store: Store, changes: Changes) -> None:
+        """If this is interrupted, it can be repeated."""
+        if changes.afresh:
+            self._blocks, self.shift = {}, store.log.shift
+        while self._blocks and (oldest := next(iter(self._blocks))) < changes.oldest_block:
+            del self._blocks[oldest]
+        for position, data in changes.log:
+            number, offset = divmod(position, 1 << self.shift)
+            if number not in self._blocks:
+                self._add_block(number)
+            self._bus.write(self._blocks[number][offset:], data)
+        self._send_rows(store, changes)
+
+    def _add_block(self, number: int) -> None:
+        block = self._bus.keep(1 << self.shift, torch.uint8)
+        span = number - next(iter(self._blocks), number)
+        if span >= len(self.table):
+            # Copies side by side put every entry where the wider mask looks for it.
+            wider = self._bus.keep(1 << span.bit_length(), torch.int64)
+            wider.view(-1, len(self.table)).copy_(self.table)
+            self.table = wider
+        self.table[number % len(self.table)].fill_(block.data_ptr() - (number << self.shift))
+        self._blocks[number] = block
+
+    def _send_rows(self, store: Store, changes: Changes) -> None:
+        """The new rows, the edited ones, and the older ones that now link forward to a new one."""
+        new = np.arange(changes.ids.start, changes.ids.stop)
+        before = new - store.field("back", new)
+        linked = before[(before >= changes.first) & (before < changes.ids.start)]
+        ids = np.concatenate([np.union1d(linked, changes.edited), new])
+        capacity, row_bytes = self.rows.shape
+        size = max(_CHUNK_BYTES // row_bytes, 1)
+        for start in range(0, len(ids), size):
+            chunk = ids[start : start + size]
+            slots, rows = self._bus.send(chunk % capacity), self._bus.send(store.raw_rows(chunk))
+            self.rows.index_copy_(0, slots, rows)

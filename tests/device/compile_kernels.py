@@ -1,0 +1,62 @@
+"""Build, for a GPU that need not be here, every kernel with the arguments that it really gets.
+
+Run as a program, without Triton's interpreter. Each launch is turned into a compilation, so
+Triton specializes the kernels just as it would on a GPU. It prints one line of JSON a build.
+"""
+
+import json
+import sys
+import types
+
+import numpy as np
+import torch
+import triton
+from gymnasium import spaces
+from triton.backends.compiler import GPUTarget
+
+import replaykit as rk
+from replaykit.device import replay, resident
+
+ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
+MIXED = spaces.Dict(joints=spaces.Box(-1, 1, (700,)), touch=spaces.MultiBinary(1))
+
+
+def compile_instead_of_launching(capability):
+    """Returns a dict that fills with the built kernels."""
+    built, run = {}, triton.JITFunction.run
+
+    def build(kernel, *arguments, grid, warmup, **options):
+        machine_code = run(kernel, *arguments, grid=grid, warmup=True, **options)
+        built[machine_code.hash] = machine_code
+
+    triton.JITFunction.run = build
+    triton.runtime.driver.set_active(
+        types.SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    replay._device_obstacle = lambda bus: None
+    resident.Resident._check = lambda self: None  # nothing runs, so there is nothing to compare
+    return built
+
+
+def use(buffer):
+    obs = buffer.observation_space.sample()
+    buffer.add(obs, 0, 0.0, obs, False)
+    follower = buffer.on("cpu", resident=True)
+    for count in (1, 256):  # Triton would make a constant of 1, unless it is told not to
+        batch = follower.sample(count)
+        if hasattr(buffer, "priorities"):
+            follower.update_priorities(batch.id, torch.ones(count))
+
+
+if __name__ == "__main__":
+    built = compile_instead_of_launching(int(sys.argv[1]))
+    use(rk.PrioritizedReplayBuffer(2**20, ATARI, spaces.Discrete(4), n_step=3))
+    use(rk.ReplayBuffer(100, MIXED, spaces.Discrete(4), extras={"seen": False}))
+    for kernel in built.values():
+        ptx = kernel.asm["ptx"]
+        found = {"name": kernel.name, "bytes": len(kernel.asm["cubin"]), "ptx": ptx}
+        print(json.dumps(found))
