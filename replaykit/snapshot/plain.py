@@ -120,7 +120,10 @@ def pack_space(space: Any) -> dict[str, Any]:
 
     match space:
         case spaces.Box():
-            return arrays("Box", low=space.low, high=space.high)
+            # The bounds carry the dtype. Some programs change a Box's dtype and leave its bounds.
+            with np.errstate(all="ignore"):
+                low, high = (x.astype(space.dtype, copy=False) for x in (space.low, space.high))
+            return arrays("Box", low=low, high=high)
         case spaces.Discrete():
             return arrays("Discrete", n=space.n, start=space.start)
         case spaces.MultiDiscrete():
