@@ -85,7 +85,7 @@ class _Prioritized(OffPolicyAlgorithm):
         finally:
             self.n_steps, self.replay_buffer_kwargs = given
         if isinstance(self.replay_buffer, PrioritizedReplayBuffer):
-            self.replay_buffer._has_learner = True
+            self.replay_buffer.has_learner = True
 
     def _buffer_options(self) -> dict[str, Any]:
         names = "alpha", "beta", "n_steps", "gamma"
@@ -105,7 +105,7 @@ class _Prioritized(OffPolicyAlgorithm):
             buffer = kind(self.buffer_size, *spaces, self.device, self.n_envs, **options)
             buffer.merge(loaded)
         buffer.n_steps, buffer.gamma = options["n_steps"], options["gamma"]
-        buffer._has_learner = True
+        buffer.has_learner = True
         return buffer
 
     def _target(self, batch: PrioritizedSamples, next_value: torch.Tensor) -> torch.Tensor:

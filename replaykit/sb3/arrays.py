@@ -148,26 +148,26 @@ class _WriteThrough(np.ndarray):
     To NumPy it is read-only, which makes every other way of writing to it raise.
     """
 
-    _source: tuple[np.ndarray, np.ndarray, Write] | None = None
+    source: tuple[np.ndarray, np.ndarray, Write] | None = None
 
     @classmethod
     def of(cls, values: np.ndarray, slots: np.ndarray, write: Write) -> "_WriteThrough":
         view = values.view(cls)
-        view.flags.writeable, view._source = False, (values, slots, write)
+        view.flags.writeable, view.source = False, (values, slots, write)
         return view
 
     def __getitem__(self, key: Any) -> Any:
-        if self._source is None:
+        if self.source is None:
             return np.asarray(self)[key]
-        values, slots, write = self._source
+        values, slots, write = self.source
         part = values[key]
         return self.of(part, slots[key], write) if np.may_share_memory(part, values) else part
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if self._source is None:  # a copy, or a reshaped view that is still read-only
+        if self.source is None:  # a copy, or a reshaped view that is still read-only
             np.asarray(self)[key] = value
             return
-        values, slots, write = self._source
+        values, slots, write = self.source
         changed = values.copy()
         changed[key] = value
         write(np.ravel(slots[key]), np.ravel(changed[key]))

@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.sb3.shapes import ending_flags
+from replaykit.sb3.shapes import timeouts
 from replaykit.wrappers.recorder import OnInvalid, Recorder
 from replaykit.wrappers.values import private_copy, with_rows
 
@@ -62,7 +62,8 @@ class VecRecordTransitions(VecEnvWrapper):
             self._recorder.end_episodes()
             raise ValueError(f"an episode ended without info[{_FINAL!r}], so its end is unknown")
         next_obs = with_rows(self._space, obs, finals) if finals else obs
-        flags = ending_flags(done, infos)
+        timeout = timeouts(infos)
+        flags = done & ~timeout, done & timeout
         self._recorder.add_batch(before, self._taken, reward, next_obs, *flags, infos)
         return result
 

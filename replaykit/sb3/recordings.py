@@ -1,29 +1,14 @@
-"""A recorded buffer, seen with the observations and extras of an SB3 model."""
+"""A recorded buffer, given the observations and extras of an SB3 model."""
 
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
 
-from replaykit.buffers import Batch, PrioritizedReplayBuffer, ReplayBuffer
+from replaykit.buffers import ReplayBuffer
+from replaykit.buffers.access import Access
+from replaykit.buffers.transfer import make, transfer
 from replaykit.io.fit import fit
-
-
-class _View(ReplayBuffer):
-    """Shares the steps of `source`, under a wider space or with fewer extras. Only for `merge`."""
-
-    def __init__(self, source: ReplayBuffer, space: Space, extras: dict[str, Any]) -> None:
-        vars(self).update(vars(source))
-        self._spaces, self._extras = [space, source.action_space], extras
-
-    def _read(self, ids: Any, n_step: int = 1) -> Batch:
-        batch = super()._read(ids, n_step)
-        batch.extras = {name: batch.extras[name] for name in self._extras}
-        return batch
-
-
-class _PrioritizedView(_View, PrioritizedReplayBuffer):
-    pass
 
 
 def fitted(recorded: ReplayBuffer, target: ReplayBuffer) -> ReplayBuffer:
@@ -33,8 +18,10 @@ def fitted(recorded: ReplayBuffer, target: ReplayBuffer) -> ReplayBuffer:
     extras = {name: value for name, value in recorded.extras.items() if name in target.extras}
     if space == recorded.observation_space and len(extras) == len(recorded.extras):
         return recorded
-    kind = _PrioritizedView if isinstance(recorded, PrioritizedReplayBuffer) else _View
-    return kind(recorded, space, extras)
+    spec = Access(recorded).spec.but(spaces=(space, recorded.action_space), extras=extras)
+    copy = make(spec, max(len(recorded), 1), like=recorded)
+    transfer(recorded, copy)
+    return copy
 
 
 def _widened(recorded: Any, wanted: Any) -> Any:

@@ -3,13 +3,13 @@
 import copy
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import Space
-from stable_baselines3.common import buffers as sb3
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
@@ -18,33 +18,46 @@ from stable_baselines3.common.vec_env import VecNormalize
 from replaykit import buffers
 from replaykit._files import StrPath
 from replaykit.buffers import base
-from replaykit.buffers.batch import map_leaves
+from replaykit.buffers.spec import Frames
+from replaykit.sb3 import callers
+from replaykit.sb3.layout import Layout
 from replaykit.sb3.recordings import fitted
-from replaykit.sb3.shapes import action_rows, as_rows, ending_flags, obs_tensors
+from replaykit.sb3.settings import ActionScale, n_step_settings, warn_of_other_n_steps
+from replaykit.sb3.shapes import TIME_LIMIT, action_rows, as_rows, info_rows, obs_tensors, timeouts
 from replaykit.schema import as_array, integer
-from replaykit.snapshot import FormatError, file
+from replaykit.snapshot import file
 from replaykit.snapshot.errors import reading
-from replaykit.storage import episodes
-from replaykit.storage.plan import Frames
+from replaykit.snapshot.versions import Format, unchanged
 
-FORMAT_VERSION = 1
+FORMAT = Format("SB3 buffer", 2, (unchanged,))  # version 2 is for hindsight buffers only
 
-_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 _SETTINGS = ("n_envs", "optimize_memory_usage", "handle_timeout_termination")
 _FORGOTTEN_BATCHES = 100
+_KINDS: dict[str, type["ReplayBuffer"]] = {}  # the classes that a file may name without pickle
 
 
-class ReplayBuffer(sb3.ReplayBuffer):
-    """A compressed buffer for `replay_buffer_class=`, for plain and Dict observations.
+class ReplayBuffer(Layout):
+    """A compressed replay buffer with the interface of SB3's, for plain and Dict observations.
 
-    It holds the transitions that SB3's own would, and draws the same ones from the same seed.
-    The keyword-only options go in `replay_buffer_kwargs`.
+    Pass it to a model as `replay_buffer_class=`, or use it in a loop of your own. It holds the
+    transitions that SB3's buffer would, and draws the same ones from the same seed. With a model,
+    the keyword-only options go in `replay_buffer_kwargs`.
 
     Args:
-        optimize_memory_usage: Accepted, and without effect.
-        n_steps, gamma: For n-step returns. SB3 passes neither on to a custom buffer.
-        frames, extras: As for `replaykit.ReplayBuffer`; extras are filled from `infos`.
+        optimize_memory_usage: Saves nothing further here, and is accepted so that programs run.
+        n_steps, gamma: For n-step returns. By default they are those of the model.
+        frames, extras: As for `replaykit.ReplayBuffer`. Extras are filled from `infos`.
+        action_scale: Whether you add Box actions as played ("env") or rescaled to [-1, 1]
+            ("unit"), which exports need to know. By default a model adds "unit", and a loop "env".
     """
+
+    # Attributes that belong to this process, or that `_contents` covers, and so are not pickled.
+    _OWN: ClassVar[set[str]] = {"_buffer", "_access", "_scale", "_has_model", "_spare", "_not_done"}
+
+    def __init_subclass__(cls, kind: str | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if kind:
+            _KINDS[kind] = cls
 
     # SB3's constructors are skipped: they allocate the arrays that this class does without.
     def __init__(
@@ -57,36 +70,25 @@ class ReplayBuffer(sb3.ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
-        n_steps: int = 1,
+        n_steps: int | None = None,
         gamma: float | None = None,
         frames: Frames = "auto",
         extras: Mapping[str, Any] | None = None,
+        action_scale: str | None = None,
     ) -> None:
-        n_envs = integer("n_envs", n_envs, 1)
-        if integer("n_steps", n_steps, 1) > 1 and gamma is None:
-            warnings.warn(
-                "n-step rewards are summed with gamma=0.99, since SB3 does not tell a buffer the "
-                "model's: give gamma beside n_steps in replay_buffer_kwargs",
-                stacklevel=2,
-            )
-        # The model has seeded NumPy. Drawing from a copy leaves its later draws as they were.
-        bits = copy.deepcopy(np.random.get_bit_generator())  # type: ignore[attr-defined]
+        n_envs, model = integer("n_envs", n_envs, 1), callers.building_model(self)
+        scale = ActionScale(action_scale, has_model=model is not None)
         buffer = self._new_buffer(
             max(integer("buffer_size", buffer_size, 1) // n_envs, 1) * n_envs,
             *copy.deepcopy((observation_space, action_space)),
-            n_step=n_steps,
-            gamma=0.99 if gamma is None else gamma,
+            **n_step_settings(n_steps, gamma, model),
             frames=frames,
             extras=extras,
-            seed=int(bits.random_raw()),
+            seed=seed_from_numpy(),
         )
-        buffer._action_scale = "unit"
         self._adopt(buffer, device, n_envs, optimize_memory_usage, handle_timeout_termination)
-
-    @property
-    def buffer(self) -> Any:
-        """The replaykit buffer that holds the transitions."""
-        return self._buffer
+        self._scale, self._has_model = scale, model is not None
+        scale.start(buffer)
 
     @property
     def n_steps(self) -> int:
@@ -104,60 +106,36 @@ class ReplayBuffer(sb3.ReplayBuffer):
     def gamma(self, value: float) -> None:
         self._buffer.gamma = value
 
-    # As in SB3, these three and `size` count rows of `n_envs` transitions.
-
-    @property
-    def buffer_size(self) -> int:  # type: ignore[override]
-        return -(-self._buffer.capacity // self.n_envs)
-
-    @property
-    def full(self) -> bool:  # type: ignore[override]
-        return len(self._buffer) == self._buffer.capacity
-
-    @property
-    def pos(self) -> int:  # type: ignore[override]
-        _, count, head = self._buffer._ring.window()
-        return head // self.n_envs if self.full else -(-count // self.n_envs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "dones" and self.optimize_memory_usage:
-            return _EpisodeEnds(self._buffer)
-        advice = ": read transitions from .buffer, as in .buffer[-10:]" if name in _ARRAYS else ""
-        raise AttributeError(f"replaykit's {type(self).__name__} has no {name!r}{advice}")
-
     def __repr__(self) -> str:
         return f"<SB3 adapter of {self._buffer!r}>"
 
-    def add(
-        self,
-        obs: Any,
-        next_obs: Any,
-        action: Any,
-        reward: Any,
-        done: Any,
-        infos: Sequence[Mapping[str, Any]],
-    ) -> None:
-        """Store one step of every environment, however many there now are."""
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Store one step of every environment, however many there now are.
+
+        `infos` is a list with a dict for each environment, or Gymnasium's one dict for them all.
+        """
         reward, done = as_array("reward", reward).ravel(), as_array("done", done).ravel() != 0
-        count, buffer = len(reward), self._buffer
-        if not count == len(done) == len(infos) > 0:
-            raise ValueError(f"got {count} rewards, {len(done)} dones and {len(infos)} infos")
-        step = (
+        count, declared = len(reward), self._buffer.extras
+        if not count or len(done) not in (1, count):
+            raise ValueError(f"got {count} rewards and {len(done)} dones")
+        handles = self.handle_timeout_termination
+        rows = info_rows(infos, count, [*declared, TIME_LIMIT] if handles else declared)
+        timeout = timeouts(rows) if handles else timeouts(rows) & done
+        extras = {name: [row.get(name, x) for row in rows] for name, x in declared.items()}
+        if not self._has_model:
+            self._meet_caller()
+        ids = self._buffer.add_batch(
             as_rows("obs", self.observation_space, obs, count),
             action_rows(self.action_space, action, count),
             reward,
             as_rows("next_obs", self.observation_space, next_obs, count),
-            *ending_flags(done, infos),
+            done & ~timeout,
+            timeout,
+            extras=extras or None,
         )
-        extras = {
-            name: [info.get(name, default) for info in infos]
-            for name, default in buffer.extras.items()
-        }
-        if count == 1 and not extras and _is_one_row(step):  # several times quicker
-            buffer.add(*map_leaves(lambda rows: rows[0], step))
-        else:
-            buffer.add_batch(*step, extras=extras)
         self.n_envs = count
+        if True in timeout:
+            self._note_not_done(ids[timeout & ~done])
 
     def merge(self, recorded: "buffers.ReplayBuffer | ReplayBuffer | StrPath") -> None:
         """Append the transitions of a buffer, or of a saved one, as SB3 would have stored them.
@@ -174,58 +152,96 @@ class ReplayBuffer(sb3.ReplayBuffer):
             source = fitted(source, self._buffer)
         self._buffer.merge(source)
 
-    def reset(self) -> None:
-        self._buffer.clear()
-
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draw `batch_size` transitions with NumPy's global generator, normalized by `env`."""
-        with self._buffer._lock:
-            batch_size, count = self._buffer._check_sample(batch_size, True), len(self._buffer)
+        with self._access.lock:
+            if not self._declared_full:
+                batch_size = self._access.check_sample(batch_size)
+            count, size = len(self._buffer), self.size()
             if count % self.n_envs:  # after a merge, or a change of n_envs
                 return self._at_slots(np.random.randint(count, size=batch_size), env)
-            return self._get_samples(np.random.randint(self.size(), size=batch_size), env)
+            if self.optimize_memory_usage and self.full and size > 1:
+                # SB3 has overwritten its oldest row, and leaves it out. So do we, to draw alike.
+                return self._get_samples(np.random.randint(1, size, batch_size) + self.pos, env)
+            return self._get_samples(np.random.randint(size, size=batch_size), env)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         columns = np.random.randint(self.n_envs, size=len(batch_inds))
-        return self._at_slots(batch_inds * self.n_envs + columns, env)
+        return self._at_slots(
+            np.asarray(batch_inds) % self.buffer_size * self.n_envs + columns, env
+        )
 
     def _at_slots(self, slots: np.ndarray, env: VecNormalize | None) -> Any:
-        with self._buffer._lock:
-            first, count, head = self._buffer._ring.window()
-            fields = self._fields(self._buffer.get(first + (slots - head) % count), env)
+        with self._access.lock:
+            ids = self._ids(slots)
+            fields = self._from_arrays(slots, env) if -1 in ids else self._fields(ids, env)
         kind = DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
         return kind(*fields)
 
-    def _fields(self, batch: buffers.Batch, env: VecNormalize | None) -> list[Any]:
-        """SB3's six fields, in its order. The caller has held the lock since `batch` was read."""
+    def _fields(self, ids: np.ndarray, env: VecNormalize | None) -> list[Any]:
+        """SB3's six fields, in its order. The caller holds the lock."""
+        batch = self._buffer.get(ids)
+        if self.n_steps == 1:  # the model then discounts with its own gamma
+            return self._tensors(batch, self._normalize_reward(batch.reward, env), None, env)
+        return self._tensors(batch, *self._summed(ids, env), env)
+
+    def _from_arrays(self, slots: np.ndarray, env: VecNormalize | None) -> list[Any]:
+        """The fields of slots that may hold no step, which SB3 gives as zeros."""
+        where = np.divmod(slots, self.n_envs)
+        obs, next_obs = (
+            {key: x[where] for key, x in side.items()} if isinstance(side, dict) else side[where]
+            for side in (self.observations, self.next_observations)
+        )
+        ended = self.dones[where] > self.timeouts[where]
+        batch = SimpleNamespace(
+            obs=obs,
+            action=self.actions[where],
+            next_obs=next_obs,
+            terminated=ended,
+            truncated=False,
+        )
+        return self._tensors(batch, self._normalize_reward(self.rewards[where], env), None, env)
+
+    def _tensors(self, batch: Any, reward: Any, discount: Any, env: Any) -> list[Any]:
         obs, next_obs = (
             obs_tensors(self._normalize_obs(side, env), self.obs_shape, self.device)
             for side in (batch.obs, batch.next_obs)
         )
-        action = batch.action.reshape(len(batch), self.action_dim)
-        action = action.astype(self._maybe_cast_dtype(action.dtype), copy=False)
+        dtype = torch.float32 if self.action_space.dtype == np.float64 else None
+        action = batch.action.reshape(len(reward), self.action_dim)
         done = batch.terminated
         if not self.handle_timeout_termination:
             done = done | batch.truncated
-        if self.n_steps == 1:  # the model then discounts with its own gamma
-            reward, discount = self._normalize_reward(batch.reward, env), None
-        else:
-            reward, discount = self._summed(batch.id, env)
         columns = [None if x is None else self._column(x) for x in (done, reward, discount)]
-        return [obs, self.to_torch(action, copy=False), next_obs, *columns]
+        return [obs, torch.as_tensor(action, dtype=dtype, device=self.device), next_obs, *columns]
 
     def _summed(self, ids: np.ndarray, env: VecNormalize | None) -> tuple[np.ndarray, np.ndarray]:
-        """SB3 normalizes and clips each reward before the sum, and never zeroes a discount."""
-        store = self._buffer._require_store()
-        windows = episodes.follow(store, ids, 0, min(self.n_steps, len(self._buffer)) - 1)
-        inside = windows >= 0
-        rewards = np.zeros(windows.shape)
-        stored = store.table()["reward"][store.ring.slots(windows[inside])]
-        rewards[inside] = self._normalize_reward(stored, env)
-        return rewards @ self.gamma ** np.arange(windows.shape[1]), self.gamma ** inside.sum(1)
+        """SB3 normalizes and clips each reward before the sum, and never zeroes a discount.
 
-    def _column(self, values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values.astype(np.float32)[:, None]).to(self.device)
+        The arithmetic is in float32 and in SB3's order, so that the last bit agrees too.
+        """
+        windows = self._access.follow(ids, 0, min(self.n_steps, self._buffer.capacity) - 1)
+        inside, rewards = windows >= 0, np.zeros(windows.shape, np.float32)
+        rewards[inside] = self._normalize_reward(
+            self._buffer.column("reward", windows[inside]), env
+        )
+        powers = self.gamma ** np.arange(windows.shape[1], dtype=np.float32)
+        return (rewards * powers).sum(1), self.gamma ** inside.sum(1).astype(np.float32)
+
+    def _column(self, values: Any) -> torch.Tensor:
+        if isinstance(values, np.ndarray):
+            return torch.from_numpy(values.astype(np.float32)[:, None]).to(self.device)
+        return values.float()[:, None]
+
+    def _meet_caller(self) -> None:
+        """A buffer that no model built may be filled by a loop, or be handed to a model later."""
+        model = callers.adding_model()
+        if model is None:
+            self._scale.meet_loop(self._buffer)
+        else:
+            self._has_model = True
+            self._scale.meet_model(self._buffer)
+            warn_of_other_n_steps(self.n_steps, model)
 
     def _new_buffer(self, *arguments: Any, **options: Any) -> buffers.ReplayBuffer:
         return buffers.ReplayBuffer(*arguments, **options)
@@ -233,7 +249,7 @@ class ReplayBuffer(sb3.ReplayBuffer):
     def _adopt(
         self, buffer: Any, device: Any, n_envs: int, optimize_memory: bool, handle_timeouts: bool
     ) -> None:
-        self._buffer = buffer
+        self._lay_out(buffer)
         self.observation_space, self.action_space = buffer.observation_space, buffer.action_space
         self.obs_shape = get_obs_shape(self.observation_space)  # type: ignore[assignment]
         self.action_dim = get_action_dim(self.action_space)
@@ -241,15 +257,35 @@ class ReplayBuffer(sb3.ReplayBuffer):
         self.optimize_memory_usage = bool(optimize_memory)
         self.handle_timeout_termination = bool(handle_timeouts)
 
+    def _contents(self) -> dict[str, Any]:
+        """The adapter as plain data."""
+        contents = {"buffer": self._access.state(), "device": str(self.device)}
+        contents |= {"not_done": list(self._not_done), "scale_is_known": self._scale.is_known}
+        return contents | {name: getattr(self, name) for name in _SETTINGS}
+
+    @classmethod
+    def from_contents(cls, buffer: Any, contents: dict[str, Any]) -> Any:
+        """The adapter that `_contents` described, around its restored `buffer`."""
+        adapter = object.__new__(cls)
+        adapter._adopt(buffer, contents["device"], *(contents[name] for name in _SETTINGS))
+        adapter._not_done = dict.fromkeys(contents.get("not_done", ()))
+        known = contents.get("scale_is_known", True)
+        adapter._scale = ActionScale(buffer.action_scale if known else None, has_model=False)
+        adapter._has_model = False
+        return adapter
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        contents = {"version": FORMAT_VERSION, "buffer": self._buffer._detached_state()}
-        contents |= {"device": str(self.device)} | {name: getattr(self, name) for name in _SETTINGS}
+        contents = self._contents()
+        contents = FORMAT.stamp(contents, 2 if "hindsight" in contents else 1)
         envelope = file.for_protocol(file.seal(contents), protocol)
-        if type(self) in (ReplayBuffer, PrioritizedReplayBuffer):
+        if type(self) in _KINDS.values():
             return restore, (envelope,)
         # Someone's subclass keeps its class and attributes, so only pickle can open its file.
-        attributes = {name: value for name, value in vars(self).items() if name != "_buffer"}
+        attributes = {name: value for name, value in vars(self).items() if name not in self._OWN}
         return restore, (envelope, type(self)), attributes
+
+
+_KINDS["uniform"] = ReplayBuffer
 
 
 class PrioritizedSamples(NamedTuple):
@@ -265,15 +301,15 @@ class PrioritizedSamples(NamedTuple):
     ids: np.ndarray
 
 
-class PrioritizedReplayBuffer(ReplayBuffer):
+class PrioritizedReplayBuffer(ReplayBuffer, kind="prioritized"):
     """The buffer of `PrioritizedDQN`, `PrioritizedSAC` and `PrioritizedTD3`.
 
-    `alpha`, `beta` and `eps` are those of `replaykit.PrioritizedReplayBuffer`, but beta stays
-    until `.buffer.beta` is set. An algorithm that never calls `update_priorities`, as SB3's own
-    do not, gets a `RuntimeError` for its second batch.
+    `alpha`, `beta` and `eps` are those of `replaykit.PrioritizedReplayBuffer`, except that beta
+    does not rise by itself: set `.buffer.beta`. Call `update_priorities` after each `sample`.
+    SB3's own algorithms never do, so with them the second `sample` raises a `RuntimeError`.
     """
 
-    _has_learner = False  # whether anything is known to update the priorities
+    has_learner = False  # whether anything is known to update the priorities
     _unanswered = 0  # batches since they were last updated
 
     def __init__(
@@ -286,16 +322,21 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draw `PrioritizedSamples` of `batch_size` transitions, normalized by `env`."""
         self._check_answered()
-        with self._buffer._lock:
-            batch = self._buffer.sample(batch_size)
-            fields = [*self._fields(batch, env), self._column(batch.weight), batch.id]
+        fields, weights, ids = self._draw(batch_size, env)
         self._unanswered += 1
-        return PrioritizedSamples._make(fields)
+        return PrioritizedSamples._make([*fields, self._column(weights), ids])
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the raw priorities of a batch, usually to its absolute TD errors."""
         self._buffer.update_priorities(ids, priorities)
-        self._has_learner, self._unanswered = True, 0
+        self.has_learner, self._unanswered = True, 0
+
+    def _draw(self, batch_size: int, env: VecNormalize | None) -> tuple[list[Any], Any, Any]:
+        """SB3's fields, the weights and the ids."""
+        with self._access.lock:
+            ids, _, weights = self._access.draw(batch_size)
+            self._access.advance()
+            return self._fields(ids, env), weights, ids
 
     def _check_answered(self) -> None:
         advice = (
@@ -303,7 +344,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             "PrioritizedDQN, PrioritizedSAC or PrioritizedTD3 from replaykit.sb3, or call "
             "update_priorities after each sample; to look at batches, use .buffer.sample"
         )
-        if self._unanswered and not self._has_learner:
+        if self._unanswered and not self.has_learner:
             raise RuntimeError(f"the last batch got no priorities: {advice}")
         if self._unanswered == _FORGOTTEN_BATCHES:
             warnings.warn(f"{self._unanswered} batches got no priorities: {advice}", stacklevel=3)
@@ -312,34 +353,18 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return buffers.PrioritizedReplayBuffer(*arguments, **(options | self._priority_options))
 
 
-class _EpisodeEnds:
-    """With `optimize_memory_usage`, SB3 sets `dones[last_row]` before it resets."""
-
-    def __init__(self, buffer: buffers.ReplayBuffer) -> None:
-        self._buffer = buffer
-
-    def __setitem__(self, row: int, done: bool) -> None:
-        self._buffer.end_episode()
+def seed_from_numpy() -> int:
+    """A model seeds NumPy's global generator. Drawing from a copy leaves that as it was."""
+    return int(copy.deepcopy(np.random.get_bit_generator()).random_raw())  # type: ignore[attr-defined]
 
 
 def restore(envelope: Any, kind: type[ReplayBuffer] | None = None) -> ReplayBuffer:
     """What a pickled adapter calls. Files name this function, so it never moves."""
     with reading("cannot restore the buffer"):
-        contents = file.unseal(envelope)
-        if (version := integer("the format version", contents["version"], 1)) > FORMAT_VERSION:
-            raise FormatError(
-                f"it has format version {version}, newer than {FORMAT_VERSION}: upgrade replaykit"
-            )
-        device, settings = contents["device"], [contents[name] for name in _SETTINGS]
-    buffer = base.restore(contents["buffer"])
-    if kind is None:
-        kind = PrioritizedReplayBuffer if isinstance(buffer, base.Prioritized) else ReplayBuffer
-    adapter = object.__new__(kind)
-    adapter._adopt(buffer, device, *settings)
-    return adapter
-
-
-def _is_one_row(value: Any) -> bool:
-    if isinstance(value, dict | tuple):
-        return all(map(_is_one_row, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, np.ndarray) and value.shape[:1] == (1,)
+        contents = FORMAT.upgrade(file.unseal(envelope))
+        state = contents["buffer"]
+    buffer = base.restore(state)
+    name = "prioritized" if isinstance(buffer, buffers.PrioritizedReplayBuffer) else "uniform"
+    with reading("cannot restore the buffer"):
+        kind = kind or _KINDS[f"{name} hindsight" if "hindsight" in contents else name]
+        return kind.from_contents(buffer, contents)

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 from stable_baselines3.common import buffers as sb3
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 
 from replaykit import buffers
-from replaykit.buffers.batch import map_leaves
+from replaykit.buffers.spec import Frames
 from replaykit.sb3.shapes import action_rows, as_rows, obs_tensors
 from replaykit.schema import as_array, integer
-from replaykit.storage.plan import Frames
+from replaykit.schema.batch import map_leaves
 
 
 class RolloutBuffer(sb3.RolloutBuffer):
@@ -22,6 +22,9 @@ class RolloutBuffer(sb3.RolloutBuffer):
     It gives the minibatches that SB3's own would, for plain and Dict observations. `frames`, in
     `rollout_buffer_kwargs`, is that of `replaykit.ReplayBuffer`.
     """
+
+    _declared_full = False
+    _frames: Frames = "auto"
 
     def __init__(
         self,
@@ -35,12 +38,34 @@ class RolloutBuffer(sb3.RolloutBuffer):
         *,
         frames: Frames = "auto",
     ) -> None:
+        self._frames = frames
         self.buffer = buffers.RolloutBuffer(
             buffer_size, n_envs, observation_space, action_space, frames=frames
         )
         super().__init__(
             buffer_size, observation_space, action_space, device, gae_lambda, gamma, n_envs
         )
+
+    # `pos` and `full` follow the buffer beneath, so that Ctrl-C cannot set them apart.
+
+    @property
+    def pos(self) -> int:
+        return len(self.buffer)
+
+    @pos.setter
+    def pos(self, value: int) -> None:
+        if value != self.pos:
+            raise ValueError("pos cannot be moved: call reset() to start the next rollout")
+
+    @property
+    def full(self) -> bool:
+        return self._declared_full or self.buffer.full
+
+    @full.setter
+    def full(self, value: bool) -> None:
+        if self.buffer.full and not value:
+            raise ValueError("the rollout is full, and stays so: call reset() to start the next")
+        self._declared_full = bool(value)
 
     @property
     def actions(self) -> np.ndarray:  # type: ignore[override]
@@ -57,27 +82,28 @@ class RolloutBuffer(sb3.RolloutBuffer):
         return map_leaves(by_time, self.buffer.observations(np.arange(self.pos * self.n_envs)))
 
     def reset(self) -> None:
-        buffer = self.buffer
-        buffer.clear()
-        self.rewards, self.values, self.log_probs = buffer.reward, buffer.value, buffer.log_prob
-        self.advantages, self.returns = buffer.advantage, buffer.returns
-        self.episode_starts = np.zeros_like(self.rewards)
-        self.pos, self.full = 0, False
+        """Start the next rollout."""
+        self.buffer.clear()
+        self._share_arrays(self.buffer)
+        self.episode_starts, self._declared_full = np.zeros_like(self.rewards), False
 
     def add(
         self, obs: Any, action: Any, reward: Any, episode_start: Any, value: Any, log_prob: Any
     ) -> None:
-        """Store one step of every environment."""
+        """Store one step of every environment. All or nothing."""
+        obs = as_rows("obs", self.observation_space, obs, self.n_envs)
+        if (space := _with_floats(self.buffer.observation_space, obs)) is not None:
+            self._store_as(space)
+        if not self.buffer.full:  # first, since the step counts as soon as the buffer has it
+            self.episode_starts[self.pos] = episode_start
         self.buffer.add(
-            as_rows("obs", self.observation_space, obs, self.n_envs),
+            obs,
             action_rows(self.action_space, action, self.n_envs),
             as_array("reward", reward).ravel(),
             False,  # SB3 tells of an ending only with the next step, as `episode_start`
             value=as_array("value", value).ravel(),
             log_prob=as_array("log_prob", log_prob).ravel(),
         )
-        self.episode_starts[self.pos] = episode_start
-        self.pos, self.full = len(self.buffer), self.buffer.full
 
     def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: np.ndarray) -> None:
         super().compute_returns_and_advantage(last_values, dones)
@@ -94,10 +120,57 @@ class RolloutBuffer(sb3.RolloutBuffer):
 
     def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> Any:
         column, time = np.divmod(batch_inds, self.buffer_size)  # SB3 numbers env by env
-        obs = self.buffer.observations(time * self.n_envs + column)
+        obs = self._observations_at(time * self.n_envs + column)
         arrays = self.actions, self.values, self.log_probs, self.advantages, self.returns
         kind = DictRolloutBufferSamples if isinstance(obs, dict) else RolloutBufferSamples
         return kind(
             obs_tensors(obs, self.obs_shape, self.device),
             *(self.to_torch(x[time, column].astype(np.float32), copy=False) for x in arrays),
         )
+
+    def _observations_at(self, indices: np.ndarray) -> Any:
+        """Steps that were never added are zeros, as in SB3, if someone has set `full`."""
+        added = indices < self.pos * self.n_envs
+
+        def padded(found: np.ndarray) -> np.ndarray:
+            values = np.zeros((len(indices), *found.shape[1:]), found.dtype)
+            values[added] = found
+            return values
+
+        obs = self.buffer.observations(indices[added])
+        return obs if added.all() else map_leaves(padded, obs)
+
+    def _share_arrays(self, buffer: buffers.RolloutBuffer) -> None:
+        # One statement, which an interrupt cannot split.
+        self.buffer, self.rewards, self.values, self.log_probs, self.advantages, self.returns = (
+            buffer, buffer.reward, buffer.value, buffer.log_prob, buffer.advantage, buffer.returns,
+        )  # fmt: skip
+
+    def _store_as(self, space: Space) -> None:
+        """Move the steps so far into a buffer with this observation space."""
+        old = self.buffer
+        new = buffers.RolloutBuffer(
+            self.buffer_size, self.n_envs, space, self.action_space, frames=self._frames
+        )
+        for time in range(len(old)):
+            obs = old.observations(time * self.n_envs + np.arange(self.n_envs))
+            step = obs, old.action[time], old.reward[time], False
+            new.add(*step, value=old.value[time], log_prob=old.log_prob[time])
+        self._share_arrays(new)
+
+
+def _with_floats(space: Any, obs: Any) -> Any:
+    """`space` with float32 where it declares whole numbers but `obs` has floats; else None.
+
+    `VecNormalize` hands out floats for a Box of integers, such as Atari's RAM, and leaves the
+    space as it was. SB3's buffer casts them back, which turns -1.5 into 255.
+    """
+    if isinstance(space, spaces.Dict) and isinstance(obs, dict):
+        parts = {key: _with_floats(part, obs.get(key)) for key, part in space.items()}
+        if all(part is None for part in parts.values()):
+            return None
+        return spaces.Dict([(key, space[key] if x is None else x) for key, x in parts.items()])
+    is_float = isinstance(obs, np.ndarray) and obs.dtype.kind == "f"
+    if is_float and isinstance(space, spaces.Box) and np.dtype(space.dtype).kind != "f":
+        return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+    return None

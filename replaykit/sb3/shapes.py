@@ -1,6 +1,7 @@
 """Between the shapes that a space gives its values and the shapes that SB3 gives them."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ import torch
 from gymnasium import Space, spaces
 
 from replaykit.schema import as_array
+from replaykit.wrappers.autoreset import _row_info as row_info
+
+TIME_LIMIT = "TimeLimit.truncated"
 
 
 def as_rows(name: str, space: Space, value: Any, count: int) -> Any:
@@ -29,20 +33,39 @@ def as_rows(name: str, space: Space, value: Any, count: int) -> Any:
 def action_rows(space: Space, action: Any, count: int) -> np.ndarray:
     """As `as_rows`; SB3 may also have flattened each action."""
     array, shape = as_rows("action", space, action, count), space.shape or ()
-    return array.reshape(count, *shape) if array.shape == (count, np.prod(shape)) else array
+    return array.reshape(count, *shape) if array.shape == (count, math.prod(shape)) else array
 
 
-def ending_flags(done: np.ndarray, infos: Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """SB3's one flag a row as terminated and truncated."""
-    timeout = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
-    return done & ~timeout, done & timeout
+def info_rows(infos: Any, count: int, keys: Collection[str]) -> Sequence[Mapping[str, Any]]:
+    """An info for each environment, from SB3's list of them or from Gymnasium's dict of arrays.
+
+    Only `keys` are sure to be there. As in SB3, nothing is read that is not needed.
+    """
+    if isinstance(infos, dict):
+        # In SAME_STEP autoreset mode, the info of an episode's last step is under "final_info".
+        ended, finals = infos.get("_final_info"), infos.get("final_info")
+        if ended is None or not keys:
+            return [row_info(infos, row, keys) for row in range(count)]
+        return [row_info(finals if ended[row] else infos, row, keys) for row in range(count)]
+    given = len(infos) if isinstance(infos, list | tuple | np.ndarray) else None
+    if given == count:
+        return infos
+    if given == 1 or not keys:
+        return [infos[0] if given == 1 else {}] * count
+    got = f"infos of type {type(infos).__name__}" if given is None else f"{given} infos"
+    raise ValueError(f"got {count} rewards and {got}")
+
+
+def timeouts(infos: Iterable[Mapping[str, Any]]) -> np.ndarray:
+    """Which environments ran into their time limit, as SB3 marks it."""
+    return np.array([bool(info.get(TIME_LIMIT, False)) for info in infos], bool)
 
 
 def obs_tensors(obs: Any, obs_shape: Any, device: torch.device) -> Any:
     """A batch of observations as SB3 hands it out: a Discrete one has an axis of its own."""
     if isinstance(obs, dict):
         return {key: obs_tensors(obs[key], shape, device) for key, shape in obs_shape.items()}
-    return torch.from_numpy(obs.reshape(len(obs), *obs_shape)).to(device)
+    return torch.as_tensor(obs.reshape(len(obs), *obs_shape), device=device)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

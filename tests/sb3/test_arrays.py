@@ -112,14 +112,19 @@ def test_a_write_lasts_or_raises(code):
         exec(code, {"x": lazy(held, writable=True), "np": np})
         assert np.array_equal(held, wanted)
     if not np.array_equal(before, wanted):
-        with pytest.raises(ValueError, match="read-only|cannot be rewritten"):
+        with pytest.raises(ValueError, match=r"read-only|cannot be rewritten"):
             exec(code, {"x": lazy(before, writable=code in REFUSED), "np": np})
 
 
 def test_only_what_is_asked_for_is_read():
     reads = []
     array = lazy(np.zeros((1000, 4, 6)), reads=reads)
-    assert (array.shape, array.dtype, len(array), array.nbytes) == ((1000, 4, 6), float, 1000, 192e3)
+    assert (array.shape, array.dtype, len(array), array.nbytes) == (
+        (1000, 4, 6),
+        float,
+        1000,
+        192e3,
+    )
     array[7, 1], array[[2, 3], [0, 1], :], array[-1:, :2, 3], array[5, 0, [1, 2]]
     assert reads == [29, 8, 13, 3996, 3997, 20]
 

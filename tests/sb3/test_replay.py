@@ -15,9 +15,11 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTra
 
 import replaykit as rk
 from replaykit.sb3 import ReplayBuffer
+from replaykit.schema.batch import map_leaves
 from tests.sb3 import helpers as h
 
 BOX, TWO = gym.spaces.Box(-9, 9, (1,)), gym.spaces.Discrete(2)
+ARRAYS = "observations", "next_observations", "actions", "rewards", "dones", "timeouts"
 
 
 def idle(env, **options):
@@ -27,16 +29,18 @@ def idle(env, **options):
     return kind(h.policy_for(env), env, train_freq=1, policy_kwargs={"net_arch": []}, **options)
 
 
-def assert_holds_the_same(ours, theirs, env=None, **tolerance):
+def assert_holds_the_same(ours, theirs, env=None):
     for name in ("pos", "full", "buffer_size", "n_envs", "obs_shape", "action_dim"):
         assert getattr(ours, name) == getattr(theirs, name)
+    for name in ARRAYS:
+        h.assert_same(*(map_leaves(np.array, getattr(x, name)) for x in (ours, theirs)))
     rows = np.repeat(np.arange(theirs.size()), 8 if theirs.n_envs > 1 else 1)
     batches = []
     for buffer in (ours, theirs):
         np.random.seed(0)
         batches.append((buffer._get_samples(rows, env), buffer.sample(9, env)))
     assert type(batches[0][1]) is type(batches[1][1])
-    h.assert_same(*batches, **tolerance)
+    h.assert_same(*batches)
 
 
 def test_atari_with_life_loss_and_a_second_learn():
@@ -92,7 +96,7 @@ def test_n_step_matches_sb3(make):
     ours = h.tap(model, ReplayBuffer, n_steps=4, gamma=0.8)
     model.learn(171)
     assert isinstance(model.replay_buffer, stock.NStepReplayBuffer)
-    assert_holds_the_same(ours, model.replay_buffer, model.get_vec_normalize_env(), atol=1e-6)
+    assert_holds_the_same(ours, model.replay_buffer, model.get_vec_normalize_env())
 
 
 @pytest.mark.parametrize("is_dict", [False, True])
@@ -111,11 +115,85 @@ def test_n_step_by_hand(is_dict):
     assert last.ravel().tolist() == [3, 3, 3, 8]
 
 
+@pytest.mark.parametrize("done", [0, 1])
+@pytest.mark.parametrize("handled", [False, True])
+def test_a_time_limit_counts_as_in_sb3_with_or_without_done(done, handled):
+    options = {"n_steps": 3, "gamma": 0.5, "handle_timeout_termination": handled}
+    pair = [kind(4, BOX, TWO, "cpu", **options) for kind in (ReplayBuffer, stock.NStepReplayBuffer)]
+    for x in range(11):
+        for buffer in pair:
+            ended = x % 5 == 0
+            step = [[x / 2]], [[x / 2 + 0.5]], [0], [1], [done * ended]
+            buffer.add(*map(np.array, step), [{"TimeLimit.truncated": ended}])
+        assert_holds_the_same(pickle.loads(pickle.dumps(pair[0])), pair[1])
+        if x == 2:
+            assert pair[0]._get_samples([0]).rewards.item() == (1 if done or handled else 1.75)
+    assert len(pair[0]._not_done) <= 1  # those of evicted steps are forgotten
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+def test_the_models_n_steps_and_gamma_are_honoured():
+    weights = []
+    for buffer_class in (None, ReplayBuffer):
+        model = idle(
+            h.cartpole(), n_steps=3, gamma=0.7, learning_starts=20, replay_buffer_class=buffer_class
+        )
+        weights.append(model.learn(140).policy.state_dict())
+    h.assert_same(*weights)
+    options = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": {"n_steps": 2}}
+    buffer = idle(h.cartpole(), gamma=0.7, **options).replay_buffer
+    assert (buffer.n_steps, buffer.gamma) == (2, 0.7)
+    with pytest.warns(UserWarning, match="its buffer has n_steps=2"):
+        idle(h.cartpole(), n_steps=3, **options)
+
+
 def test_n_step_is_never_dropped_silently():
-    with pytest.warns(UserWarning, match="n_steps"):
-        idle(h.cartpole(), n_steps=3, replay_buffer_class=ReplayBuffer)
+    model = idle(h.cartpole(), n_steps=3)
+    model.replay_buffer = ReplayBuffer(9, model.observation_space, TWO)
+    with pytest.warns(UserWarning, match="its buffer has n_steps=1"):
+        model.learn(2)
     with pytest.warns(UserWarning, match="gamma"):
         ReplayBuffer(9, BOX, TWO, n_steps=3)
+
+
+def test_writes_to_the_arrays_last_or_raise():
+    model = idle(h.maze(), buffer_size=40)
+    ours, theirs = h.tap(model, ReplayBuffer), model.replay_buffer
+    for steps in (16, 50):  # part full, then wrapped
+        model.learn(steps, reset_num_timesteps=False)
+        for buffer in (ours, theirs):
+            buffer.rewards[3, 0] = 1
+            buffer.rewards[:5] *= 2
+            buffer.rewards[4][1] = -3
+            buffer.rewards -= 1
+            buffer.dones[buffer.pos - 1] = True
+            buffer.timeouts[buffer.pos - 1, 1] = True
+        assert_holds_the_same(ours, theirs)
+    row, env = np.argwhere(theirs.dones == 0)[0]
+    for write in (
+        lambda: ours.dones.__setitem__((row, env), 1),
+        lambda: ours.dones.__setitem__(ours.pos - 1, 0.5),
+        lambda: ours.rewards.__setitem__(0, np.nan),
+        lambda: ours.actions.__setitem__(0, 1),
+        lambda: ours.observations["place"][0].fill(0),
+        lambda: ours.observations.update(place=0),
+        lambda: setattr(ours, "next_observations", theirs.observations),
+        lambda: setattr(ours, "pos", 1),
+        lambda: setattr(ours, "full", False),
+    ):
+        with pytest.raises(ValueError):
+            write()
+    assert_holds_the_same(copy.deepcopy(ours), theirs)
+
+
+def test_rows_without_steps_are_zeros_once_full_is_set():
+    model = idle(h.maze(), buffer_size=12)
+    ours, theirs = h.tap(model, ReplayBuffer), model.replay_buffer
+    model.learn(6)
+    ours.full = theirs.full = True
+    assert_holds_the_same(ours, theirs)
+    ours.reset()
+    assert not ours.full
 
 
 def test_dtypes_are_exact_and_steps_may_be_unbatched():
@@ -144,8 +222,6 @@ def test_mistakes_are_named_and_change_nothing():
         buffer.add(good, good, [0], [0], [False], [{}, {}])
     with pytest.raises(ValueError, match="empty"):
         buffer.sample(1)
-    with pytest.raises(AttributeError, match=r"\.buffer"):
-        _ = buffer.observations
     buffer.add(good, good, [0], [0], [False], [{}])
     assert buffer.size() == 1
     buffer.reset()
@@ -173,6 +249,7 @@ def test_optimize_memory_usage_is_accepted():
         model.learn(4)
     assert [len(episode) for episode in model.replay_buffer.buffer.episodes()] == [5, 4]
     assert not model.replay_buffer.buffer[:].terminated.any()
+    assert model.replay_buffer.dones[:9, 0].tolist() == [0, 0, 0, 0, 1, 0, 0, 0, 0]
 
 
 def test_saving_and_loading_into_other_n_envs(tmp_path):

@@ -3,8 +3,10 @@ import pickle
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from replaykit.sb3 import RolloutBuffer
 from tests.sb3 import helpers as h
@@ -62,3 +64,29 @@ def test_each_frame_is_held_once():
     assert buffer.buffer.nbytes < 128 * 84 * 84
     assert buffer.observations.shape == (64, 2, 4, 84, 84)
     assert np.array_equal(pickle.loads(pickle.dumps(buffer)).observations, buffer.observations)
+
+
+def ram():
+    return VecNormalize(make_vec_env("ALE/Pong-v5", 1, env_kwargs={"obs_type": "ram"}))
+
+
+@pytest.mark.parametrize("make", [ram, lambda: VecNormalize(h.maze(), norm_obs_keys=["big"])])
+def test_normalized_integers_are_kept_as_the_policy_saw_them(make):
+    env = make()
+    model = A2C(h.policy_for(env), env, rollout_buffer_class=RolloutBuffer, learning_rate=0)
+    batch = next(model.learn(10).rollout_buffer.get())
+    with torch.no_grad():
+        values = model.policy.predict_values(batch.observations).ravel()
+    h.assert_same(values, batch.old_values, atol=1e-5)
+    obs = batch.observations
+    assert ((obs["big"] if isinstance(obs, dict) else obs) % 1).any()
+
+
+def test_floats_may_begin_in_the_middle_of_a_rollout():
+    buffer = RolloutBuffer(3, gym.spaces.Box(0, 9, (1,), np.uint8), gym.spaces.Discrete(4), "cpu")
+    for time, obs in enumerate([np.uint8(7), np.uint8(8), -0.5]):
+        buffer.add(np.array([[obs]]), [time], [time], [time == 1], [time], [-time])
+    assert buffer.observations.ravel().tolist() == [7, 8, -0.5]
+    for array in (buffer.actions, buffer.rewards, buffer.values, -buffer.log_probs):
+        assert array.ravel().tolist() == [0, 1, 2]
+    assert buffer.episode_starts.ravel().tolist() == [0, 1, 0]
