@@ -6,24 +6,26 @@ from typing import Any
 import gymnasium as gym
 
 from replaykit import wrappers
-from replaykit.buffers import ReplayBuffer
 from replaykit.wrappers.recorder import OnInvalid
 
 __all__ = ["record"]
 
 
-def record(env: Any, buffer: ReplayBuffer, *, on_invalid: OnInvalid = "raise") -> Any:
-    """Wrap `env` so that every transition is stored in `buffer`.
+def record(env: Any, buffer: Any, *, on_invalid: OnInvalid = "raise") -> Any:
+    """Wrap `env` so that every step that it takes is stored in `buffer`.
 
     Args:
-        env: A Gymnasium `Env` or `VectorEnv`, or a Stable-Baselines3 `VecEnv`.
-        buffer: Where steps go. It takes the environment's spaces if it has none yet, and its
-            extras are filled from `info`. Several environments may share it.
-        on_invalid: For a step that cannot be stored faithfully, "raise" raises `ValueError`;
-            "skip" warns once and leaves it out.
+        env: A Gymnasium `Env` or `VectorEnv`, a Stable-Baselines3 `VecEnv`, or a PettingZoo
+            `ParallelEnv`.
+        buffer: Where the steps go. It takes the environment's spaces if it has none yet, and its
+            extras are filled from `info`. Several environments may share it. For PettingZoo it
+            may also be a dict, or a function, that gives each agent's buffer.
+        on_invalid: What to do with a step that cannot be stored as it is, such as one with a NaN
+            reward. "raise" raises `ValueError`, and "skip" warns once and leaves the step out.
 
     Returns:
-        An environment of the same kind, to be reset and stepped in place of `env`.
+        An environment of the same kind. Reset and step it in place of `env`. Its
+        `set_extras(**values)` stores values of your own with the next step.
     """
     if buffer is None:
         raise TypeError("record needs a buffer, not None")
@@ -37,7 +39,17 @@ def record(env: Any, buffer: ReplayBuffer, *, on_invalid: OnInvalid = "raise") -
         from replaykit.sb3.recorder import VecRecordTransitions
 
         return VecRecordTransitions(env, buffer, on_invalid=on_invalid)
+    zoo = sys.modules.get("pettingzoo")
+    if zoo is not None and isinstance(env, zoo.ParallelEnv):
+        from replaykit.wrappers.parallel import RecordTransitions
+
+        return RecordTransitions(env, buffer, on_invalid=on_invalid)
+    if zoo is not None and isinstance(env, zoo.AECEnv):
+        raise TypeError(
+            "cannot record a PettingZoo environment whose agents take turns: "
+            "make it with parallel_env(), or convert it with pettingzoo.utils.aec_to_parallel"
+        )
     raise TypeError(
-        f"cannot record a {type(env).__name__}: "
-        "expected a Gymnasium Env or VectorEnv, or a Stable-Baselines3 VecEnv"
+        f"cannot record a {type(env).__name__}: expected a Gymnasium Env or VectorEnv, "
+        "a Stable-Baselines3 VecEnv or a PettingZoo ParallelEnv"
     )

@@ -1,12 +1,12 @@
 """How kernels are compiled: on first use, cached on disk, releasing the GIL."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from numba import types
 from numba.extending import register_jitable
 
+from replaykit._atomic import lazy
 from replaykit._jit.cache import compiled
 
 BYTES = types.uint8[::1]
@@ -42,7 +42,7 @@ class Kernel:
         self._function = function
         self._arguments = arguments
 
-    @functools.cached_property
+    @lazy
     def run(self) -> Callable[..., Any]:
         return compiled(self._function, self._arguments, _OPTIONS | {"nogil": True})
 

@@ -9,13 +9,14 @@ import pickle
 import struct
 import types
 from collections.abc import Callable, Mapping
+from pickle import _Unpickler  # the unpickler that is written in Python has no public name
 from typing import IO, Any, ClassVar
 
 from replaykit.snapshot.errors import FormatError
 
 Allowed = Mapping[tuple[str, str], Any]
 
-_Base: Any = pickle._Unpickler
+_Base: Any = _Unpickler
 _MAX_KEY_PARTS = 10_000
 _MAX_KEY_DEPTH = 32
 

@@ -67,6 +67,7 @@ class AutoresetTracker:
         self._pending = self._no_rows()  # their next step is only a reset
         self._doubtful: np.ndarray | None = None  # their next step may be only a reset
         self._in_step = True  # false after an error, when `obs` may be out of date
+        self._workers_lag = False
         self._ale = AleGuard(env) if is_ale(env) else None
         base = env.unwrapped
         self._obeys_masks = bool(self._ale) or isinstance(base, SyncVectorEnv | AsyncVectorEnv)
@@ -84,19 +85,19 @@ class AutoresetTracker:
     ) -> tuple[tuple[Any, Any], np.ndarray]:
         """Return what `reset` does, and a bool mask of the environments that were reset."""
         mask = private_copy((options or {}).get("reset_mask"))  # the environment pops it
-        was_in_step, self._in_step = self._in_step, False
+        was_in_step = self._begin()
         obs, info = self.env.reset(seed=seed, options=options)
         rows = self._rows_reset(mask, obs)
-        self._in_step = was_in_step or bool(rows.all())
-        self.obs = private_copy(obs)
         if self._keeps_pending:
             # Without shared memory, Gymnasium 1.4 forgets to cancel a pending reset step.
-            cancelled = self._pending & rows
+            cancelled = self._pending & rows if was_in_step else rows
             self._doubtful = cancelled if self._doubtful is None else cancelled | self._doubtful
+        self.obs = private_copy(obs)
         self._pending = self._pending & ~rows
         self.needs_reset = self.needs_reset & ~rows
         if self._ale:
             self._ale.see_reset(info)
+        self._in_step = was_in_step or bool(rows.all())  # last, so that an interrupt leaves it off
         return (obs, info), rows
 
     def reset_ended(self) -> None:
@@ -106,9 +107,8 @@ class AutoresetTracker:
 
     def step(self, actions: Any) -> VectorStep:
         """Step all environments. After an error, no row of the following step is real."""
-        self._check_ready()
-        real = ~self._pending if self._in_step else self._no_rows()
-        self._in_step = False
+        self.check_ready()
+        real = ~self._pending if self._begin() else self._no_rows()
         result = self.env.step(actions)
         reward = as_array("reward", result[1])
         terminated = as_array("terminated", result[2]).astype(bool)
@@ -128,11 +128,12 @@ class AutoresetTracker:
         for row, ended in enumerate(step.terminated | step.truncated):
             source = info
             if ended and self.mode is AutoresetMode.SAME_STEP:
-                source = _final_info(info)
-            infos.append(_row_info(source, row, keys))
+                source = final_info(info)
+            infos.append(row_info(source, row, keys))
         return infos
 
-    def _check_ready(self) -> None:
+    def check_ready(self) -> None:
+        """Raise `ResetNeeded` unless the environments may be stepped."""
         if self.obs is None:
             raise ResetNeeded("call reset() before step(), on the wrapped environment")
         # AsyncVectorEnv would step on in silence.
@@ -140,6 +141,30 @@ class AutoresetTracker:
             raise ResetNeeded(
                 f"environments {self.needs_reset.nonzero()[0].tolist()} have ended and autoreset "
                 'is disabled: call reset(options={"reset_mask": terminated | truncated})'
+            )
+
+    def _begin(self) -> bool:
+        """Note that the environments are about to move. False if the last call was broken off."""
+        was_in_step, self._in_step = self._in_step, False
+        if not was_in_step:
+            if self._ale:
+                self._ale.see_reset({})  # its frame counters are out of date too
+            self._check_workers()
+        return was_in_step
+
+    def _check_workers(self) -> None:
+        """A call that broke off while it was handing out commands leaves answers unread.
+
+        Every later result of those workers would belong to the action before.
+        """
+        base = self.env.unwrapped
+        if isinstance(base, AsyncVectorEnv) and not self._workers_lag:
+            answers = base.call("has_wrapper_attr", "step")
+            self._workers_lag = any(answer is not True for answer in answers)
+        if self._workers_lag:
+            raise RuntimeError(
+                "an interrupted call has left the workers of this AsyncVectorEnv out of step with "
+                "it: close it with terminate=True, and make a new one"
             )
 
     def _advance(self, ended: np.ndarray, info: Any) -> Any:
@@ -186,7 +211,7 @@ class AutoresetTracker:
 
 
 def _final_obs(info: Any, row: int) -> Any:
-    final = _row_info(info, row, ["final_obs"]).get("final_obs")
+    final = row_info(info, row, ["final_obs"]).get("final_obs")
     if final is None:
         raise ValueError(
             f'environment {row} ended in SAME_STEP autoreset mode without info["final_obs"]'
@@ -194,14 +219,14 @@ def _final_obs(info: Any, row: int) -> Any:
     return final
 
 
-def _final_info(info: Any) -> Any:
+def final_info(info: Any) -> Any:
     """The infos of ending steps, laid out as `info` is. ALE gives none."""
     if isinstance(info, dict):
         return info.get("final_info", {})
     return [single.get("final_info", {}) for single in info]
 
 
-def _row_info(info: Any, row: int, keys: Iterable[str]) -> dict[str, Any]:
+def row_info(info: Any, row: int, keys: Iterable[str]) -> dict[str, Any]:
     if not isinstance(info, dict):  # behind DictInfoToList
         return {key: info[row][key] for key in keys if key in info[row]}
     found = {}
@@ -210,7 +235,7 @@ def _row_info(info: Any, row: int, keys: Iterable[str]) -> dict[str, Any]:
         if key in info and (mask is None or mask[row]):
             value = info[key]
             if isinstance(value, dict):
-                found[key] = _row_info(value, row, value)
+                found[key] = row_info(value, row, value)
             else:  # a native vector environment may give one value for all rows
                 has_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
                 found[key] = value[row] if has_rows else value

@@ -1,6 +1,5 @@
 """What every recording wrapper does with a step, whatever kind of environment it came from."""
 
-import os
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,11 @@ import numpy as np
 from gymnasium import Space
 
 from replaykit.buffers import ReplayBuffer
+from replaykit.buffers.access import Access
 from replaykit.buffers.actions import to_unit
+from replaykit.schema import as_array
+from replaykit.wrappers.describe import note
+from replaykit.wrappers.values import private_copy
 
 OnInvalid = Literal["raise", "skip"]
 
@@ -26,6 +29,11 @@ class Recorder:
 
     The spaces are those of one environment. A step that is left out, whether skipped or
     refused, closes its stream's episode, so that no window spans the gap.
+
+    A wrapper calls `begin_step` before its environment moves, and `add` or `add_batch` last, when
+    it has kept the new observations. It puts a reset between `begin_reset` and `end_reset`. If
+    anything breaks off in between, Ctrl-C included, the environment may have moved on unseen. The
+    observations that the wrapper kept may then be out of date, so the next step is left out.
     """
 
     def __init__(
@@ -38,17 +46,21 @@ class Recorder:
         on_invalid: OnInvalid = "raise",
     ) -> None:
         check_on_invalid(on_invalid)
-        if not hasattr(buffer, "_claim_streams"):
+        if not isinstance(buffer, ReplayBuffer):
             raise TypeError(
                 f"cannot record into a {type(buffer).__name__}: "
                 "use a ReplayBuffer or a PrioritizedReplayBuffer"
             )
-        buffer._bind_spaces(observation_space, action_space)
+        Access(buffer).bind([observation_space, action_space])
         self.buffer = buffer
         self._action_space = action_space
         self._n_streams = n_streams
         self._on_invalid = on_invalid
         self._warned = False
+        self._begun = False  # a step or a reset has begun and has not ended
+        self._out_of_date = False
+        self._next_extras: dict[str, list] = {}  # from `set_extras`, a value for each environment
+        self._step_extras: dict[str, list] = {}  # those of the step that has begun
         self._streams: list[int] | None = None
         self._release: weakref.finalize | None = None
         self._claim()
@@ -57,16 +69,55 @@ class Recorder:
         # A copy records into its own copy of the buffer, so it claims streams there.
         return {**vars(self), "_streams": None, "_release": None}
 
-    def describe(self, env_id: str | None, action_names: Sequence[str] | None) -> None:
+    @property
+    def streams(self) -> list[int]:
+        """The stream of each environment."""
+        return list(self._claim())
+
+    def describe(
+        self, env_id: str | None, action_names: Sequence[str] | None, env_spec: str | None = None
+    ) -> None:
         """Note in the buffer where its data comes from, unless it says so already."""
-        if env_id is not None:
-            self.buffer.metadata.setdefault("env_id", env_id)
-        if action_names is not None:
-            self.buffer.metadata.setdefault("action_names", [str(name) for name in action_names])
+        note(self.buffer.metadata, env_id, action_names, env_spec)
+
+    def set_extras(self, values: Mapping[str, Any], *, batched: bool = True) -> None:
+        """Keep copies of `values` for the next step, in which they take the place of its info's.
+
+        If `batched`, a value has a row for each environment, or is one value for them all.
+        """
+        declared, rows = self.buffer.extras, {}
+        for name, value in values.items():
+            if name not in declared:
+                raise ValueError(
+                    f"the buffer has no extra {name!r}: declare it with a default value, as in "
+                    f"ReplayBuffer(..., extras={{{name!r}: 0.0}})"
+                )
+            rows[name] = self._rows(name, value, declared[name], batched)
+        self._next_extras = self._next_extras | rows
+
+    def begin_step(self) -> None:
+        """Call this before the environments move."""
+        self._begin()
+        self._step_extras, self._next_extras = self._next_extras, {}
+
+    def cancel_step(self) -> None:
+        """The step that was begun has surely moved nothing."""
+        self._next_extras, self._begun = self._step_extras, False
+
+    def begin_reset(self) -> None:
+        """Call this before any environment is reset."""
+        self._begin()
+
+    def end_reset(self, mask: np.ndarray | None = None) -> None:
+        """The environments in `mask` (by default all) were reset, and their observations kept."""
+        self.end_episodes(mask)
+        if mask is None or mask.all():
+            self._out_of_date = False
+        self._begun = False
 
     def check_process(self) -> None:
         """Raise in a worker process that holds only a copy of its parent's buffer."""
-        if self.buffer._pid != os.getpid():
+        if not Access(self.buffer).is_local:
             raise RuntimeError(
                 "this recorder is in a forked or spawned worker process, where its steps would go "
                 "to a copy of the buffer and be lost: record the vector environment as a whole, "
@@ -84,19 +135,17 @@ class Recorder:
         info: Mapping[str, Any],
     ) -> None:
         """Store one step of the first environment."""
-        stream = self._claim()[0]
-        names = self.buffer.extras
-        extras = {name: info[name] for name in names if name in info} if names else None
+        stream, extras = self._claim()[0], None
+        if names := self.buffer.extras:
+            extras = {name: info[name] for name in names if name in info}
+            extras |= {name: rows[0] for name, rows in self._step_extras.items()}
         try:
-            action = self._scaled(action)
-            self.buffer.add(
-                obs, action, reward, next_obs, terminated, truncated, stream=stream, extras=extras
-            )
+            if not self._out_of_date:
+                step = obs, self._scaled(action), reward, next_obs, terminated, truncated
+                self.buffer.add(*step, stream=stream, extras=extras)
         except ValueError as error:
-            self.buffer.end_episode(stream)
-            if self._on_invalid == "raise":
-                raise
-            self._warn_once(error)
+            self.refuse(error)
+        self._out_of_date = self._begun = False
 
     def add_batch(
         self,
@@ -113,15 +162,23 @@ class Recorder:
         extras = {
             name: [info.get(name, default) for info in infos]
             for name, default in self.buffer.extras.items()
-        }
+        } | self._step_extras
         step = (obs, action, reward, next_obs, terminated, truncated)
         try:
-            self._store(step, extras, mask)
-        except ValueError:
+            if not self._out_of_date:
+                self._store(step, extras, mask)
+        except ValueError as error:
             if self._on_invalid == "raise":
-                self.end_episodes(mask)
-                raise
+                self.refuse(error)
             self._store_valid_rows(step, extras, mask)
+        self._out_of_date = self._begun = False
+
+    def refuse(self, error: ValueError) -> None:
+        """End a step that cannot be stored: raise `error`, or warn of it, as `on_invalid` says."""
+        self.end_reset()
+        if self._on_invalid == "raise":
+            raise error
+        self._warn_once(error)
 
     def end_episodes(self, mask: np.ndarray | None = None) -> None:
         """Close the open episodes of the environments in `mask`, by default of all."""
@@ -131,15 +188,35 @@ class Recorder:
 
     def close(self) -> None:
         """Close the open episodes and hand the streams back. A later step claims new ones."""
-        if self._release is not None:
-            self._release()
-        self._streams = self._release = None
+        release, self._streams, self._release = self._release, None, None
+        if release is not None:
+            release()
+
+    def _begin(self) -> None:
+        self.check_process()
+        if self._begun:
+            self._out_of_date = True
+            self.end_episodes()
+        self._begun = True
+
+    def _rows(self, name: str, value: Any, default: Any, batched: bool) -> list[Any]:
+        """A private copy of an extra for each environment. The buffer checks the values."""
+        count, shape = self._n_streams, np.shape(default)
+        value = np.array(value, object) if isinstance(default, str) else as_array(name, value)
+        if value.shape == shape:
+            return [private_copy(value[()])] * count
+        if batched and value.shape == (count, *shape):
+            return list(value.copy())
+        each = f", or {(count, *shape)} with a row for each environment" if batched else ""
+        raise ValueError(f"the extra {name!r} must have shape {shape}{each}, not {value.shape}")
 
     def _claim(self) -> list[int]:
         if self._streams is None:
-            self._streams = self.buffer._claim_streams(self._n_streams)
-            self._release = weakref.finalize(self, self.buffer._release_streams, self._streams)
-            self._release.atexit = False
+            access = Access(self.buffer)
+            streams = access.claim_streams(self._n_streams)
+            release = weakref.finalize(self, access.release_streams, streams)
+            release.atexit = False
+            self._streams, self._release = streams, release
         return self._streams
 
     def _scaled(self, action: Any) -> Any:
@@ -173,5 +250,5 @@ class Recorder:
             self._warned = True
             warnings.warn(
                 f"skipped a step that cannot be stored ({error}); later ones are skipped silently",
-                stacklevel=4,
+                stacklevel=5,
             )

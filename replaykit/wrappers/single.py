@@ -3,17 +3,20 @@
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.error import ResetNeeded
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.wrappers.autoreset import resets_itself
-from replaykit.wrappers.describe import action_names, env_id
+from replaykit.wrappers.describe import action_names, env_id, env_spec
 from replaykit.wrappers.recorder import OnInvalid, Recorder, check_on_invalid
 from replaykit.wrappers.values import private_copy
 
 
 class RecordTransitions(gym.Wrapper, gym.utils.RecordConstructorArgs):
-    """Stores every step in `buffer`, as seen at this place in the wrapper stack.
+    """Stores every step of `env` in `buffer`. `replaykit.record` makes one for you.
+
+    It stores what passes its own place in the stack of wrappers.
 
     Args:
         env: The environment. What it takes and returns passes through unchanged.
@@ -34,43 +37,57 @@ class RecordTransitions(gym.Wrapper, gym.utils.RecordConstructorArgs):
         if buffer is not None:
             spaces = env.observation_space, env.action_space
             self._recorder = Recorder(buffer, *spaces, 1, on_invalid=on_invalid)
-            self._recorder.describe(env_id(env), action_names(env))
+            self._recorder.describe(env_id(env), action_names(env), env_spec(env))
         self._resets_itself = resets_itself(env)
         self._was_reset = False
-        self._obs: Any = None  # None when the next step is not a known transition
+        self._obs: Any = None  # None when the next step is only a reset
 
     @property
     def buffer(self) -> ReplayBuffer | None:
         """The buffer that steps go to."""
         return None if self._recorder is None else self._recorder.buffer
 
+    def set_extras(self, /, **values: Any) -> None:
+        """Store these extras with the next step, in place of what its `info` holds.
+
+        Use it for what only the policy knows, such as its hidden state. The values are copied,
+        and each must be declared in the buffer's `extras`.
+        """
+        if self._recorder is not None:
+            self._recorder.set_extras(values, batched=False)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        """Close the open episode and reset the environment."""
+        """Reset the environment, and close the open episode."""
         if self._recorder is None:
             return self.env.reset(seed=seed, options=options)
-        self._recorder.check_process()
-        self._recorder.end_episodes()
-        self._obs = None
+        self._recorder.begin_reset()
         result = self.env.reset(seed=seed, options=options)
         self._obs, self._was_reset = private_copy(result[0]), True
+        self._recorder.end_reset()
         return result
 
     def step(self, action: Any) -> Any:
         """Step the environment and store the transition."""
-        if self._recorder is None:
+        recorder = self._recorder
+        if recorder is None:
             return self.env.step(action)
-        self._recorder.check_process()
         if not self._was_reset:
+            recorder.check_process()
             raise ResetNeeded("call reset() before step(), on the wrapped environment")
         taken = private_copy(action)  # some environments clip it in place
-        obs, result = self._obs, self._step(action, taken)
-        next_obs, reward, terminated, truncated, info = result
+        recorder.begin_step()
+        try:
+            result = next_obs, reward, terminated, truncated, info = self.env.step(action)
+        except Exception as error:
+            if not isinstance(error, MemoryError) and self._is_no_action(taken):
+                recorder.cancel_step()  # the environment was refusing it
+            raise
         reset_follows = self._resets_itself and (terminated or truncated)
-        self._obs = None if reset_follows else private_copy(next_obs)
+        obs, self._obs = self._obs, None if reset_follows else private_copy(next_obs)
         if obs is None:
-            self._recorder.end_episodes()
+            recorder.end_reset()
         else:
-            self._recorder.add(obs, taken, reward, next_obs, terminated, truncated, info)
+            recorder.add(obs, taken, reward, next_obs, terminated, truncated, info)
         return result
 
     def close(self) -> None:
@@ -79,12 +96,9 @@ class RecordTransitions(gym.Wrapper, gym.utils.RecordConstructorArgs):
             self._recorder.close()
         super().close()
 
-    def _step(self, action: Any, taken: Any) -> Any:
-        try:
-            return self.env.step(action)
-        except BaseException:
-            # Unless it was refusing the action, the environment may have moved on unseen.
-            space = self.action_space
-            if not isinstance(space, gym.spaces.Discrete) or space.contains(taken):
-                self._obs = None
-            raise
+    def _is_no_action(self, value: Any) -> bool:
+        """Whether `value` is an integer that a Discrete action space does not have."""
+        space = self.action_space
+        if not isinstance(space, gym.spaces.Discrete) or not isinstance(value, int | np.integer):
+            return False
+        return not int(space.start) <= int(value) < int(space.start) + int(space.n)

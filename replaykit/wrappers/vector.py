@@ -6,7 +6,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.wrappers.autoreset import AutoresetTracker
-from replaykit.wrappers.describe import action_names, env_id
+from replaykit.wrappers.describe import action_names, env_id, env_spec
 from replaykit.wrappers.recorder import OnInvalid, Recorder, check_on_invalid
 from replaykit.wrappers.values import private_copy, with_tuples
 
@@ -30,20 +30,29 @@ class RecordTransitions(VectorWrapper):
             self._tracker = AutoresetTracker(env)
             spaces = env.single_observation_space, env.single_action_space
             self._recorder = Recorder(buffer, *spaces, env.num_envs, on_invalid=on_invalid)
-            self._recorder.describe(env_id(env), action_names(env))
+            self._recorder.describe(env_id(env), action_names(env), env_spec(env))
 
     @property
     def buffer(self) -> ReplayBuffer | None:
         """The buffer that steps go to."""
         return None if self._recorder is None else self._recorder.buffer
 
+    def set_extras(self, /, **values: Any) -> None:
+        """Store these extras with the next step, in place of what its `info` holds.
+
+        Give each a row for every environment, or one value for them all. A row is dropped if
+        its environment spends that step on a reset.
+        """
+        if self._recorder is not None:
+            self._recorder.set_extras(values)
+
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         """Reset all environments, or those in `options["reset_mask"]`, closing their episodes."""
         if self._recorder is None:
             return self.env.reset(seed=seed, options=options)
-        self._recorder.check_process()
+        self._recorder.begin_reset()
         result, rows = self._tracker.reset_rows(seed=seed, options=options)
-        self._recorder.end_episodes(rows)
+        self._recorder.end_reset(rows)
         return result
 
     def step(self, actions: Any) -> Any:
@@ -51,8 +60,9 @@ class RecordTransitions(VectorWrapper):
         recorder = self._recorder
         if recorder is None:
             return self.env.step(actions)
-        recorder.check_process()
+        self._tracker.check_ready()
         taken = private_copy(actions)  # some environments clip them in place
+        recorder.begin_step()
         step = self._tracker.step(actions)
         mask = None if step.real.all() else step.real
         if mask is not None:

@@ -8,6 +8,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import replaykit as rk
+from replaykit.buffers.access import Access
 from replaykit.wrappers import RecordTransitions
 from tests.wrappers.scripted import SPACES, Counter, Noise, assert_holds, episode_lengths, pairs
 
@@ -198,12 +199,12 @@ def test_streams_are_handed_back():
     env.close()
     rk.record(Counter(), buffer)
     gc.collect()
-    assert buffer._claim_streams(1) == [0]
+    assert Access(buffer).claim_streams(1) == [0]
 
 
 def test_actions_follow_the_buffers_scale():
     env, buffer = recorded(gym.make("Pendulum-v1"))
-    buffer._action_scale = "unit"
+    Access(buffer).set_action_scale("unit")
     env.reset(seed=0)
     env.step(np.array([1.0], np.float32))
     assert buffer[0].action.tolist() == [0.5]

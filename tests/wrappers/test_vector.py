@@ -90,11 +90,11 @@ def test_a_reset_while_a_reset_step_is_pending(shared_memory):
     env, buffer = recorded(counters({}, kind=AsyncVectorEnv, shared_memory=shared_memory))
     run(env, 2, NEXT)
     env.reset()
-    run(env, 2, NEXT)
+    # Without shared memory, Gymnasium 1.4 still takes the reset step, which has no reward.
+    reset_again = env.step([0])[1].item() == 0
+    env.step([0])
     env.close()
-    assert len(buffer) >= 3
-    assert all(after == before + 1 for before, after in pairs(buffer))
-    assert len(buffer) == 4 or not shared_memory
+    assert pairs(buffer) == ([(0, 1), (1, 2), (20, 21)] if reset_again else FOUR)
 
 
 def test_a_vector_class_that_ignores_the_mask():
