@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+import reprlib
+from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -20,24 +21,75 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def take_rows(value: Any, index: Any) -> Any:
+    """`array[index]` for each array, tensor or list inside dicts and plain tuples."""
+    if type(value) is np.ndarray and isinstance(index, np.ndarray | slice | int):
+        return value[index]
+    return map_leaves(functools.partial(_take, index), value)
+
+
+def put_rows(target: Any, rows: np.ndarray, values: Any) -> None:
+    """`array[rows] = values` for each array or list inside dicts and plain tuples."""
+    if isinstance(target, dict | tuple):
+        for key in target if isinstance(target, dict) else range(len(target)):
+            put_rows(target[key], rows, values[key])
+    elif isinstance(target, list):
+        for row, value in zip(rows.tolist(), values, strict=True):
+            target[row] = value
+    else:
+        target[rows] = values
+
+
+def _take(index: Any, values: Any) -> Any:
+    if values is None or hasattr(values, "detach"):
+        return values if values is None else values[index]
+    index = map_leaves(_on_host, index)
+    if not isinstance(values, list):
+        return values[index]
+    # Variable-size values are never lists themselves, so a list of lists has a time axis.
+    has_time = bool(values) and isinstance(values[0], list)
+    flat = [value for row in values for value in row] if has_time else values
+    places = np.arange(len(flat)).reshape((len(values), -1) if has_time else -1)[index]
+    return np.fromiter(flat, object, len(flat))[places].tolist() if places.ndim else flat[places]
+
+
+def _on_host(index: Any) -> Any:
+    return index.cpu().numpy() if hasattr(index, "detach") else index
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class Arrays:
     """A dataclass of arrays, possibly nested."""
 
-    def to(self, device: Any) -> Self:
-        """The same fields as torch tensors on `device`, in the same dtypes. Lists stay lists."""
+    def to(self, device: Any, *, non_blocking: bool = False) -> Self:
+        """The same fields as torch tensors on `device`, in the same dtypes. Lists stay lists.
+
+        On a device that has no float64, such as Apple's MPS, those fields become float32.
+        """
         import torch
 
         from_numpy, stays = torch.from_numpy, str(device) == "cpu"
 
         def convert(value: Any) -> Any:
-            if type(value) is np.ndarray:
-                return from_numpy(value) if stays else from_numpy(value).to(device)
-            if isinstance(value, np.number | np.bool_):
-                return convert(np.asarray(value))
-            return value.to(device) if isinstance(value, torch.Tensor) else value
+            if isinstance(value, np.ndarray | np.number | np.bool_):
+                value = from_numpy(np.asarray(value))
+            if not isinstance(value, torch.Tensor):
+                return value
+            try:
+                return value.to(device, non_blocking=non_blocking)
+            except TypeError:  # how torch refuses a dtype
+                if value.dtype != torch.float64:
+                    raise
+            return value.float().to(device, non_blocking=non_blocking)
 
         return self._map(convert, from_numpy if stays else None)
+
+    def pin_memory(self) -> Self:
+        """The same fields as tensors in pinned memory, from which a GPU copies in the background.
+
+        `DataLoader(pin_memory=True)` calls this. Like a tensor's, it needs an accelerator.
+        """
+        return self.to("cpu")._map(lambda x: x.pin_memory() if hasattr(x, "pin_memory") else x)
 
     def _map(self, function: Callable[[Any], Any], shortcut: Any = None) -> Self:
         """`shortcut` does the work of `function` for a field that is a plain array."""
@@ -93,14 +145,47 @@ class Batch(Arrays):
     def __bool__(self) -> bool:
         return np.ndim(self.id) == 0 or len(self) > 0
 
+    def __getitem__(self, index: Any) -> Self:
+        """The rows at an integer, a slice, a mask or a list of integers, as of an array."""
+        self._check_index(index)
+        return self._map(functools.partial(_take, index))
+
+    def _check_index(self, index: Any) -> None:
+        for part in index if isinstance(index, tuple) else [index]:
+            if part is None or part is ... or isinstance(part, str):
+                raise TypeError(
+                    f"a batch's index chooses rows, and cannot hold {reprlib.repr(part)}; "
+                    "its fields are attributes, such as batch.obs"
+                )
+        if not np.ndim(self.id):
+            raise TypeError("this batch is a single step, so it has no rows to choose from")
+        _take(index, self.id)  # the fields with more axes would accept more indices
+
 
 @dataclasses.dataclass(slots=True, eq=False)
 class SequenceBatch(Batch):
     """One-step transitions with axes (batch, time). Where `mask` is false, `id` is -1 and the
-    rest is zero. `probability` and `weight` have one value a window."""
+    rest is zero. `is_first` marks the steps that start an episode. `probability` and `weight`
+    have one value a window."""
 
     mask: Any  # type: ignore[misc]
     next_extras: dict[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)
+    is_first: Any = dataclasses.field(default=None, kw_only=True)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        Batch.__setstate__(self, (None, {"is_first": None} | state[1]))  # older pickles lack it
+
+    def __getitem__(self, index: Any) -> Self:
+        """Chosen windows or, as in `batch[:, 4:]`, chosen windows and times."""
+        steps = dataclasses.replace(self, probability=None, weight=None)
+        picked = Batch.__getitem__(steps, index)
+        rows = index[0] if isinstance(index, tuple) else index
+        if np.ndim(rows) == 2 and (mask := np.asarray(_on_host(rows))).dtype == bool:
+            rows = mask.nonzero()[0]  # a mask of steps: each takes its window's values
+        picked.probability, picked.weight = (
+            _take(rows, x) if np.ndim(x) else x for x in (self.probability, self.weight)
+        )
+        return picked
 
 
 Batch.__module__ = SequenceBatch.__module__ = "replaykit.buffers.batch"  # as pickles name them
@@ -109,3 +194,58 @@ Batch.__module__ = SequenceBatch.__module__ = "replaykit.buffers.batch"  # as pi
 def step_of(batch: Batch) -> tuple[Any, ...]:
     """The first six arguments of `add` and `extend`."""
     return batch.obs, batch.action, batch.reward, batch.next_obs, batch.terminated, batch.truncated
+
+
+def concatenate(batches: Iterable[A]) -> A:
+    """Join batches of one kind along their first axis. They may hold arrays or tensors.
+
+    Every field is kept as it is, so ids, probabilities and weights still refer to the buffer and
+    the draw that each row came from. A single step, such as `buffer[0]`, counts as one row.
+    """
+    if isinstance(batches, Arrays) or not isinstance(batches, Iterable):
+        raise ValueError(f"batches must be a list of batches, got {type(batches).__name__}")
+    parts = list(batches)
+    kinds = {type(part) for part in parts}
+    if len(kinds) != 1 or not isinstance(parts[0], Arrays):
+        names = sorted(kind.__name__ for kind in kinds)
+        raise ValueError(f"concatenate needs one or more batches of one kind, got {names}")
+    get, make = _fields(*kinds)
+    columns = zip(*(get(_with_rows(part)) for part in parts), strict=True)
+    names = [field.name for field in dataclasses.fields(parts[0])]
+    return make(*map(_join, names, columns))
+
+
+def _with_rows(batch: Any) -> Any:
+    if not isinstance(batch, Batch) or np.ndim(batch.weight):
+        return batch
+    return map_batch(lambda x: x[None] if hasattr(x, "ndim") else [x], batch)
+
+
+def _join(name: str, parts: Any) -> Any:
+    first, layouts = parts[0], [_layout(part) for part in parts]
+    for layout in layouts:
+        if layout != layouts[0]:
+            raise ValueError(f"{name} is {layouts[0]} in one batch, but {layout} in another")
+    if isinstance(first, dict):
+        return {key: _join(f"{name}[{key!r}]", [part[key] for part in parts]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_join(f"{name}[{i}]", x) for i, x in enumerate(zip(*parts, strict=True)))
+    if isinstance(first, list):
+        return [value for part in parts for value in part]
+    if hasattr(first, "detach"):
+        import torch
+
+        return torch.cat(parts)
+    return None if first is None else np.concatenate(parts)
+
+
+def _layout(value: Any) -> str:
+    """In words, all that two values must have in common to be joined."""
+    if isinstance(value, dict):
+        return f"a dict with the keys {sorted(value, key=repr)}"
+    if isinstance(value, tuple):
+        return f"a tuple of {len(value)}"
+    if not hasattr(value, "shape"):
+        return type(value).__name__
+    rows = f"{value.dtype} in rows of shape {tuple(value.shape[1:])}"
+    return f"{rows} on {value.device}" if hasattr(value, "detach") else rows
