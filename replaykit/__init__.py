@@ -2,11 +2,14 @@
 
 from replaykit.buffers import (
     Batch,
+    Hindsight,
+    Mixture,
     ObjectBuffer,
     PrioritizedObjectBuffer,
     PrioritizedReplayBuffer,
     ReplayBuffer,
     RolloutBuffer,
+    concatenate,
     gae,
     load,
 )
@@ -17,11 +20,14 @@ from replaykit.view import debug_image
 __all__ = [
     "Batch",
     "FormatError",
+    "Hindsight",
+    "Mixture",
     "ObjectBuffer",
     "PrioritizedObjectBuffer",
     "PrioritizedReplayBuffer",
     "ReplayBuffer",
     "RolloutBuffer",
+    "concatenate",
     "debug_image",
     "gae",
     "load",

@@ -1,14 +1,18 @@
 """Transition, object and rollout buffers."""
 
 from replaykit.buffers.base import load
+from replaykit.buffers.hindsight import Hindsight
+from replaykit.buffers.mixture import Mixture
 from replaykit.buffers.objects import ObjectBatch, ObjectBuffer, PrioritizedObjectBuffer
 from replaykit.buffers.returns import gae
 from replaykit.buffers.rollout import RolloutBatch, RolloutBuffer
 from replaykit.buffers.transitions import PrioritizedReplayBuffer, ReplayBuffer
-from replaykit.schema.batch import Batch, SequenceBatch
+from replaykit.schema.batch import Batch, SequenceBatch, concatenate
 
 __all__ = [
     "Batch",
+    "Hindsight",
+    "Mixture",
     "ObjectBatch",
     "ObjectBuffer",
     "PrioritizedObjectBuffer",
@@ -17,6 +21,7 @@ __all__ = [
     "RolloutBatch",
     "RolloutBuffer",
     "SequenceBatch",
+    "concatenate",
     "gae",
     "load",
 ]

@@ -16,6 +16,7 @@ from replaykit.buffers.limits import MAX_STREAMS
 from replaykit.buffers.spec import Spec
 from replaykit.buffers.steps import Steps
 from replaykit.sampling import generator
+from replaykit.sampling.stream_index import StreamIndex
 from replaykit.schema import Schema
 from replaykit.schema.batch import Batch
 from replaykit.storage import episodes
@@ -112,6 +113,14 @@ class Access:
         with self.lock:
             return self.buffer._sampler.masses(self.window(), self.live(ids))
 
+    def weigh(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The probabilities and weights that a draw of `ids` would have."""
+        with self.lock:
+            ids = self.live(ids)
+            found = np.empty(len(ids)), np.empty(len(ids), np.float32)
+            self.buffer._sampler.weigh(self.window(), ids, *found)
+            return found
+
     def priorities(self, ids: Any = None) -> np.ndarray | None:
         """Raw priorities, by default of every step; None if the buffer has none."""
         if not isinstance(self.buffer, Prioritized):
@@ -168,6 +177,12 @@ class Access:
         """As `get`, with a window of one's own. There is always a batch axis."""
         return self.buffer._read(ids, n_step)
 
+    def read_padded(self, ids: np.ndarray) -> Batch:
+        """One-step transitions without weights, for flat ids among which -1 gives zeros."""
+        with self.lock:
+            self.live(ids[ids != -1])
+            return self._store.read(ids, 1, self.buffer.gamma, reuse=True)
+
     def leaves(self, numbers: Iterable[int], ids: Any = None) -> list[Any]:
         """The chosen leaves of the schema, by default of every step. No other is decoded."""
         with self.lock:
@@ -192,6 +207,14 @@ class Access:
         """
         with self.lock:
             return episodes.follow(self._store, self.live(ids), before, after)
+
+    def stream_index(self) -> StreamIndex:
+        """For long jumps along episodes and streams. Hold `lock` while you use it."""
+        with self.lock:
+            index = self.buffer._stream_index = self.buffer._stream_index or StreamIndex()
+            first, count, _ = self.window()
+            index.catch_up(first, first + count, self.buffer.capacity, self._streams_and_starts)
+            return index
 
     def open_steps(self) -> list[int]:
         """The last id of each episode that may still go on."""
@@ -289,6 +312,9 @@ class Access:
     @property
     def _store(self) -> Any:
         return self.buffer._require_store()
+
+    def _streams_and_starts(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._store.field("stream", ids), self._store.field("back", ids) == 0
 
     def _field(self, name: str, ids: Any) -> np.ndarray:
         with self.lock:

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from gymnasium import Space
 
-from replaykit.buffers import columns, transfer
+from replaykit.buffers import columns, epochs, returns, sequences, transfer
 from replaykit.buffers.access import Access
 from replaykit.buffers.base import Buffer, Prioritized
 from replaykit.buffers.inputs import BatchCheck
-from replaykit.buffers.limits import MAX_BATCH, MAX_CAPACITY, MAX_STREAMS
-from replaykit.buffers.sequences import draw_windows
+from replaykit.buffers.limits import MAX_CAPACITY, MAX_STREAMS
 from replaykit.buffers.spec import Spec
 from replaykit.buffers.store_state import pack_store, unpack_store
 from replaykit.buffers.summaries import Episodes, RewardCounts, format_bytes
+from replaykit.sampling.stream_index import StreamIndex
 from replaykit.schema import Field, Schema, as_ids, extra_defaults, integer, number
 from replaykit.schema.batch import Batch, SequenceBatch, map_batch
 from replaykit.schema.steps import infer_space
@@ -63,6 +63,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
         self._inferred: tuple[bool, ...] = False, False
         self._store: Store | None = None
         self._quick: Store | None = None  # the store, while a plain `add` needs no `_announce`
+        self._stream_index: StreamIndex | None = None  # made when a reader first needs it
         self._claimed: set[int] = set()
         self._released: set[int] = set()
         if observation_space is not None and action_space is not None:
@@ -112,7 +113,8 @@ class ReplayBuffer(Buffer, kind="transitions"):
     def nbytes(self) -> int:
         """The memory held, including what is kept for the next batches."""
         with self._lock:
-            return self._sampler.nbytes + (self._store.nbytes if self._store else 0)
+            parts = self._sampler, self._store, self._stream_index
+            return sum(part.nbytes for part in parts if part)
 
     @property
     def compression(self) -> float:
@@ -264,28 +266,29 @@ class ReplayBuffer(Buffer, kind="transitions"):
             return store.fill(block, values, self._n_step, self._gamma, True)
 
     def sample_sequences(
-        self, batch_size: int, length: int, *, burn_in: int = 0, partial: bool = True
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        burn_in: int = 0,
+        partial: bool = True,
+        across_episodes: bool = False,
     ) -> SequenceBatch:
-        """Draw windows of `burn_in + length` one-step transitions, each inside one episode.
+        """Draw windows of `burn_in + length` consecutive one-step transitions.
 
-        The step that is drawn, and whose priority counts, is at time `burn_in`. Where the episode
-        does not fill the window `mask` is false; with `partial=False` only full windows are drawn.
+        The step that is drawn, and whose priority counts, is at time `burn_in`. A window stays
+        inside that step's episode, and `mask` is false where the episode does not fill it. With
+        `partial=False` only full windows are drawn. With `across_episodes=True` a window runs
+        along its stream through resets, which `is_first` marks, and is always full.
         """
-        length, burn_in = integer("length", length, 1), integer("burn_in", burn_in, 0)
-        with self._lock:
-            count = self._check_sample(batch_size, True)
-            integer("batch_size * (burn_in + length)", count * (burn_in + length), 1, MAX_BATCH)
-            store = self._require_store()
-            ids = draw_windows(store, self._sampler, count, burn_in, length - 1, partial)
-            probability, weight = np.empty(count), np.empty(count, np.float32)
-            self._sampler.weigh(self._ring.window(), ids[:, burn_in], probability, weight)
-            self._sampler.advance()
-            flat = store.read(ids.ravel(), 1, self._gamma, reuse=True)
-        batch = map_batch(lambda values: columns.in_shape(values, ids.shape), flat)
-        fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-        return SequenceBatch(
-            **fields | {"probability": probability, "weight": weight}, mask=ids >= 0
-        )
+        return sequences.sample(Access(self), batch_size, length, burn_in, partial, across_episodes)
+
+    def epoch(self, batch_size: int) -> Iterator[Batch]:
+        """Shuffled batches that hold every stored step once. The last one may be smaller.
+
+        Priorities play no part. Steps that are added or evicted meanwhile are left out.
+        """
+        return epochs.epoch(Access(self), batch_size)
 
     def get(self, ids: Any) -> Batch:
         """The batch that `sample` would give for `ids`. `KeyError` for an evicted one."""
@@ -339,6 +342,13 @@ class ReplayBuffer(Buffer, kind="transitions"):
             flat = None if ids is None else self._live(ids)
             values = columns.read_column(self._store, name, flat, key)
         return values if ids is None else columns.in_shape(values, tuple(np.shape(ids)))
+
+    def returns_to_go(self, gamma: float | None = None) -> np.ndarray:
+        """For each stored step, oldest first, the discounted sum of the rewards from it onwards.
+
+        The sum runs to the last stored step of its episode. `gamma` is the buffer's by default.
+        """
+        return returns.returns_to_go(Access(self), self._gamma if gamma is None else gamma)
 
     def subset(self, ids: Any) -> Self:
         """A new buffer of the same kind, in memory, with these steps in stored order.

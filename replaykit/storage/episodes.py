@@ -51,15 +51,6 @@ def first_steps(store: Store, ids: np.ndarray | None) -> np.ndarray:
     return every if ids is None else every[ids - ring.first]
 
 
-def with_room(store: Store, before: int, after: int) -> np.ndarray:
-    """Every id that has `before` earlier and `after` later steps in its episode."""
-    order, is_start = by_stream(store)
-    episode = np.cumsum(is_start)
-    count = max(len(order) - before - after, 0)
-    inside = episode[:count] == episode[before + after :][:count]
-    return order[before:][:count][inside] + store.ring.first
-
-
 def links_agree(store: Store) -> bool:
     """Whether links join neighbours in one stream, both ways, and none leaves an ended step."""
     order, is_start = by_stream(store)

@@ -1,0 +1,99 @@
+"""One batch from several sources: what a `Mixture` and a sharded buffer have in common.
+
+Each row is dealt to a source, each source draws its rows, and the parts are put together.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaykit._jit import FLOATS, INT, INTS, kernel
+from replaykit.sampling.generator import uniform
+from replaykit.schema.batch import Batch, concatenate
+
+# An id is the source's own id, with the number of the source in the bits above.
+ID_BITS = 44
+MAX_SOURCES = 2 ** (63 - ID_BITS)
+
+
+class Part(NamedTuple):
+    """What one source gave: a batch with its own ids and probabilities, to stand at `rows`."""
+
+    source: int
+    share: float  # the chance that a row comes from this source
+    rows: np.ndarray
+    batch: Batch
+
+
+def split_ids(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The source of each id, and its id there. A negative id has a negative source."""
+    return ids >> ID_BITS, ids & (2**ID_BITS - 1)
+
+
+def deal(generator: np.ndarray, shares: np.ndarray, count: int, *, exact: bool) -> list[np.ndarray]:
+    """For each source, the rows of a batch that it fills. `shares` add up to 1.
+
+    Each row picks its source by itself. With `exact`, each source instead gets its share of the
+    rows, rounded up or down at random so that it is right on average.
+    """
+    sources = len(shares)
+    table = np.empty(2 * count + sources + 1, np.int64)
+    _deal.run(generator, shares, count, exact, table)
+    bounds = table[2 * count :].tolist()
+    return [table[bounds[source] : bounds[source + 1]] for source in range(sources)]
+
+
+def assemble(parts: Sequence[Part]) -> Batch:
+    """One batch, with the ids and probabilities of the whole. Its weights are left to `weigh`."""
+    for source, share, _, batch in parts:
+        batch.id = batch.id + (source << ID_BITS)
+        batch.probability = batch.probability * share
+    order = np.argsort(np.concatenate([part.rows for part in parts]))
+    return concatenate([part.batch for part in parts])[order]
+
+
+def weigh(batch: Batch, beta: float, fair: Any = 1.0) -> None:
+    """Set importance weights, the largest being 1.
+
+    `fair` is in proportion to the chance that each row would have without priorities.
+    """
+    excess = batch.probability / fair
+    if (drawable := excess > 0).any():
+        smallest = excess[drawable].min()
+        batch.weight[:] = (smallest / np.maximum(excess, smallest)) ** beta
+
+
+@kernel(INTS, FLOATS, INT, INT, INTS)
+def _deal(state: Any, shares: Any, count: int, exact: int, table: Any) -> None:
+    """`table` gets the rows by source, then each row's source, then where each source starts."""
+    rows, picks, bounds = table[:count], table[count : 2 * count], table[2 * count :]
+    last = len(shares) - 1
+    while last and not shares[last]:
+        last -= 1
+    for source in range(len(bounds)):
+        bounds[source] = 0
+    if exact:
+        # Points that lie evenly apart, from a random start, are handed out in a random order.
+        start, source, reached = uniform(state), 0, shares[0]
+        for row in range(count):
+            while source < last and row + start >= reached * count:
+                source += 1
+                reached += shares[source]
+            other = int(uniform(state) * (row + 1))
+            picks[row] = picks[other]
+            picks[other] = source
+    else:
+        for row in range(count):
+            point, source, reached = uniform(state), 0, 0.0
+            for earlier in range(last):
+                reached += shares[earlier]
+                source += reached <= point
+            picks[row] = source
+    for row in range(count):
+        bounds[picks[row]] += 1
+    for source in range(1, len(bounds)):
+        bounds[source] += bounds[source - 1]
+    for row in range(count - 1, -1, -1):
+        bounds[picks[row]] -= 1
+        rows[bounds[picks[row]]] = row
