@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from typing import Any
 
 import numpy as np
 
@@ -9,15 +10,16 @@ from replaykit._atomic import forget, lazy
 
 HUGE_PAGE = 2**21
 _MAP_FROM = 2 * HUGE_PAGE  # smaller regions are quick to copy
+_PRIVATE: Any = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 
 
 def mapped(size: int) -> mmap.mmap:
     """`size` zero bytes. A page takes no memory until it is written."""
     try:
-        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, size, **_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot get {size:,} more bytes: {error.strerror}") from None
-    if size % HUGE_PAGE == 0:
+    if size >= HUGE_PAGE:
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)  # random reads miss the TLB far less
     return memory
@@ -44,12 +46,20 @@ class Region:
         if size < _MAP_FROM:
             spare = np.zeros(size + 64, np.uint8)
             larger: np.ndarray | mmap.mmap = spare[-spare.ctypes.data % 64 :][:size]
+        elif isinstance(self._memory, mmap.mmap) and _resize(self._memory, size):
+            return
         else:
-            size += -size % HUGE_PAGE
-            if isinstance(self._memory, mmap.mmap):
-                # Linux moves the pages without a copy. Other systems refuse, as does a live view.
-                with contextlib.suppress(BufferError, OSError, SystemError, ValueError):
-                    return self._memory.resize(size)
-            larger = mapped(size)
+            larger = mapped(size + -size % HUGE_PAGE)
+            _resize(larger, size)
         memoryview(larger)[: len(self)] = memoryview(self._memory)  # type: ignore[arg-type]
         self._memory = larger
+
+
+def _resize(memory: mmap.mmap, size: int) -> bool:
+    """Linux moves the pages without a copy. Other systems refuse, as does a live view."""
+    try:
+        memory.resize(size + -size % HUGE_PAGE)  # a whole number of huge pages stays aligned
+        memory.resize(size)
+    except (BufferError, OSError, SystemError, ValueError):
+        return False
+    return True

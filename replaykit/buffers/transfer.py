@@ -10,7 +10,6 @@ from replaykit.buffers import actions
 from replaykit.buffers.access import Access
 from replaykit.buffers.base import KINDS, Prioritized
 from replaykit.buffers.inputs import BatchCheck
-from replaykit.buffers.locks import holding
 from replaykit.buffers.spec import Spec
 from replaykit.buffers.steps import Steps
 from replaykit.schema import Schema
@@ -37,7 +36,8 @@ def transfer(source: Any, target: Any, ids: Any = None, change: Change | None = 
     the target does not declare are left out. No episode of the target stays open.
     """
     reader = Access(source)
-    with holding([source, target]):
+    one, other = _locks(source, target)
+    with one, other:
         if reader.is_bound:
             pour(reader.spec, reader.steps(ids), target, change)
 
@@ -64,7 +64,8 @@ def pour(theirs: Spec, chunks: Iterable[Steps], target: Any, change: Change | No
 
 def merge(source: Any, target: Any) -> None:
     """`transfer` all steps, after making sure that none will be refused or lose a value."""
-    with holding([source, target]):
+    one, other = _locks(source, target)
+    with one, other:
         reader, ours = Access(source), Access(target).spec
         if not reader.is_bound:
             return
@@ -87,6 +88,11 @@ def subset(source: Any, ids: Any) -> Any:
         target = make(reader.spec, source.capacity, like=source)
         transfer(source, target, ids)
         return target
+
+
+def _locks(*buffers: Any) -> list[Any]:
+    """In one order, so that two transfers in opposite directions cannot deadlock."""
+    return [buffer._lock for buffer in sorted(buffers, key=id)]
 
 
 def _check_ranges(reader: Access, schema: Schema) -> None:

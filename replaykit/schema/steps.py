@@ -1,7 +1,7 @@
 """All the fields of a step, from given spaces or from a first example."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -90,36 +90,46 @@ def extra_defaults(extras: Any) -> dict[str, Any]:
 
 def infer_space(name: str, value: Any, batched: bool = False) -> spaces.Space:
     """The widest space with the structure, shapes and dtypes of `value`, or of its first row."""
-    return _infer(name, value, batched, 0, sizes=[])
+    sizes: list[int] = []
+
+    def measure(array: np.ndarray) -> spaces.Space:
+        sizes.append(array.nbytes)
+        if len(sizes) > MAX_LEAVES:
+            raise ValueError(f"a step has over {MAX_LEAVES:,} leaves; the limit is {MAX_LEAVES:,}")
+        return spaces.Discrete(1)
+
+    _infer(name, value, batched, 0, measure)  # a Box takes several times its values' memory
+    _check_size(name, sum(sizes))
+    return _infer(name, value, batched, 0, _widest_box)
 
 
-def _infer(name: str, value: Any, batched: bool, depth: int, sizes: list[int]) -> spaces.Space:
-    """`sizes` gathers the bytes of each leaf: a Box takes several times as many to make."""
+def _infer(
+    name: str, value: Any, batched: bool, depth: int, box: Callable[[np.ndarray], spaces.Space]
+) -> spaces.Space:
     if depth > MAX_NESTING:
         raise ValueError(f"{name} nests values more than {MAX_NESTING} deep")
 
     def inner(key: Any, part: Any) -> spaces.Space:
-        return _infer(f"{name}[{key!r}]", part, batched, depth + 1, sizes)
+        return _infer(f"{name}[{key!r}]", part, batched, depth + 1, box)
 
     if isinstance(value, Mapping):
         return spaces.Dict([(key, inner(key, part)) for key, part in value.items()])
     if isinstance(value, spaces.GraphInstance):
-        edges = None if value.edges is None else _infer(name, value.edges, True, depth + 1, sizes)
-        return spaces.Graph(_infer(name, value.nodes, True, depth + 1, sizes), edges)
+        edges = None if value.edges is None else _infer(name, value.edges, True, depth + 1, box)
+        return spaces.Graph(_infer(name, value.nodes, True, depth + 1, box), edges)
     if batched and not _is_tuple_of_batches(value):
         try:
-            return _infer(name, next(row for row in value if row is not None), False, depth, sizes)
+            return _infer(name, next(row for row in value if row is not None), False, depth, box)
         except (TypeError, StopIteration):
             raise ValueError(f"{name} must have a row for each step") from None
     if isinstance(value, tuple):
         return spaces.Tuple([inner(index, part) for index, part in enumerate(value)])
     if isinstance(value, str):
         return spaces.Text(2**31 - 1, min_length=0)
-    array = as_array(name, value)
-    sizes.append(array.nbytes)
-    if len(sizes) > MAX_LEAVES:
-        raise ValueError(f"a step has over {MAX_LEAVES:,} leaves; the limit is {MAX_LEAVES:,}")
-    _check_size(name, sum(sizes))
+    return box(as_array(name, value))
+
+
+def _widest_box(array: np.ndarray) -> spaces.Space:
     dtype: Any = array.dtype.newbyteorder("=")
     low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
     if dtype.kind in "iu":

@@ -22,6 +22,7 @@ class Ring:
         self.capacity = capacity
         self.state = np.array([first, count, head, capacity, 0], np.int64)
         self.cells = self.state.data  # reads as plain ints, several times faster
+        self._window = self.cells[:CAPACITY]
 
     def __len__(self) -> int:
         return self.cells[COUNT]
@@ -41,7 +42,7 @@ class Ring:
 
     def window(self) -> list[int]:
         """[first, count, head]: all that a sampler knows of a buffer."""
-        return self.cells.tolist()[:CAPACITY]
+        return self._window.tolist()
 
     def ids(self) -> np.ndarray:
         return np.arange(self.first, self.end, dtype=np.int64)

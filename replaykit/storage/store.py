@@ -1,6 +1,7 @@
 """Stored steps: a ring of ids, their rows, and the log that the rows point into."""
 
 import functools
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -147,17 +148,17 @@ class Store:
             few = self._few
             if few is None or few[0].size != len(reward):
                 few = self._prepare_few(len(reward))
-            if not few or (mask is not None and mask.tolist() != [True] * few[0].size):
+                if few is None:
+                    return None
+            stage, put = few
+            if not put(obs, action, reward, next_obs, terminated, truncated, extras, streams, mask):
                 return None
-            if not few[1](obs, action, reward, next_obs, terminated, truncated, extras, streams):
-                return None
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except (ValueError, TypeError, KeyError, AttributeError, struct.error):
             return None
-        stage = few[0]
         if not self._append_few or self._append_few() == NEEDS_ROOM:
             self._append(stage, stage.size)
             self._append_few = self._kernel(stage, stage.size)
-        return stage.fields["id"].copy()
+        return stage.ids.copy()
 
     def add_many(self, leaves: list[Any], fields: dict[str, Any], *, whole: bool = False) -> None:
         """Store checked steps in order. `fields` are among `rows.STAGED_FIELDS`, with the stream.

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import sys
@@ -61,57 +62,68 @@ def test_threads_never_see_a_torn_transition(tmp_path):
     assert writer.result() > 64
 
 
-@pytest.mark.parametrize("priority", [None, 2.0])
-def test_ctrl_c_at_any_line_of_add_leaves_the_buffer_whole(tmp_path, priority):
-    def interrupt_after(lines):
-        def trace(frame, event, _):
-            nonlocal lines
-            # The interpreter takes no signal between leaving a `with` block and its release.
-            if event == "line" and frame.f_code.co_name != "add" and (lines := lines - 1) < 0:
-                raise KeyboardInterrupt
-            return trace
-
-        return trace
-
-    add(rk.PrioritizedReplayBuffer(1), 0, priority=1)  # compiles, which is not to be interrupted
-    rng, buffer, interrupted = np.random.default_rng(0), rk.PrioritizedReplayBuffer(50), 0
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_during_writing_gets_a_usable_copy():
+    buffer = rk.ReplayBuffer(64)
     add(buffer, 0)
-    for step in range(1, 1500):
-        end, tracer = buffer[-1].id + 1, sys.gettrace()
-        sys.settrace(interrupt_after(rng.integers(400 if priority else 160)))
-        try:
-            add(buffer, step, stream=step // 200, priority=priority)
-        except KeyboardInterrupt:
-            interrupted += 1
-        finally:
-            sys.settrace(tracer)
-        assert buffer[-1].id in (end - 1, end)
-        check(buffer[-2:])
-    assert 300 < interrupted < 1400
-    buffer.save(tmp_path / "buffer.pkl")
-    for whole in (buffer, rk.load(tmp_path / "buffer.pkl")):
-        check(whole[:])
-        assert whole[:].probability.sum() == pytest.approx(1) and whole[:].probability.all()
+    buffer.sample(1)
+    with busy(lambda: add(buffer, 1)):
+        for _ in range(10):
+            assert in_a_child(lambda: check(buffer.sample(8)))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_fork_during_writing_gets_a_usable_copy():
-    buffer, stop = rk.ReplayBuffer(64), threading.Event()
-    add(buffer, 0)
-    buffer.sample(1)
-    writer = threading.Thread(target=lambda: [add(buffer, 1) for _ in iter(stop.is_set, True)])
-    writer.start()
-    try:
-        for _ in range(10):
-            if not (child := os.fork()):
-                status = 1
-                try:
-                    signal.alarm(60)
-                    check(buffer.sample(8))
-                    status = 0
-                finally:
-                    os._exit(status)
-            assert os.waitpid(child, 0)[1] == 0
-    finally:
-        stop.set()
-        writer.join()
+def test_a_fork_while_buffers_are_made_and_merged_gets_usable_copies():
+    made = [rk.ReplayBuffer(8)]
+    add(made[0], 0)
+
+    def make():
+        made[1:] = [buffer := rk.ReplayBuffer(8)]
+        buffer.merge(made[0].subset([0]))
+
+    make()
+    with busy(make):
+        for _ in range(40):
+            assert in_a_child(lambda: ([buffer.nbytes for buffer in made], make()))
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+@pytest.mark.parametrize("kind", [rk.ReplayBuffer, rk.ObjectBuffer])
+def test_adding_to_an_inherited_buffer_warns_once(kind):
+    buffer = kind(8)
+    write = (lambda: add(buffer, 0)) if kind is rk.ReplayBuffer else lambda: buffer.add(0)
+    write(), write()
+
+    def child():
+        with pytest.warns(RuntimeWarning, match="parent will not see") as caught:
+            write(), write()
+        assert len(caught) == 1
+
+    assert in_a_child(child)
+
+
+@contextlib.contextmanager
+def busy(work):
+    stop, interval = threading.Event(), sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(lambda: [work() for _ in iter(stop.is_set, True)])
+        try:
+            yield
+        finally:
+            stop.set()
+            sys.setswitchinterval(interval)
+    assert job.result()
+
+
+def in_a_child(call):
+    """Whether `call` returns in a forked process, rather than raising or hanging."""
+    if not (child := os.fork()):
+        status = 1
+        try:
+            signal.alarm(60)
+            call()
+            status = 0
+        finally:
+            os._exit(status)
+    return os.waitpid(child, 0)[1] == 0

@@ -24,6 +24,7 @@ class Stage:
         self.memory = np.zeros(size * plan.staged_bytes + PAD, np.uint8)
         fields = np.ndarray((size,), STAGED_FIELDS, self.memory, 0, (plan.staged_bytes,))
         self.fields = {name: fields[name] for name in STAGED_FIELDS.names or ()}
+        self.ids = fields["id"]
         self.blobs: list[dict[int, bytes]] = [{} for _ in range(size if plan.blobs else 0)]
         self.views: dict[int, np.ndarray] = {}
         for index, leaf in plan.arrays.items():
@@ -95,6 +96,7 @@ def batch_writer(plan: Plan, stage: Stage, lane_of: dict[int, int]) -> Callable[
     schema, rows, has_extras = plan.schema, list(range(count)), bool(plan.schema.defaults)
     put_obs, put_next_obs, put_action, put_extras = _field_writers(plan, stage, count)
     dtype, shape, obs_target, next_target = _plain_box(plan, stage, count)
+    unmasked = [True] * count
 
     def put(
         obs: Any,
@@ -105,27 +107,28 @@ def batch_writer(plan: Plan, stage: Stage, lane_of: dict[int, int]) -> Callable[
         truncated: Any,
         extras: Any,
         streams: Any,
+        mask: Any,
     ) -> bool:
+        if mask is not None and mask.tolist() != unmasked:
+            return False
+        if streams is None:
+            streams = rows
+        elif type(streams) is not list:
+            streams = _listed(streams)
         reward = reward.tolist() if type(reward) is ndarray else _listed(reward)
         ended = terminated.tolist() if type(terminated) is ndarray else _listed(terminated, count)
         cut = truncated.tolist() if type(truncated) is ndarray else _listed(truncated, count)
-        if streams is None:
-            streams = rows
-        elif len(streams := _listed(streams)) != count or (count > 1 and len({*streams}) < count):
+        if not len(ended) == len(cut) == len(streams) == count:
             return False
-        if not len(ended) == len(cut) == count:
+        if count > 1 and len({*streams}) < count:
             return False
         for row in rows:
-            value, stream = reward[row], streams[row]
-            if not (
-                type(ended[row]) is bool is type(cut[row])
-                and type(stream) is int
-                and type(value) in _NUMBERS
-                and -3.4e38 < value < 3.4e38
-            ):
+            value, stream, ends, cuts = reward[row], streams[row], ended[row], cut[row]
+            if not (type(ends) is bool is type(cuts) and type(value) in _NUMBERS):
                 return False
-            lane = lane_of[stream]
-            _pack_fields(cells, row * stride, value, lane, stream, ended[row], cut[row], 0, 0)
+            if not -3.4e38 < value < 3.4e38:
+                return False
+            _pack_fields(cells, row * stride, value, lane_of[stream], stream, ends, cuts, 0, 0)
         if (
             type(obs) is ndarray is type(next_obs)
             and obs.dtype is dtype is next_obs.dtype
@@ -136,9 +139,9 @@ def batch_writer(plan: Plan, stage: Stage, lane_of: dict[int, int]) -> Callable[
             put_obs(obs)
             put_next_obs(next_obs)
         put_action(action)
-        if has_extras or extras:
+        if has_extras or (extras is not None and extras != {}):
             put_extras(schema.with_defaults(extras, count))
-        return has_extras or extras is None or type(extras) is dict
+        return True
 
     return put
 

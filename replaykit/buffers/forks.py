@@ -1,4 +1,4 @@
-"""Holding several buffers' locks at once, as a merge and a fork must."""
+"""A fork waits until no thread is halfway through a buffer, or the child would hang on it."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ def register(buffer: Any) -> None:
 
 
 @contextlib.contextmanager
-def holding(buffers: Iterable[Any]) -> Iterator[None]:
+def _holding(buffers: Iterable[Any]) -> Iterator[None]:
     """Hold the locks of all `buffers`, without ever waiting long for one while holding another."""
     locks = [buffer._lock for buffer in sorted(buffers, key=id)]
     while True:
@@ -35,7 +35,6 @@ def holding(buffers: Iterable[Any]) -> Iterator[None]:
 
 
 def _guard_forks() -> None:
-    """A child process must not inherit a buffer that another thread is halfway through."""
     forking = threading.local()
 
     def before() -> None:
@@ -43,7 +42,7 @@ def _guard_forks() -> None:
             with _REGISTERING:
                 buffers = set(_ALIVE)
             with contextlib.ExitStack() as held:
-                held.enter_context(holding(buffers))
+                held.enter_context(_holding(buffers))
                 held.enter_context(_REGISTERING)
                 # Buffers made meanwhile are free, unless their maker has gone on to use them.
                 newer = (buffer._lock for buffer in set(_ALIVE) - buffers)
