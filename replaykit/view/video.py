@@ -1,4 +1,4 @@
-"""RGB frames into an MP4 or GIF file, one at a time."""
+"""RGB frames into an MP4 or GIF file."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,13 +11,18 @@ from replaykit._files import StrPath, atomic_path
 from replaykit._optional import opencv
 from replaykit.schema import number
 
-MAX_SIDE = 8190  # MPEG-4's limit
+MAX_SIDE = 8190  # pixels
+
+# Pillow joins equal frames into one, and a GIF's frame cannot last 11 minutes. So one pixel blinks
+# every ten, which here is in hundredths of a second.
+_LONGEST_STILL = 60_000
 
 
 def write_video(path: StrPath, frames: Iterable[Any], *, fps: float) -> None:
     """Write uint8 frames, (H, W, 3) RGB or (H, W) grey, as MP4 or GIF by the suffix of `path`.
 
-    A GIF plays at no more than 50 frames a second. After an error `path` is as it was.
+    Both play in a browser and in a notebook. A GIF plays at no more than 50 frames a second, and
+    is put together in memory, so a long video is better as MP4. After an error `path` is as it was.
     """
     write = {".mp4": _write_mp4, ".gif": _write_gif}.get(Path(path).suffix.lower())
     if write is None:
@@ -61,7 +66,7 @@ def _write_mp4(path: Path, frames: Iterator[np.ndarray], size: Any, fps: float) 
     # The codec would crop an odd side.
     padding = (0, size[0] % 2), (0, size[1] % 2), (0, 0)
     even = size[1] + size[1] % 2, size[0] + size[0] % 2
-    writer = cv2.VideoWriter(str(path), cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*"mp4v"), fps, even)
+    writer = cv2.VideoWriter(str(path), cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*"vp09"), fps, even)
     if not writer.isOpened():
         raise OSError("OpenCV cannot encode this video as MP4: write a .gif instead")
     count = 0
@@ -79,28 +84,22 @@ def _write_mp4(path: Path, frames: Iterator[np.ndarray], size: Any, fps: float) 
 
 
 def _write_gif(path: Path, frames: Iterator[np.ndarray], size: Any, fps: float) -> bool:
-    """Pillow's own `save` would hold every frame in memory."""
-    from PIL import GifImagePlugin, Image
-
-    period, before = max(100 / fps, 2), None  # in hundredths; players stretch anything shorter
-    with open(path, "wb") as file:
-        canvas = Image.new("P", size[::-1])
-        file.writelines(GifImagePlugin.getheader(canvas, info={"loop": 0})[0])
-        for count, frame in enumerate(frames):
-            rows, columns = _changed_box(before, frame)
-            patch = Image.fromarray(frame[rows, columns]).quantize()
-            delay = round(period * (count + 1)) - round(period * count)
-            options = {"duration": 10 * delay, "disposal": 1, "include_color_table": True}
-            file.writelines(GifImagePlugin.getdata(patch, (columns.start, rows.start), **options))
-            before = frame.copy()
-        file.write(b";")
+    pictures = _timed(frames, fps)
+    # Optimizing would hold a second copy of each frame until the file is written.
+    options = {"save_all": True, "append_images": pictures, "loop": 0, "optimize": False}
+    next(pictures).save(path, "GIF", disposal=1, **options)
     return True
 
 
-def _changed_box(before: np.ndarray | None, frame: np.ndarray) -> tuple[slice, slice]:
-    if before is None:
-        return slice(0, None), slice(0, None)
-    changed = (before != frame).any(2)
-    changed[0, 0] |= not changed.any()  # a frame cannot be empty
-    rows, columns = np.flatnonzero(changed.any(1)), np.flatnonzero(changed.any(0))
-    return slice(int(rows[0]), rows[-1] + 1), slice(int(columns[0]), columns[-1] + 1)
+def _timed(frames: Iterator[np.ndarray], fps: float) -> Iterator[Any]:
+    """Pillow's images, each with a duration. A GIF counts time in hundredths of a second."""
+    from PIL import Image
+
+    period = max(100 / fps, 2)  # players stretch anything shorter
+    for count, frame in enumerate(frames):
+        start, end = round(period * count), round(period * (count + 1))
+        picture = Image.fromarray(frame)
+        if start // _LONGEST_STILL < end // _LONGEST_STILL:
+            picture.putpixel((0, 0), tuple((255 - frame[0, 0]).tolist()))
+        picture.info["duration"] = 10 * (end - start)
+        yield picture

@@ -9,15 +9,17 @@ from tests.view import buffers
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 
 
-def decode(path):
-    """(RGB frames, seconds)."""
+def decode(path, fps=15):
+    """(RGB frames, seconds). A GIF holds equal frames as one that lasts longer."""
     if path.suffix == ".gif":
         with Image.open(path) as gif:
             found = [
                 (np.array(frame.convert("RGB")), frame.info["duration"])
                 for frame in ImageSequence.Iterator(gif)
             ]
-        return np.array([frame for frame, _ in found]), sum(ms for _, ms in found) / 1000
+        frames, durations = zip(*found, strict=True)
+        repeats = [round(ms * fps / 1000) for ms in durations]
+        return np.repeat(frames, repeats, axis=0), sum(durations) / 1000
     reader, frames = cv2.VideoCapture(str(path)), []
     while (frame := reader.read()[1]) is not None:
         frames.append(frame[..., ::-1])
@@ -46,6 +48,12 @@ def test_videos_keep_frames_colours_and_speed(tmp_path, name, error):
     assert np.abs(found[:, :33, :47].astype(int) - frames).mean((1, 2, 3)).max() <= error
 
 
+def test_a_gif_may_stand_still_for_longer_than_one_frame_can_last(tmp_path):
+    view.write_video(tmp_path / "a.gif", np.zeros((200, 8, 8), np.uint8), fps=0.1)
+    found, seconds = decode(tmp_path / "a.gif", fps=0.1)
+    assert (len(found), seconds) == (200, 2000) and not found[:, 1:].any()
+
+
 @pytest.mark.parametrize("name", ["a.gif", "a.mp4"])
 @pytest.mark.parametrize(
     ("frames", "fps", "message"),
@@ -68,10 +76,10 @@ def test_a_failed_video_leaves_the_old_file(tmp_path, name, frames, fps, message
 def test_running_out_of_room_is_an_error(tmp_path, name):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, limits[1]))
     try:
         with pytest.raises(OSError, match="cannot write"):
-            view.write_video(tmp_path / name, buffers.noise(80, 256, 256), fps=15)
+            view.write_video(tmp_path / name, buffers.noise(40, 64, 64), fps=15)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(tmp_path.iterdir())
