@@ -3,11 +3,11 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import tyro
 
 from replaykit.buffers import load
+from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.view import summary
 
@@ -16,7 +16,7 @@ from replaykit.view import summary
 class Options:
     """Summarise a buffer file, and report what looks wrong in its data."""
 
-    file: tyro.conf.Positional[Path]
+    file: tyro.conf.Positional[paths.Existing]
     """A saved buffer."""
     json: bool = False
     """Print only JSON."""

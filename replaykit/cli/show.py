@@ -1,30 +1,33 @@
 """`replaykit show`: draw one stored step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tyro
 
 from replaykit.buffers import load
+from replaykit.buffers.access import Access
+from replaykit.cli import paths
 from replaykit.cli._parse import parse
-from replaykit.view import write_image
-from replaykit.view.drawing import draw_step
-from replaykit.view.labels import describe_step, printable, text_of
-from replaykit.view.parts import find_parts, leaves_of, read_step
+from replaykit.view import step_image, write_image
+from replaykit.view.labels import describe_step, printable, read_fields, text_of
+from replaykit.view.parts import find_parts, id_at, other_parts, require_transitions
+from replaykit.view.scan import Scan, holds_floats
 
 
 @dataclass
 class Options:
     """Print one step's action, reward and flags, and draw its observations."""
 
-    file: tyro.conf.Positional[Path]
+    file: tyro.conf.Positional[paths.Existing]
     """A saved buffer."""
     index: int | None = None
     """0 is the oldest step and -1 the newest; by default a random one."""
     id: int | None = None
     """The step's id, as `replaykit info` and the viewer give it, in place of an index."""
-    out: Path | None = None
+    out: paths.NewFile | None = None
     """A .png or .jpg file for the picture."""
 
 
@@ -33,21 +36,33 @@ def main(argv: Sequence[str]) -> None:
     if options.index is not None and options.id is not None:
         raise ValueError("give --index or --id, not both")
     buffer = load(options.file)
-    first, index = buffer._ring.first, options.index
+    require_transitions(buffer)
+    access = Access(buffer)
     try:
-        if options.id is not None:
-            index = int(buffer._live(options.id)[0]) - first
-        batch = read_step(buffer, index)
+        ids = id_at(buffer, options.index) if options.id is None else access.live(options.id)
     except LookupError as error:
         raise ValueError(error.args[0]) from None
+    index = int(ids[0]) - access.first
     if options.out:
-        write_image(options.out, draw_step(buffer, batch))
-    step = describe_step(buffer, batch)
-    extras = [(f"extras[{name!r}]", text) for name, text in step.pop("extras")]
-    rows = [("index", step["id"] - first), *step.items(), *extras]
-    for part, (old, new) in zip(find_parts(buffer), leaves_of(buffer, batch), strict=True):
-        if part.kind != "image":
-            rows += [(part.name, text_of(old[0])), (f"next_{part.name}", text_of(new[0]))]
-    for name, value in [*rows, ("picture", options.out)]:
+        write_image(options.out, step_image(buffer, index))
+    for name, value in [("index", index), *_rows(access, ids), ("picture", options.out)]:
         if value is not None:
             print(printable(f"{name:11} {value}"))
+
+
+def _rows(access: Access, ids: np.ndarray) -> Iterator[tuple[str, Any]]:
+    buffer = access.buffer
+    step = describe_step(buffer, read_fields(buffer, ids))
+    extras = [(f"extras[{name!r}]", text) for name, text in step.pop("extras")]
+    yield from [*step.items(), *extras]
+    parts = find_parts(buffer)
+    for part in parts:
+        if part.kind != "image":
+            old, new = part.read(access, ids)
+            yield from [(part.name, text_of(old[0])), (f"next_{part.name}", text_of(new[0]))]
+    # A long vector is printed with its middle left out, and a picture not at all.
+    for part in parts + other_parts(buffer):
+        if part.shape and holds_floats(access.schema.leaves[part.number]):
+            component = Scan(access, part, ids).component
+            if component is not None:
+                yield "not finite", f"{part.name}, first in component [{part.index_of(component)}]"

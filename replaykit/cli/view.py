@@ -6,11 +6,11 @@ import sys
 import webbrowser
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import tyro
 
 from replaykit.buffers import load
+from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.view import serve
 
@@ -19,7 +19,7 @@ from replaykit.view import serve
 class Options:
     """Browse a buffer file in a web page that only this machine can reach."""
 
-    file: tyro.conf.Positional[Path]
+    file: tyro.conf.Positional[paths.Existing]
     """A saved buffer of transitions."""
     port: int = 0
     """0 takes a free one."""

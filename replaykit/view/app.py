@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from replaykit.view.browse import Browser
+from replaykit.view.finder import EvictedError
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {
@@ -60,6 +61,8 @@ def _question(answer: Callable[..., Any], turn: Any) -> Callable[[Request], Resp
             arguments = _arguments(answer, request)
             with turn:
                 status, data = 200, answer(**arguments)
+        except EvictedError as error:
+            status, data = 404, {"error": str(error), "evicted": True}
         except LookupError as error:
             status, data = 404, {"error": str(error.args[0])}
         except ValueError as error:

@@ -5,17 +5,9 @@ import functools
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.base import Buffer, Prioritized
-from replaykit.storage import episodes
-from replaykit.storage import rows as r
+from replaykit.buffers.access import Access
 
 ENDINGS = ("unfinished", "terminated", "truncated", "unflagged reset")
-
-
-def priorities_of(buffer: Buffer) -> np.ndarray | None:
-    """Raw priorities, oldest first."""
-    with buffer._lock:
-        return buffer.priorities(buffer._ring.ids()) if isinstance(buffer, Prioritized) else None
 
 
 class Catalog:
@@ -25,14 +17,13 @@ class Catalog:
     """
 
     def __init__(self, buffer: ReplayBuffer) -> None:
-        with buffer._lock:
-            self.first, self.end = buffer._ring.first, buffer._ring.end
-            priorities = priorities_of(buffer)
-            if store := buffer._store:
-                reward, flags, stream = map(store.column, ("reward", "flags", "stream"))
-                ids, starts, ends = episodes.index(store)
-            else:
-                reward = flags = stream = ids = starts = ends = np.zeros(0, np.int64)
+        access = Access(buffer)
+        with access.lock:
+            self.mark, self.first, self.end = access.mark(), access.first, access.end
+            priorities, marks = access.priorities(), access.marks()
+            names = "reward", "stream", "terminated", "truncated"
+            reward, stream, terminated, truncated = map(buffer.column, names)
+            ids, starts, ends = access.episodes()
         self.lengths = ends - starts
         self.ends = np.cumsum(self.lengths)
         self.starts = self.ends - self.lengths
@@ -40,12 +31,14 @@ class Catalog:
         order = self.ids - self.first
         self._places = np.empty_like(order)
         self._places[order] = np.arange(len(order))
-        self.reward, self.flags = reward[order], flags[order]
+        self.reward = reward[order]
         self.priorities = None if priorities is None else priorities[order]
-        self.streams = stream[order[self.starts]]
+        firsts, lasts = order[self.starts], order[self.ends - 1]
+        self.streams = stream[firsts]
         self.returns = np.add.reduceat(self.reward, self.starts, dtype=np.float64)
-        self.endings = self._endings()
-        self.has_start = self.flags[self.starts] & r.STARTS != 0
+        self.has_start, self.unflagged = marks.starts[firsts], marks.unflagged[firsts]
+        # For each episode, an index into ENDINGS.
+        self.endings = np.select([terminated[lasts], truncated[lasts], self._cut()], [1, 2, 3])
         self.whole = self.has_start & np.isin(self.endings, (1, 2))
 
     @functools.cached_property
@@ -65,17 +58,10 @@ class Catalog:
     def span(self, episode: int) -> slice:
         return slice(int(self.starts[episode]), int(self.ends[episode]))
 
-    def flagged(self, flag: int) -> np.ndarray:
-        """The ids of the steps that have `flag`."""
-        return self.ids[self.flags & flag != 0]
-
-    def _endings(self) -> np.ndarray:
-        """For each episode, an index into ENDINGS."""
-        last = self.flags[self.ends - 1]
-        # An unflagged reset is marked on the first step of the stream's next episode.
+    def _cut(self) -> np.ndarray:
+        """Which episodes end in an unflagged reset. The stream's next episode has the mark."""
         by_stream = np.argsort(self.streams, kind="stable")
-        cut = np.zeros(len(last), bool)
-        cut[by_stream[:-1]] = (np.diff(self.streams[by_stream]) == 0) & (
-            self.flags[self.starts[by_stream[1:]]] & r.UNFLAGGED != 0
-        )
-        return np.select([last & r.TERMINATED != 0, last & r.TRUNCATED != 0, cut], [1, 2, 3])
+        cut = np.zeros(len(by_stream), bool)
+        same_stream = np.diff(self.streams[by_stream]) == 0
+        cut[by_stream[:-1]] = same_stream & self.unflagged[by_stream[1:]]
+        return cut

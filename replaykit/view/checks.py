@@ -1,21 +1,19 @@
 """What looks wrong in a buffer's data."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from replaykit.buffers import Batch, ReplayBuffer
-from replaykit.buffers.base import Prioritized
-from replaykit.storage import rows as r
-from replaykit.view import frames
-from replaykit.view.catalog import Catalog
-from replaykit.view.parts import Part, find_parts, leaves_of, scatter
+from replaykit.buffers import ReplayBuffer
+from replaykit.buffers.access import Access
+from replaykit.view.parts import Part, find_parts, other_parts, scatter
+from replaykit.view.scan import Scan, holds_floats
 
-SCAN_BYTES = 2**27  # beyond this much decoding, observations are judged by a sample
+SCAN_BYTES = 2**27  # beyond this much decoding, large leaves are judged by a sample
 
+_SMALL_BYTES = 256  # a picture below this size is read in full, as every vector is
 _ENOUGH_STEPS = 100  # fewer say nothing by never varying
 _RUNAWAY = 1000  # times the 90th percentile of priorities
 
@@ -26,31 +24,34 @@ class Finding:
     message: str
     count: int  # of the steps concerned, among those examined
     first_id: int
+    leaf: int | None = None  # its number in the schema
+    component: int | None = None  # a position in the flattened leaf
 
 
-def check(buffer: ReplayBuffer, catalog: Catalog, *, thorough: bool) -> dict[str, Any]:
-    """{"warnings": [...], "steps_checked": n}. If `thorough`, no NaN can hide in a sample."""
-    if not len(catalog):
-        return {"warnings": [], "steps_checked": 0}
-    plan = buffer._require_store().plan
-    has_floats = any(leaf.dtype.kind == "f" for leaf in plan.arrays.values())
-    limit = len(catalog) if thorough and has_floats else max(SCAN_BYTES // plan.staged_bytes, 2)
-    scan = _Scan(buffer)
-    for batch in read_in_chunks(buffer, catalog.first + scatter(len(catalog), limit)):
-        scan.examine(batch)
-    found = [*_check_columns(catalog), *scan.warnings(catalog)]
-    if isinstance(buffer, Prioritized):
-        found += check_priorities(catalog.ids, catalog.priorities)
-    return {"warnings": [*map(dataclasses.asdict, found)], "steps_checked": len(scan.seen("all"))}
-
-
-def read_in_chunks(buffer: ReplayBuffer, ids: np.ndarray) -> Iterator[Batch]:
-    """Training goes on between chunks; what it evicts meanwhile is left out."""
-    for rows in buffer._chunks(len(ids)):
-        with buffer._lock:
-            batch = buffer._read(ids[rows][ids[rows] >= buffer._ring.first])
-        if batch:
-            yield batch
+def check(buffer: ReplayBuffer, *, thorough: bool) -> dict[str, Any]:
+    """The warnings, and what was only sampled. If `thorough`, no NaN can hide in a sample."""
+    access = Access(buffer)
+    with access.lock:
+        if not len(buffer):
+            return {"warnings": [], "steps_checked": 0, "sample": None}
+        ids, marks, priorities = access.ids(), access.marks(), access.priorities()
+        reward, parts = buffer.column("reward"), find_parts(buffer) + other_parts(buffer)
+    floats = {part for part in parts if holds_floats(access.schema.leaves[part.number])}
+    parts = [part for part in parts if part in floats or _is_observed_array(part)]
+    large = [part for part in parts if _is_large(part) and not (thorough and part in floats)]
+    limit = max(SCAN_BYTES // (2 * sum(part.nbytes for part in large)), 2) if large else len(ids)
+    sample = ids[scatter(len(ids), limit)]
+    scans = [Scan(access, part, sample if part in large else ids) for part in parts]
+    found = [
+        *_check_columns(ids, marks.unflagged, reward),
+        *_check_scans(scans, access.images, ids[marks.unshifted]),
+        *check_priorities(ids, priorities),
+    ]
+    return {
+        "warnings": [*map(dataclasses.asdict, found)],
+        "steps_checked": len(sample),
+        "sample": _describe(large, floats, len(sample), len(ids)),
+    }
 
 
 def check_priorities(ids: np.ndarray, priorities: np.ndarray | None) -> Iterator[Finding]:
@@ -64,85 +65,79 @@ def check_priorities(ids: np.ndarray, priorities: np.ndarray | None) -> Iterator
         yield from _warn("runaway_priority", message, ids[priorities == largest])
 
 
-def _warn(kind: str, message: str, ids: np.ndarray) -> Iterator[Finding]:
+def _is_observed_array(part: Part) -> bool:
+    return part.next_number is not None and part.kind != "text"
+
+
+def _is_large(part: Part) -> bool:
+    return part.kind != "vector" and part.nbytes >= _SMALL_BYTES
+
+
+def _describe(large: list[Part], floats: set[Part], read: int, total: int) -> dict[str, Any] | None:
+    if read == total:
+        return None
+    names = ", ".join(part.name for part in large[:5])
+    names += f" and {len(large) - 5} more" * (len(large) > 5)
+    return {
+        "message": f"{names} {'was' if len(large) == 1 else 'were'} checked on a sample of "
+        f"{read:,} of the {total:,} steps. Everything else was checked on every step.",
+        "may_hide_nan": not floats.isdisjoint(large),
+    }
+
+
+def _warn(kind: str, message: str, ids: np.ndarray, *where: int | None) -> Iterator[Finding]:
     if len(ids):
-        yield Finding(kind, message, len(ids), int(ids.min()))
+        yield Finding(kind, message, len(ids), int(ids.min()), *where)
 
 
-def _check_columns(catalog: Catalog) -> Iterator[Finding]:
+def _check_columns(ids: np.ndarray, unflagged: np.ndarray, reward: np.ndarray) -> Iterator[Finding]:
     yield from _warn(
         "unflagged_resets",
         "obs is not the last next_obs, yet no flag ended the episode: a lost flag, a lost step, "
         "or several environments in one stream",
-        catalog.flagged(r.UNFLAGGED),
+        ids[unflagged],
     )
-    if len(catalog) >= _ENOUGH_STEPS and not catalog.reward.any():
-        yield from _warn("no_rewards", "every reward is zero", catalog.ids)
+    if len(ids) >= _ENOUGH_STEPS and not reward.any():
+        yield from _warn("no_rewards", "every reward is zero", ids)
 
 
-class _Scan:
-    """Collects, chunk by chunk, the ids of the steps that have each property."""
+def _check_scans(scans: list[Scan], images: list[int], unshifted: np.ndarray) -> Iterator[Finding]:
+    """The writer marked the steps `unshifted`, without saying in which of the `images`."""
+    for scan in scans:
+        yield from _check_finite(scan)
+    any_moves = any(scan.moves for scan in scans)
+    for scan in scans:
+        if _is_observed_array(scan.part):
+            yield from _check_change(scan, any_moves)
+            yield from _check_stack(scan, unshifted if images == [scan.part.number] else None)
 
-    def __init__(self, buffer: ReplayBuffer) -> None:
-        self._buffer, self._schema = buffer, buffer._require_store().plan.schema
-        self._parts = [part for part in find_parts(buffer) if part.kind != "text"]
-        self._ids: dict[Any, list[np.ndarray]] = defaultdict(list)
-        self._first: dict[Part, np.ndarray] = {}
 
-    def seen(self, *key: Any) -> np.ndarray:
-        return np.concatenate([np.zeros(0, np.int64), *self._ids[key]])
+def _check_finite(scan: Scan) -> Iterator[Finding]:
+    part = scan.part
+    message = f"{part.name} holds NaN or infinity"
+    if part.shape and scan.component is not None:
+        message += f", first in component [{part.index_of(scan.component)}]"
+    yield from _warn("not_finite", message, scan.not_finite, part.number, scan.component)
 
-    def examine(self, batch: Batch) -> None:
-        def note(rows: Any, *key: Any) -> None:
-            self._ids[key].append(batch.id[rows])
 
-        note(np.ones(len(batch), bool), "all")
-        values = batch.obs, batch.next_obs, batch.action, batch.extras
-        for field, value in zip(self._schema.fields, values, strict=True):
-            for leaf, rows in zip(field.leaves, field.flatten(value), strict=True):
-                if isinstance(rows, np.ndarray) and rows.dtype.kind == "f":
-                    bad = ~np.isfinite(rows).all(axis=tuple(range(1, rows.ndim)))
-                    note(bad, "not finite", leaf.name.removeprefix("next_"))
-        leaves = leaves_of(self._buffer, batch)
-        for part in self._parts:
-            old, new = leaves[part.number]
-            still = frames.same_rows(old, new)
-            note(~still, "moves", part)
-            note(~frames.same_rows(old, self._first.setdefault(part, old[:1])), "varies", part)
-            if part.stacking:
-                note(~frames.shifted_rows(old, new, part.stacking), "unshifted", part)
-            elif self._looks_stacked(part, old[0]):
-                fits = [frames.shifted_rows(old, new, s) for s in frames.stackings(old.shape[1:])]
-                note(~np.any([still, *fits], axis=0), "unshifted", part)
+def _check_change(scan: Scan, others_move: bool) -> Iterator[Finding]:
+    name = scan.part.name
+    if scan.steps < 10 or scan.moves:
+        return
+    if not scan.varies:
+        message = f"{name} never changes"
+    elif not others_move:
+        message = f"next_{name} always equals {name}: is one array being reused?"
+    else:  # beside leaves that move, this is a goal or a map
+        return
+    yield from _warn("constant_observations", message, scan.ids, scan.part.number)
 
-    def warnings(self, catalog: Catalog) -> Iterator[Finding]:
-        for key in [key for key in self._ids if key[0] == "not finite"]:
-            message = f"{key[1]} holds NaN or infinity"
-            yield from _warn("not_finite", message, np.unique(self.seen(*key)))
-        moves = any(len(self.seen("moves", part)) for part in self._parts)
-        for part in self._parts:
-            yield from self._check_change(part, moves)
-            yield from self._check_stack(part, catalog)
 
-    def _check_change(self, part: Part, others_move: bool) -> Iterator[Finding]:
-        everything = self.seen("all")
-        if len(everything) < 10 or len(self.seen("moves", part)):
-            return
-        if not len(self.seen("varies", part)):
-            yield from _warn("constant_observations", f"{part.name} never changes", everything)
-        elif not others_move:  # beside leaves that move, this is a goal or a map
-            message = f"next_{part.name} always equals {part.name}: is one array being reused?"
-            yield from _warn("constant_observations", message, everything)
-
-    def _looks_stacked(self, part: Part, value: np.ndarray) -> bool:
-        allowed = part.kind == "image" and self._buffer._frames is not None
-        return allowed and len(part.split(value)) > 1
-
-    def _check_stack(self, part: Part, catalog: Catalog) -> Iterator[Finding]:
-        ids = self.seen("unshifted", part)
-        message = f"next_{part.name} is not {part.name} shifted by a frame"
-        if not part.stacking:
-            message += "; if it holds channels and not a stack, say so with frames=None"
-        elif self._buffer._require_store().plan.images == [part.number]:
-            ids = np.union1d(ids, catalog.flagged(r.UNSHIFTED))  # these cover every step
-        yield from _warn("stacks_do_not_overlap", message, ids)
+def _check_stack(scan: Scan, marked: np.ndarray | None) -> Iterator[Finding]:
+    part, ids = scan.part, scan.unshifted
+    message = f"next_{part.name} is not {part.name} shifted by a frame"
+    if not part.stacking:
+        message += "; if it holds channels and not a stack, say so with frames=None"
+    elif marked is not None:
+        ids = np.union1d(ids, marked)  # these reach beyond a sample
+    yield from _warn("stacks_do_not_overlap", message, ids, part.number)

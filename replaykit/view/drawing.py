@@ -1,25 +1,18 @@
 """Labelled pictures of a step, a batch and an episode. All are RGB."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from replaykit._files import StrPath
 from replaykit.buffers import Batch, ReplayBuffer
+from replaykit.buffers.access import Access
 from replaykit.schema import integer
 from replaykit.view import canvas, frames, labels
 from replaykit.view.catalog import Catalog
-from replaykit.view.checks import read_in_chunks
-from replaykit.view.parts import (
-    Part,
-    find_parts,
-    leaves_of,
-    read_step,
-    require_transitions,
-    spread,
-)
+from replaykit.view.parts import Part, find_parts, id_at, leaves_of, require_transitions
 from replaykit.view.video import write_video
 
 MAX_SHEET = 1024  # steps
@@ -32,18 +25,21 @@ _TILE = 168
 
 def step_image(buffer: ReplayBuffer, index: int | None = None) -> np.ndarray:
     """`buffer[index]`, or a random step: `obs`, `next_obs` and their difference under a caption."""
-    return draw_step(buffer, read_step(buffer, index))
-
-
-def draw_step(buffer: ReplayBuffer, batch: Batch) -> np.ndarray:
-    leaves, step = leaves_of(buffer, batch), labels.describe_step(buffer, batch)
+    require_transitions(buffer)
+    access = Access(buffer)
+    with access.lock:
+        ids, parts = id_at(buffer, index), find_parts(buffer)
+        leaves = {part: part.read(access, ids) for part in parts[:_MAX_PARTS]}
+        step = labels.describe_step(buffer, labels.read_fields(buffer, ids))
     caption = [canvas.text(line, colour) for line, colour in _caption(step) if line]
     panels = [canvas.row(caption, 18)]
-    for part in find_parts(buffer)[:_MAX_PARTS]:
+    for part, (old, new) in leaves.items():
         names = part.name, f"next_{part.name}", "difference"
         # Text has no difference.
-        for name, panel in zip(names, _step_panels(part, *leaves[part.number]), strict=False):
+        for name, panel in zip(names, _step_panels(part, old, new), strict=False):
             panels.append(canvas.column([canvas.text(name, canvas.FAINT), panel]))
+    if len(parts) > len(leaves):
+        panels.append(canvas.text(f"and {len(parts) - len(leaves)} more leaves", canvas.FAINT))
     return canvas.framed(canvas.column(panels, 6))
 
 
@@ -55,18 +51,22 @@ def contact_sheet(
     Without a batch it shows 32 random steps, and the buffer's generator does not move.
     """
     require_transitions(buffer)
-    if batch is None:
-        with buffer._lock:
+    access = Access(buffer)
+    with access.lock:
+        parts = find_parts(buffer)[:_MAX_PARTS]
+        if batch is None:
             places = np.random.default_rng().choice(len(buffer), min(32, len(buffer)), False)
-            batch = buffer.get(buffer._ring.first + places)
-    elif not isinstance(batch, Batch) or not isinstance(batch.id, np.ndarray) or batch.id.ndim != 1:
+            batch = buffer.get(access.first + places)
+    if not isinstance(batch, Batch) or not isinstance(batch.id, np.ndarray) or batch.id.ndim != 1:
         raise ValueError("batch must be a Batch of NumPy arrays with one batch axis")
     count = integer("the size of the batch", len(batch), 1, MAX_SHEET)
     if columns is None:
         columns = math.ceil(math.sqrt(2 * count))
     columns = integer("columns", columns, 1, MAX_SHEET)
-    tiles = _Tiles(buffer, batch, _TILE)
-    return canvas.framed(canvas.grid(list(tiles.draw(batch)), columns, 10))
+    leaves = leaves_of(buffer, batch)
+    limits = {part: _limit(leaves[part.number]) for part in parts if part.kind == "vector"}
+    tiles = _Tiles(buffer, parts, limits, _TILE).draw([old for old, _ in leaves], batch)
+    return canvas.framed(canvas.grid(list(tiles), columns, 10))
 
 
 def write_episode(path: StrPath, buffer: ReplayBuffer, episode: int, *, fps: float = 15) -> None:
@@ -79,33 +79,38 @@ def write_episode(path: StrPath, buffer: ReplayBuffer, episode: int, *, fps: flo
 
 
 def _film(buffer: ReplayBuffer, ids: np.ndarray) -> Iterator[np.ndarray]:
-    tiles = _Tiles(buffer, buffer._read(ids[spread(len(ids), 64)]), 2 * _TILE)
-    drawn = 0
-    for batch in read_in_chunks(buffer, ids):
-        yield from tiles.draw(batch)
-        drawn += len(batch)
-    if drawn < len(ids):
-        raise ValueError("the episode was evicted while it was being filmed")
-    yield tiles.final(batch)
+    access, parts = Access(buffer), find_parts(buffer)[:_MAX_PARTS]
+    limits = {
+        part: _limit(side for _, sides in part.read_in_chunks(access, ids) for side in sides)
+        for part in parts
+        if part.kind == "vector"
+    }
+    tiles = _Tiles(buffer, parts, limits, 2 * _TILE)
+    try:
+        last = [part.read(access, ids[-1:])[1] for part in parts]
+        for rows in access.chunks(len(ids)):
+            values = access.leaves([part.number for part in parts], ids[rows])
+            yield from tiles.draw(values, labels.read_fields(buffer, ids[rows]))
+    except KeyError:
+        raise ValueError("the episode was evicted while it was being filmed") from None
+    yield tiles.final(last)
 
 
 class _Tiles:
-    """Steps as pictures of one size, their bars on the scale of the batch `typical`."""
+    """Steps as pictures of one size. A vector's bars reach the edge at its part's limit."""
 
-    def __init__(self, buffer: ReplayBuffer, typical: Batch, side: int) -> None:
-        self._buffer, self._side = buffer, side
-        self._parts = find_parts(buffer)[:_MAX_PARTS]
-        leaves = leaves_of(buffer, typical)
-        self._limits = {p: _limit(*leaves[p.number]) for p in self._parts if p.kind == "vector"}
+    def __init__(
+        self, buffer: ReplayBuffer, parts: list[Part], limits: dict[Part, float], side: int
+    ) -> None:
+        self._buffer, self._parts, self._limits, self._side = buffer, parts, limits, side
 
-    def draw(self, batch: Batch) -> Iterator[np.ndarray]:
-        values = [old for old, _ in leaves_of(self._buffer, batch)]
-        for row in range(len(batch)):
-            yield self._tile(values, row, _caption(labels.describe_step(self._buffer, batch, row)))
+    def draw(self, values: list[Any], steps: Any) -> Iterator[np.ndarray]:
+        """`values` has a batch for each part."""
+        for row in range(len(steps.id)):
+            yield self._tile(values, row, _caption(labels.describe_step(self._buffer, steps, row)))
 
-    def final(self, batch: Batch) -> np.ndarray:
-        values = [new for _, new in leaves_of(self._buffer, batch)]
-        return self._tile(values, -1, [("last next_obs", canvas.FAINT)] + [("", canvas.INK)] * 2)
+    def final(self, values: list[Any]) -> np.ndarray:
+        return self._tile(values, 0, [("last next_obs", canvas.FAINT)] + [("", canvas.INK)] * 2)
 
     def _tile(self, values: list[Any], row: int, caption: list[Any]) -> np.ndarray:
         panels = [self._panel(part, values[part.number][row]) for part in self._parts]
@@ -146,21 +151,23 @@ def _step_panels(part: Part, old: Any, new: Any) -> list[np.ndarray]:
             canvas.grid([canvas.zoom(frame, _TILE) for frame in strip[-_MAX_FRAMES:]], 8, 4)
             for strip in (part.pictures(old[0]), part.pictures(new[0]), changes)
         ]
-    old, new = (part.newest(values)[0, :_MAX_BARS] for values in (old, new))
+    old, new = (part.newest(values)[0] for values in (old, new))
     with np.errstate(all="ignore"):
         change = new.astype(np.float64) - old
-    return [_labelled_bars(values, _limit(old, new)) for values in (old, new, change)]
+    return [_labelled_bars(values, _limit([old, new])) for values in (old, new, change)]
 
 
 def _labelled_bars(values: np.ndarray, limit: float) -> np.ndarray:
+    total, values = len(values), values[:_MAX_BARS]
     cell = 84 if len(values) <= 12 else 14
     panel = canvas.bars(values, limit, 72, cell * len(values))
     if len(values) > 12:
-        return canvas.column([panel, canvas.text(labels.text_of(values))])
+        note = f"the first {len(values)} of {total}: " * (total > len(values))
+        return canvas.column([panel, canvas.text(note + labels.text_of(values))])
     numbers = [canvas.text(labels.text_of(value), width=cell) for value in values]
     return canvas.column([panel, canvas.row(numbers)])
 
 
-def _limit(*arrays: np.ndarray) -> float:
-    sizes = np.abs(np.concatenate(arrays).astype(np.float64))
-    return float(sizes[np.isfinite(sizes)].max(initial=0)) or 1.0
+def _limit(arrays: Iterable[np.ndarray]) -> float:
+    sizes = (np.abs(array.astype(np.float64)) for array in arrays)
+    return float(max((s[np.isfinite(s)].max(initial=0) for s in sizes), default=0)) or 1.0

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replaykit.storage.codecs.layouts import Stacking
+Stacking = tuple[int, int]  # the axis along which frames are stacked, and how many there are
 
 _MAX_CHANNELS = 48  # a longer axis is a side of the picture
 _MAX_DEPTH = 32

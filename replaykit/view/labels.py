@@ -1,15 +1,19 @@
 """A step's values as short text. Nothing in a buffer's metadata is trusted."""
 
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from replaykit.buffers import Batch, ReplayBuffer, actions
-from replaykit.buffers.base import Prioritized
+from replaykit.buffers import ReplayBuffer, actions
+from replaykit.buffers.access import Access
+from replaykit.schema.batch import map_leaves
 
 MAX_TEXT = 2000
+
+_FIELDS = "id", "action", "reward", "terminated", "truncated", "extras"
 
 
 def shorten(text: str, limit: int) -> str:
@@ -55,14 +59,20 @@ def text_of(value: Any) -> str:
     return shorten(text, MAX_TEXT)
 
 
-def describe_step(buffer: ReplayBuffer, batch: Batch, row: int = 0) -> dict[str, Any]:
-    """One row of a batch, without its observations."""
-    step = batch._map(lambda values: values[row])
-    name = action_name(buffer, step.action)
-    priority = None
-    with buffer._lock:
-        if isinstance(buffer, Prioritized) and buffer._ring.first <= step.id < buffer._ring.end:
-            priority = text_of(float(buffer.priorities(step.id)))
+def read_fields(buffer: ReplayBuffer, ids: np.ndarray) -> SimpleNamespace:
+    """What `describe_step` needs of these steps, with no observation decoded."""
+    with Access(buffer).lock:
+        return SimpleNamespace(**{name: buffer.column(name, ids) for name in _FIELDS})
+
+
+def describe_step(buffer: ReplayBuffer, batch: Any, row: int = 0) -> dict[str, Any]:
+    """One row of a batch, or of `read_fields`, without its observations."""
+    fields = {name: getattr(batch, name) for name in _FIELDS}
+    step = SimpleNamespace(**map_leaves(lambda values: values[row], fields))
+    name, access = action_name(buffer, step.action), Access(buffer)
+    with access.lock:
+        found = access.priorities(step.id) if access.first <= step.id < access.end else None
+    priority = None if found is None else text_of(float(found))
     return {
         "id": int(step.id),
         "action": f"{name} ({step.action})" if name else text_of(played(buffer, step.action)),

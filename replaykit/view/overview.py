@@ -7,10 +7,11 @@ import numpy as np
 from gymnasium import spaces
 
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
-from replaykit.buffers.base import Prioritized
+from replaykit.buffers.access import Access
 from replaykit.buffers.summaries import format_bytes
+from replaykit.schema import ArrayLeaf
 from replaykit.view import labels
-from replaykit.view.catalog import Catalog, priorities_of
+from replaykit.view.catalog import Catalog
 
 _MAX_ACTIONS = 32
 _BINS = 24
@@ -28,7 +29,7 @@ def overview(buffer: ReplayBuffer | ObjectBuffer, catalog: Catalog | None) -> di
         types = Counter(type(item).__name__ for item in buffer)
         return common | {
             "item_types": dict(types.most_common(20)),
-            "priorities": _priorities(buffer, priorities_of(buffer)),
+            "priorities": _priorities(buffer, Access(buffer).priorities()),
         }
     assert catalog is not None
     return common | {
@@ -94,7 +95,7 @@ def _range(spread: dict[str, float] | None) -> str:
 
 
 def _space(space: Any) -> str | None:
-    if isinstance(space, spaces.Box) and len(str(space)) > 60:  # the bounds drown the rest
+    if isinstance(space, spaces.Box) and len(str(space)) > 50:  # the bounds drown the rest
         return f"Box({space.shape}, {space.dtype})"
     return None if space is None else labels.shorten(" ".join(str(space).split()), 400)
 
@@ -108,13 +109,13 @@ def _spread(values: np.ndarray) -> dict[str, float] | None:
 
 def _actions(buffer: ReplayBuffer) -> dict[str, Any]:
     """Counts of discrete actions; for other spaces, a histogram of all components together."""
-    with buffer._lock:
+    access = Access(buffer)
+    with access.lock:
         if not len(buffer):
             return {"counts": [], "values": None}
-        store = buffer._require_store()
-        plan = store.plan
-        numbers = range(2 * plan.width, 2 * plan.width + len(plan.schema.action.leaves))
-        columns = [store.column(str(i)) for i in numbers if i in plan.arrays]
+        schema = access.schema
+        numbers = schema.numbers(schema.action)
+        columns = access.leaves(n for n in numbers if isinstance(schema.leaves[n], ArrayLeaf))
     space = buffer.action_space
     if len(columns) == 1 and columns[0].ndim == 1 and columns[0].dtype.kind in "iu":
         return {"counts": _action_counts(buffer, space, columns[0]), "values": None}
@@ -136,7 +137,7 @@ def _action_counts(buffer: ReplayBuffer, space: Any, column: np.ndarray) -> list
 
 
 def _priorities(buffer: Any, values: np.ndarray | None) -> dict[str, Any] | None:
-    if values is None or not isinstance(buffer, Prioritized):
+    if values is None:
         return None
     # On a logarithmic axis, where a single runaway stands apart. Zeros join the lowest bin.
     floor = values[values > 0].min(initial=values.max(initial=0) or 1)

@@ -1,6 +1,7 @@
-"""Observations as the web page shows them: one step's, and an episode's over time."""
+"""The leaves of one step, as the web page shows them."""
 
 import base64
+import math
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,34 @@ MAX_VALUES = 128  # of one vector
 
 _MAX_FRAMES = 64
 _MAX_SIDE = 512
+_SIDES = "obs", "next_obs"
 
 
-def step_panel(part: Part, old: Any, new: Any) -> dict[str, Any]:
-    """`old` and `new` are batches of one."""
-    panel: dict[str, Any] = {"name": part.name, "kind": part.kind}
+def step_panel(part: Part, values: list[Any], component: int | None) -> dict[str, Any]:
+    """`values` is what `part.read` gave for one step. A long vector shows around `component`."""
+    panel: dict[str, Any] = {"name": part.name, "leaf": part.number, "kind": part.kind}
     if part.kind == "text":
-        return panel | {"obs": text_of(old[0]), "next_obs": text_of(new[0])}
-    panel["layout"] = f"{old.shape[1:]} {old.dtype}"
+        return panel | {side: text_of(v[0]) for side, v in zip(_SIDES, values, strict=False)}
+    old, new = values[0], values[-1]
+    panel["layout"] = f"{part.shape} {old.dtype}"
     panel["overlaps"] = part.stacking and bool(frames.shifted_rows(old, new, part.stacking)[0])
-    return panel | (_images if part.kind == "image" else _values)(part, old, new)
+    if part.kind == "image":
+        return panel | _images(part, old, new)
+    return panel | _values(part, values, component)
+
+
+def window(part: Part, component: int | None) -> tuple[np.ndarray, slice]:
+    """The components of a vector that can be paged through, and the page that has `component`.
+
+    Of a stack these are the newest frame's, unless `component` lies in another.
+    """
+    every = np.arange(math.prod(part.shape))
+    listed = part.newest(every.reshape(1, *part.shape))[0]
+    if component is None:
+        return listed, slice(0, MAX_VALUES)
+    listed = listed if component in listed else every
+    start = int(np.searchsorted(listed, component)) // MAX_VALUES * MAX_VALUES
+    return listed, slice(start, start + MAX_VALUES)
 
 
 def _images(part: Part, old: np.ndarray, new: np.ndarray) -> dict[str, Any]:
@@ -36,6 +55,7 @@ def _images(part: Part, old: np.ndarray, new: np.ndarray) -> dict[str, Any]:
 
     return {
         "total": total,
+        "stride": stride,
         "size": before[0].shape[:2],
         "levels": [text_of(float(level)) for level in part.levels],
         "obs": [*map(encode, before)],
@@ -49,18 +69,17 @@ def _pixels(image: np.ndarray) -> str:
     return base64.b64encode(image.tobytes()).decode()
 
 
-def _values(part: Part, old: np.ndarray, new: np.ndarray) -> dict[str, Any]:
-    old, new = part.newest(old)[0], part.newest(new)[0]
-    pairs = list(zip(old[:MAX_VALUES].tolist(), new[:MAX_VALUES].tolist(), strict=True))
-    return {
-        "total": len(old),
-        "obs": [text_of(a) for a, _ in pairs],
-        "next_obs": [text_of(b) for _, b in pairs],
-        "difference": [text_of(b - a) for a, b in pairs],
+def _values(part: Part, values: list[np.ndarray], component: int | None) -> dict[str, Any]:
+    listed, page = window(part, component)
+    shown = listed[page].tolist()
+    sides = {side: v.ravel()[shown].tolist() for side, v in zip(_SIDES, values, strict=False)}
+    if "next_obs" in sides:
+        sides["difference"] = [b - a for a, b in zip(*sides.values(), strict=True)]
+    return {side: [*map(text_of, numbers)] for side, numbers in sides.items()} | {
+        "total": len(listed),
+        "newest": len(listed) < values[0].size,
+        "components": shown,
+        "indices": [*map(part.index_of, shown)],
+        "earlier": int(listed[page.start - MAX_VALUES]) if page.start else None,
+        "later": int(listed[page.stop]) if page.stop < len(listed) else None,
     }
-
-
-def series(part: Part, values: np.ndarray) -> list[list[float | None]]:
-    """A line for each component. JSON has no NaN, so those are gaps."""
-    lines = part.newest(values)[:, :MAX_VALUES].T.astype(np.float64)
-    return np.where(np.isfinite(lines), lines, np.array(None)).tolist()

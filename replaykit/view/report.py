@@ -6,8 +6,9 @@ import sys
 from typing import Any
 
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
+from replaykit.buffers.access import Access
 from replaykit.view import checks, drawing
-from replaykit.view.catalog import Catalog, priorities_of
+from replaykit.view.catalog import Catalog
 from replaykit.view.images import data_url
 from replaykit.view.labels import printable
 from replaykit.view.overview import facts, overview
@@ -43,8 +44,10 @@ class Summary:
             "warning: {message} (steps: {count:,}, first id: {first_id})".format_map(warning)
             for warning in self.data["warnings"]
         ] or ["Nothing looks wrong."]
-        if self.data.get("steps_checked", self.data["size"]) < self.data["size"]:
-            lines.append(f"Observations were checked on {self.data['steps_checked']:,} steps.")
+        if sample := self.data.get("sample"):
+            lines.append(sample["message"])
+            if sample["may_hide_nan"]:
+                lines.append("To look for NaN in every step, use summary(buffer, thorough=True).")
         return lines
 
     def _picture(self) -> str:
@@ -60,18 +63,19 @@ class Summary:
 def summary(buffer: ReplayBuffer | ObjectBuffer, *, thorough: bool = False) -> Summary:
     """What `buffer` holds and what looks wrong in it, as `replaykit info` reports.
 
-    A large buffer's observations are judged by a sample. With `thorough`, every step that could
-    hold a NaN is read.
+    Vectors, actions, extras, rewards, flags and priorities are checked on every step. In a large
+    buffer, pictures and graphs are checked on a sample, and the summary says so. With `thorough`,
+    those that could hold a NaN are read in full too.
     """
     if isinstance(buffer, ReplayBuffer):
-        catalog = Catalog(buffer)
-        data = overview(buffer, catalog) | checks.check(buffer, catalog, thorough=thorough)
+        data = overview(buffer, Catalog(buffer)) | checks.check(buffer, thorough=thorough)
         return Summary(data, buffer)
     if not isinstance(buffer, ObjectBuffer):
         raise ValueError(f"this needs a replay or object buffer, got {kind_of(buffer)}")
-    with buffer._lock:
-        found = checks.check_priorities(buffer._ring.ids(), priorities_of(buffer))
-        warnings = [*map(dataclasses.asdict, found)]
+    access = Access(buffer)
+    with access.lock:
+        found = checks.check_priorities(access.ids(), access.priorities())
+    warnings = [*map(dataclasses.asdict, found)]
     return Summary(overview(buffer, None) | {"warnings": warnings}, buffer)
 
 

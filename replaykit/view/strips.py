@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
+from replaykit.buffers.access import Access
 from replaykit.schema import ArrayLeaf, integer
-from replaykit.view.parts import Part, find_parts, leaves_of, read_step
+from replaykit.view.parts import Part, find_parts, id_at, require_transitions
 
 MAX_PAD = 1024
 
@@ -30,9 +31,12 @@ def debug_image(
             the first image.
     """
     pad_size = integer("pad_size", pad_size, 0, MAX_PAD)
-    leaves = leaves_of(buffer, read_step(buffer, index))
-    part = _choose(find_parts(buffer), leaves, key)
-    old, new = (part.split(values[0]) for values in leaves[part.number])
+    require_transitions(buffer)
+    access = Access(buffer)
+    with access.lock:
+        ids = id_at(buffer, index)
+        part = _choose(find_parts(buffer), key)
+        old, new = (part.split(values[0]) for values in part.read(access, ids))
     fill = ArrayLeaf("pad_value", old[0].dtype, ()).check(pad_value)
     return strip(old, pad_size, fill), strip(new, pad_size, fill)
 
@@ -49,8 +53,8 @@ def strip(frames: list[np.ndarray], pad_size: int, pad_value: Any) -> np.ndarray
     return image
 
 
-def _choose(parts: list[Part], leaves: list[tuple[Any, Any]], key: Any) -> Part:
-    drawable = [part for part in parts if part.kind != "text" and leaves[part.number][0].ndim > 2]
+def _choose(parts: list[Part], key: Any) -> Part:
+    drawable = [part for part in parts if len(part.shape) > 1]
     if not drawable:
         raise ValueError("the observations hold no image: replaykit.view.step_image draws any step")
     if key is None:

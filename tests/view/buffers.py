@@ -2,12 +2,14 @@
 
 import copy
 import functools
+from collections import Counter
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
 import replaykit as rk
+from replaykit.buffers.access import Access
 from replaykit.envs.factory import make_env
 
 MARKUP = "<img src=x onerror=document.title='ran'>[red]$x$"
@@ -33,6 +35,21 @@ def red_then_blue():
     frames = np.zeros((4, 24, 32, 3), np.uint8)
     frames[:2, ..., 0] = frames[2:, ..., 2] = 255
     return of(frames)
+
+
+def count_decoding(monkeypatch):
+    """From now on, counts the steps that are read of each leaf. Whole steps may not be read."""
+    counts, leaves = Counter(), Access.leaves
+
+    def counting(access, numbers, ids=None):
+        numbers = list(numbers)
+        for number in numbers:
+            counts[access.schema.leaves[number].name] += len(access.buffer if ids is None else ids)
+        return leaves(access, numbers, ids)
+
+    monkeypatch.setattr(Access, "leaves", counting)
+    monkeypatch.delattr(Access, "read")
+    return counts
 
 
 def _fresh_copies(make):

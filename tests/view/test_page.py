@@ -1,6 +1,5 @@
-"""The page itself, in headless Chromium."""
+"""Finding and playing steps, in headless Chromium at three sizes of window."""
 
-import contextlib
 import re
 
 import numpy as np
@@ -8,45 +7,23 @@ import pytest
 
 import replaykit as rk
 from replaykit import view
-from tests.view import buffers, chromium
+from tests.view import buffers
+from tests.view.chromium import opened, shows, step_of, visiting
+from tests.view.tunnel import Tunnel
 
 expect = pytest.importorskip("playwright.sync_api").expect
-expect.set_options(timeout=20_000)
-pytestmark = pytest.mark.skipif(not chromium.find(), reason="Chromium is not on PATH")
 
 PIXELS = "(c) => c.getContext('2d').getImageData(0, 0, c.width, c.height).data.join()"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium.launch() as browser:
-        yield browser
-
-
-@contextlib.contextmanager
-def opened(browser, buffer, address="", live=False):
-    faults = []
-    with view.serve(buffer, live=live) as viewer, browser.new_page() as page:
-        page.on("pageerror", faults.append)
-        page.on("request", lambda r: r.url.startswith((viewer.url, "data:")) or faults.append(r))
-        page.clock.install()
-        page.goto(viewer.url + address)
-        yield page
-    assert faults == []
-
-
-def shows(page, step):
-    expect(page.locator("#player")).to_have_attribute("data-step", str(step))
 
 
 def rgb(image):
     return np.array(image.evaluate(PIXELS).split(","), int).reshape(-1, 4)[:, :3]
 
 
-def test_pong(browser):
+def test_pong(page):
     buffer = buffers.pong()
     game, following = buffer.episodes()[:2]
-    with opened(browser, buffer, f"#step={game.id[30]}") as page:
+    with opened(page, buffer, f"#step={game.id[30]}"):
         shows(page, game.id[30])
         expect(page.locator("#name")).to_have_text("PongNoFrameskip-v4")
         expect(page.locator("#size")).to_have_text(f"{len(buffer):,}")
@@ -66,7 +43,6 @@ def test_pong(browser):
         expect(page.locator("#reward")).to_have_text(f"{game.reward[scored]:g}")
         page.locator("#scrubber").fill("400")
         shows(page, game.id[400])
-        expect(page).to_have_url(re.compile(f"#step={game.id[400]}$"))
         for key, step in [("e", game.id[-1]), ("]", following.id[0]), ("[", 0), ("p", 777)]:
             page.keyboard.press(key)
             shows(page, step)
@@ -78,11 +54,11 @@ def test_pong(browser):
         expect(page.locator("#play")).to_have_text("Play")
 
 
-def test_cartpole(browser):
+def test_cartpole(page):
     buffer = buffers.cartpole()
     episodes = list(buffer.episodes())
     best = max(reversed(episodes), key=len)
-    with opened(browser, buffer, "#step=5") as page:
+    with opened(page, buffer, "#step=5"):
         shows(page, 100)
         expect(page.locator("#notice")).to_have_text("id 5 has been evicted")
         expect(page.locator("#jump-priority")).to_be_hidden()
@@ -102,8 +78,8 @@ def test_cartpole(browser):
         expect(page.locator("#flags")).to_have_text("terminated")
 
 
-def test_text_stays_text_and_red_stays_red(browser):
-    with opened(browser, buffers.hostile()) as page:
+def test_text_stays_text_and_red_stays_red(page):
+    with opened(page, buffers.hostile()):
         for place in ("#name", "#action", "#actions", "#details", ".text >> nth=0", "#warnings"):
             expect(page.locator(place)).to_contain_text(buffers.MARKUP)
         expect(page.locator(".part")).to_have_count(3)
@@ -113,20 +89,93 @@ def test_text_stays_text_and_red_stays_red(browser):
         expect(page.locator("#flags")).to_contain_text("unflagged reset")
 
 
-def test_a_live_buffer_fills_and_wraps(browser):
-    buffer = rk.ReplayBuffer(10)
+def test_the_address_keeps_up_with_play(page):
+    with opened(page, buffers.cartpole()):
+        page.click("#play")
+        page.evaluate("""() => new Promise((done) => setInterval(() => {
+          if (Number(document.getElementById("player").dataset.step) > 104) done();
+        }, 10))""")
+        expect(page).not_to_have_url(re.compile("#step=10[0-2]$"))
+        expect(page.locator("#play")).to_have_text("Pause")
+        page.click("#play")
+        page.keyboard.press("Home")
+        expect(page.locator("#position")).to_contain_text("step 1 of")
+        shows(page, step_of(page))
 
-    def train(page, steps):
-        t = np.array(steps)
-        buffer.extend(t, t % 2, t, t + 1, t % 5 == 4)
-        page.clock.fast_forward(3000)
 
-    with opened(browser, buffer, live=True) as page:
-        expect(page.locator("#empty")).to_be_visible()
-        train(page, range(8))
-        shows(page, 5)
-        train(page, range(8, 28))
-        expect(page.locator("#notice")).to_have_text("id 5 has been evicted")
-        expect(page.locator("#size")).to_have_text("10")
+def test_a_bad_id_leaves_the_address_on_the_step_that_shows(page):
+    with opened(page, buffers.cartpole(), "#step=200") as viewer:
+        shows(page, 200)
+        bad = {"5": "evicted", "9999": "never issued", "x": "integer", "200&leaf=9": "leaf"}
+        for step, reason in bad.items():
+            page.goto(f"{viewer.url}#step={step}")
+            expect(page.locator("#notice")).to_contain_text(reason)
+            expect(page).to_have_url(f"{viewer.url}#step=200")
+        page.fill("#step-id", "7")
+        page.keyboard.press("Enter")
+        expect(page.locator("#notice")).to_have_text("id 7 has been evicted")
+        shows(page, 200)
+        page.fill("#step-id", "12")  # and never sent
+        page.click("#position")
+        shows(page, 200)
+
+
+def test_back_and_forward_retrace_typed_ids_and_links(page):
+    buffer = buffers.cartpole()
+    with opened(page, buffer):
+        shows(page, 100)
+        page.fill("#step-id", "1,200")
+        page.keyboard.press("Enter")
+        shows(page, 1200)
+        opener = page.locator("#episodes a").nth(3)
+        linked = buffer.episodes()[int(opener.text_content())].id[0]
+        opener.click()
+        shows(page, linked)
         page.keyboard.press("ArrowRight")
-        shows(page, 25)
+        shows(page, linked + 1)
+        back, forward = page.go_back, page.go_forward
+        for go, step in [(back, 1200), (back, 100), (forward, 1200), (forward, linked + 1)]:
+            go()
+            shows(page, step)
+
+
+def test_sorting_by_return_puts_parts_of_episodes_last(page):
+    buffer, t = rk.ReplayBuffer(9), np.arange(10)
+    rewards = [0, 50, 1, 1, -3, 0, 2, 2, -40, 0]  # the first episode has lost its start
+    buffer.extend(t, t % 2, rewards, t + 1, (t % 2 == 1) & (t < 9))
+    with opened(page, buffer):
+        for returns in (["4", "2", "-3", "50*", "-40*"], ["-3", "2", "4", "-40*", "50*"]):
+            page.click("th[data-sort=return]")
+            expect(page.locator("#episodes td:nth-child(4)")).to_have_text(returns)
+        expect(page.locator("#partial-note")).to_be_visible()
+
+
+def test_a_forwarded_port(page):
+    with view.serve(buffers.cartpole(), live=False) as viewer, Tunnel(viewer.url) as tunnel:
+        assert str(tunnel.port) not in viewer.url
+        with visiting(page, tunnel.url, "#step=300"):
+            shows(page, 300)
+            expect(page.locator("#verdict")).to_have_text("nothing looks wrong")
+            expect(page.locator(".values path.line")).to_have_count(4)
+            page.click("#on")
+            shows(page, 301)
+            assert page.locator("#link").evaluate("(a) => a.href") == f"{tunnel.url}#step=301"
+
+
+PLAY = """async (video) => {
+  video.muted = true;
+  const ended = new Promise((resolve) => (video.onended = resolve));
+  await video.play();
+  await ended;
+  const canvas = document.createElement("canvas").getContext("2d");
+  canvas.drawImage(video, 0, 0);
+  return [video.duration, ...canvas.getImageData(100, 100, 1, 1).data.slice(0, 3)];
+}"""
+
+
+def test_an_mp4_plays_as_a_notebook_embeds_it(page, tmp_path):
+    display = pytest.importorskip("IPython.display")
+    view.write_episode(tmp_path / "a.mp4", buffers.red_then_blue(), 0, fps=20)
+    page.set_content(display.Video(tmp_path / "a.mp4", embed=True)._repr_html_())
+    seconds, *colour = page.locator("video").evaluate(PLAY)
+    assert seconds == pytest.approx(0.2) and colour == pytest.approx([0, 0, 255], abs=20)

@@ -41,13 +41,32 @@ def test_infinity_in_actions_and_extras():
     assert view.summary(buffer).data["actions"]["values"]["max"] == 0.5
 
 
-def test_a_sample_is_declared_and_a_thorough_check_reads_everything(monkeypatch):
-    monkeypatch.setattr(checks, "SCAN_BYTES", 1000)
-    values = np.arange(400.0)
-    values[201] = np.nan
-    buffer = buffers.of(values)
-    assert "Observations were checked on 5 steps" in repr(view.summary(buffer))
-    assert warnings(buffer, thorough=True) == [("not_finite", 2, 200)]
+def graphs(values):
+    return [spaces.GraphInstance(nodes[:2], None, None) for nodes in values]
+
+
+@pytest.mark.parametrize("form", [list, graphs])
+def test_a_sample_is_declared_and_a_thorough_check_reads_everything(monkeypatch, form):
+    monkeypatch.setattr(checks, "SCAN_BYTES", 1)
+    values = np.random.default_rng(0).random((50, 32, 32))
+    values[21, 1, 2] = np.nan
+    buffer = buffers.of(form(values))
+    assert "obs was checked on a sample of 2 of the 49 steps" in repr(view.summary(buffer))
+    assert "thorough=True" in view.summary(buffer)._repr_html_()
+    assert warnings(buffer, thorough=True) == [("not_finite", 2, 20)]
+    assert "sample" not in repr(view.summary(buffer, thorough=True))
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (3000,), (4, 20), (2, 2, 3)])
+def test_small_leaves_are_read_in_full_and_frames_are_not(monkeypatch, shape):
+    monkeypatch.setattr(checks, "SCAN_BYTES", 1)
+    state, camera = np.random.default_rng(0).random((400, *shape)), buffers.noise(400, 16, 16)
+    state.reshape(400, -1)[201, -1] = np.inf
+    buffer = buffers.of([{"camera": c, "state": s} for c, s in zip(camera, state, strict=True)])
+    decoded = buffers.count_decoding(monkeypatch)
+    (found,) = [w for w in view.summary(buffer).data["warnings"] if w["kind"] == "not_finite"]
+    assert (found["count"], found["first_id"], found["component"]) == (2, 200, state[0].size - 1)
+    assert decoded["obs['camera']"] < 100 and decoded["obs['state']"] >= 399
 
 
 @pytest.mark.parametrize("shape", [(16, 16), (3,)])

@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 import replaykit as rk
 from replaykit import view
+from replaykit.buffers.access import Access
 from replaykit.view.browse import Browser
 from tests.view import buffers
 
@@ -143,7 +144,7 @@ def test_every_kind_of_space_can_be_looked_at(space):
 
 def test_actions_show_as_they_were_played():
     buffer = rk.ReplayBuffer(9, spaces.Discrete(2), spaces.Box(0, 10, (1,)))
-    buffer._action_scale = "unit"
+    Access(buffer).set_action_scale("unit")
     buffer.add(0, [0.5], 1, 1, True)
     assert Browser(buffer, None, False).step(0)["action"] == "[7.5]"
 

@@ -14,26 +14,37 @@ function plot(colour, ...shapes) {
   return el("div", `plot ${colour}`, shape("svg", box, ...shapes));
 }
 
-const scale = (low, high) => (value) => (high > low ? (100 * (value - low)) / (high - low) : 50);
+// Halved, so that the distance between two huge numbers is still finite.
+const scale = (low, high) => (value) => (high > low ? 100 * ((value / 2 - low / 2) / (high / 2 - low / 2)) : 50);
 
-// A null in ys leaves a gap.
-function trace(xs, ys, toX, toY) {
+// The line breaks at a null in `ys`, and on both sides of the points whose indices are in `gaps`.
+function trace(xs, ys, toX, toY, gaps = []) {
+  const apart = new Set(gaps);
   const pieces = ys.map((y, i) => {
     if (y === null) return "";
     const point = `${toX(xs[i])},${100 - toY(y)}`;
-    return i && ys[i - 1] !== null ? `L${point}` : `M${point}h0`;
+    const joined = i && ys[i - 1] !== null && !apart.has(i) && !apart.has(i - 1);
+    return joined ? `L${point}` : `M${point}h0`;
   });
   return pieces.join("");
 }
 
+const rules = (name, xs) => shape("path", { class: name, d: xs.map((x) => `M${x},0V100`).join("") });
+
 export const axis = (...labels) => el("div", "axis", ...labels.map((text) => el("span", "", text)));
 
-export function lineChart(xs, ys, { from = xs[0], to = xs.at(-1), cursor } = {}) {
-  const known = ys.filter((y) => y !== null);
+// A `band` has the lows and highs that the points of an averaged line stand for.
+export function lineChart(xs, ys, { from = xs[0], to = xs.at(-1), cursor, gaps = [], band } = {}) {
+  const known = (band ? [...band.lows, ...band.highs] : ys).filter((y) => y !== null);
   const [low, high] = [Math.min(...known), Math.max(...known)];
-  const toX = scale(from, to);
-  const shapes = [shape("path", { class: "line", d: trace(xs, ys, toX, scale(low, high)) })];
-  if (cursor !== undefined) shapes.push(shape("path", { class: "cursor", d: `M${toX(cursor)},0V100` }));
+  const [toX, toY] = [scale(from, to), scale(low, high)];
+  const shapes = [shape("path", { class: "line", d: trace(xs, ys, toX, toY, gaps) })];
+  if (band) {
+    const outline = trace([...xs, ...xs.toReversed()], [...band.highs, ...band.lows.toReversed()], toX, toY);
+    shapes.unshift(shape("path", { class: "band", d: outline }));
+  }
+  if (gaps.length) shapes.push(rules("gap", gaps.map((i) => toX(xs[i]))));
+  if (cursor !== undefined) shapes.push(rules("cursor", [toX(cursor)]));
   const labels = known.length ? [short(high, 3), short(low, 3)] : [];
   return el("div", "scaled", axis(...labels), plot("accent", ...shapes));
 }

@@ -1,36 +1,41 @@
 // The episode list. The server sorts it and sends a page at a time.
 
-import { $, ask, count, el, link, notify, short, signClass } from "./page.js";
+import { link } from "./address.js";
+import { $, ask, count, el, notify, short, signClass } from "./page.js";
+import { keyed, patch } from "./patch.js";
 
 const view = { sort: "number", descending: 0, page: 0 };
 const headings = document.querySelectorAll("th[data-sort]");
-let rows = [];
+let episodes = []; // those on this page of the list
 let current; // the episode in the player
 let latest = 0;
+let keys = 0;
 
 export async function loadEpisodes(around) {
   const request = ++latest;
   const data = await ask("episodes", { ...view, around });
   if (request !== latest) return;
   view.page = data.page;
-  rows = data.rows.map((episode) => ({ episode, element: makeRow(episode) }));
-  $("episodes").replaceChildren(...rows.map((row) => row.element));
+  episodes = data.rows.map((row) => ({ ...row, key: episodes.find((old) => isSame(old, row))?.key ?? keys++ }));
+  $("partial-note").hidden = episodes.every((episode) => episode.whole);
   $("pager").hidden = data.pages === 1;
   $("page").textContent = `Page ${count(data.page + 1)} of ${count(data.pages)}`;
-  $("page-back").disabled = data.page === 0;
-  $("page-on").disabled = data.page === data.pages - 1;
+  // A button that is really disabled would lose the keyboard's focus.
+  $("page-back").ariaDisabled = data.page === 0;
+  $("page-on").ariaDisabled = data.page === data.pages - 1;
   for (const heading of headings) {
     heading.ariaSort = heading.dataset.sort !== view.sort ? null : view.descending ? "descending" : "ascending";
   }
-  mark();
+  showRows();
 }
 
 export async function selectEpisode(episode) {
   const changed = !current || !isSame(current, episode);
   current = episode;
   if (!changed) return;
-  if (!mark()) await loadEpisodes(episode.last);
-  const [row, box] = [mark(), $("episodes").closest(".scroll")];
+  if (episodes.some((other) => isSame(other, episode))) showRows();
+  else await loadEpisodes(episode.last);
+  const [row, box] = [$("episodes").querySelector('[aria-current="true"]'), $("episodes").closest(".scroll")];
   if (row && (row.offsetTop < box.scrollTop + 30 || row.offsetTop > box.scrollTop + box.clientHeight - 30)) {
     box.scrollTop = row.offsetTop - box.clientHeight / 2;
   }
@@ -39,26 +44,22 @@ export async function selectEpisode(episode) {
 // In a live buffer an episode's number, start and end all move.
 const isSame = (a, b) => a.stream === b.stream && a.first <= b.last && b.first <= a.last;
 
-function mark() {
-  for (const { episode, element } of rows) element.ariaCurrent = Boolean(current) && isSame(episode, current);
-  return rows.find((row) => row.element.ariaCurrent === "true")?.element;
-}
+const showRows = () => patch($("episodes"), ...episodes.map(makeRow));
 
 function makeRow(episode) {
   const length = el("td", "", `${episode.has_start ? "" : "…"}${count(episode.length)}`);
   if (!episode.has_start) length.title = "Its start has been evicted";
-  const opener = link(episode.first, count(episode.number));
   const row = el(
     "tr",
     "",
-    el("td", "", opener),
+    el("td", "", link({ id: episode.first }, count(episode.number))),
     el("td", "faint", episode.stream),
     length,
-    el("td", signClass(episode.return), short(episode.return)),
+    el("td", episode.whole ? signClass(episode.return) : "partial", short(episode.return), episode.whole ? "" : "*"),
     el("td", episode.ending === "unflagged reset" ? "warn" : "faint", episode.ending),
   );
-  row.onclick = (event) => event.target === opener || opener.click();
-  return row;
+  row.ariaCurrent = Boolean(current) && isSame(episode, current);
+  return keyed(episode.key, row);
 }
 
 function change(settings) {
@@ -71,5 +72,6 @@ for (const heading of headings) {
   const sort = heading.dataset.sort;
   heading.onclick = () => change({ sort, descending: sort === view.sort ? 1 - view.descending : 1, page: 0 });
 }
+$("episodes").onclick = ({ target }) => target.closest("a") || target.closest("tr")?.querySelector("a").click();
 $("page-back").onclick = () => change({ page: view.page - 1 });
 $("page-on").onclick = () => change({ page: view.page + 1 });

@@ -1,13 +1,14 @@
-// The header, the cards and the warnings.
+// The header and the cards.
 
 import { axis, histogram, lineChart, meter, meters } from "./charts.js";
-import { $, count, el, fillList, link, plural, short } from "./page.js";
+import { $, count, plural, short } from "./page.js";
+import { patch, patchList } from "./patch.js";
 
 export function showOverview(data) {
   const names = [data.env_id, data.title].filter(Boolean);
   $("name").textContent = names.join(" · ") || data.kind;
   document.title = [...names, "replaykit"].join(" · ");
-  $("live").hidden = !data.live;
+  Object.assign($("live"), { hidden: !data.live, textContent: "live", className: "tag good", title: "" });
   const spaces = data.observation_space && `obs ${data.observation_space} · action ${data.action_space}`;
   $("spaces").textContent = $("spaces").title = spaces ?? "";
   $("episode-count").textContent = `${count(data.episodes)} in ${plural(data.streams, "stream")}`;
@@ -15,7 +16,7 @@ export function showOverview(data) {
   showReturns(data);
   const colours = { positive: "good", neutral: "faint", negative: "bad" };
   const signs = Object.entries(colours).map(([name, colour]) => ({ name, colour, count: data.reward_counts[name] }));
-  $("rewards").replaceChildren(meters(signs));
+  patch($("rewards"), meters(signs));
   showActions(data.actions);
   showPriorities(data.priorities);
 }
@@ -23,8 +24,8 @@ export function showOverview(data) {
 function showStorage(data) {
   $("size").textContent = count(data.size);
   $("capacity").textContent = `of ${count(data.capacity)}`;
-  $("fill").replaceChildren(meter(data.size / data.capacity, "accent"));
-  fillList($("storage"), [
+  patch($("fill"), meter(data.size / data.capacity, "accent"));
+  patchList($("storage"), [
     ["Memory", data.memory],
     ["Per transition", data.size ? `${short(data.nbytes / data.size, 3)} B` : "–"],
     ["Compression", data.size ? `${short(data.compression, 3)}×` : "–"],
@@ -34,12 +35,12 @@ function showStorage(data) {
 function showReturns({ returns, whole_episodes: whole, return_curve: curve }) {
   $("mean-return").textContent = returns ? short(returns.mean) : "–";
   $("return-note").textContent = returns ? `mean of ${plural(whole, "whole episode")}` : "no whole episode";
-  $("returns").replaceChildren(returns ? lineChart(curve.numbers, curve.returns) : "");
+  patch($("returns"), returns ? lineChart(curve.numbers, curve.returns, { band: curve }) : "");
 }
 
 function showActions({ counts, values }) {
-  if (!values) return $("actions").replaceChildren(meters(counts));
-  $("actions").replaceChildren(histogram(counts, "accent"), axis(short(values.min), short(values.max)));
+  if (!values) return patch($("actions"), meters(counts));
+  patch($("actions"), histogram(counts, "accent"), axis(short(values.min), short(values.max)));
 }
 
 function showPriorities(priorities) {
@@ -49,16 +50,5 @@ function showPriorities(priorities) {
   $("top-priority").textContent = short(values.max);
   $("priority-note").textContent = `highest, median ${short(values.median, 3)}`;
   const chart = histogram(priorities.counts, "priority", Math.log1p);
-  $("priorities").replaceChildren(chart, axis(short(values.min, 3), short(values.max, 3)));
-}
-
-export function showChecks({ warnings, steps_checked: checked }) {
-  $("verdict").textContent = warnings.length ? plural(warnings.length, "warning") : "nothing looks wrong";
-  $("verdict").className = `tag ${warnings.length ? "warn" : "good"}`;
-  $("verdict").title = `Observations were checked on ${plural(checked, "step")}`;
-  $("warnings").hidden = !warnings.length;
-  const rows = warnings.map(({ message, count: steps, first_id: id }) =>
-    el("li", "", message, el("span", "faint", ` · ${plural(steps, "step")}, first at `), link(id, `id ${id}`)),
-  );
-  $("warnings").replaceChildren(...rows);
+  patch($("priorities"), chart, axis(short(values.min, 3), short(values.max, 3)));
 }

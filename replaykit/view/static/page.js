@@ -9,14 +9,6 @@ export function el(tag, className = "", ...children) {
   return element;
 }
 
-export function link(id, text) {
-  return Object.assign(el("a", "", text), { href: `#step=${id}` });
-}
-
-export function fillList(list, pairs) {
-  list.replaceChildren(...pairs.flatMap(([name, value]) => [el("dt", "", name), el("dd", "", value)]));
-}
-
 export const count = (value) => value.toLocaleString("en-US");
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const signClass = (value) => (value > 0 ? "good" : value < 0 ? "bad" : "");
@@ -27,13 +19,21 @@ export function short(value, digits = 4) {
   return size >= 1000 ? count(Math.round(value)) : String(Number(value.toPrecision(digits)));
 }
 
-export async function ask(question, parameters = {}) {
-  const given = Object.entries(parameters).filter(([, value]) => value !== undefined);
-  const response = await fetch(`api/${question}?${new URLSearchParams(given)}`).catch(() => {
-    throw new Error("the viewer has stopped");
+export function query(parameters) {
+  return new URLSearchParams(Object.entries(parameters).filter(([, value]) => value != null));
+}
+
+// A connection can hang without failing, as a tunnel does when a laptop sleeps.
+const PATIENCE_MS = 60_000;
+
+// The error that this throws has `evicted` set if the step has left the buffer.
+export async function ask(question, parameters = {}, { slow = false } = {}) {
+  const signal = slow ? undefined : AbortSignal.timeout(PATIENCE_MS);
+  const response = await fetch(`api/${question}?${query(parameters)}`, { signal }).catch(() => {
+    throw new Error("the viewer does not answer");
   });
   const data = await response.json().catch(() => ({ error: "the viewer could not answer" }));
-  if (!response.ok) throw new Error(data.error);
+  if (data.error) throw Object.assign(new Error(data.error), { evicted: data.evicted });
   return data;
 }
 

@@ -1,7 +1,9 @@
 // One step: its observations leaf by leaf, and the rest beside them.
 
+import { link } from "./address.js";
 import { lineChart } from "./charts.js";
-import { $, count, el, fillList, signClass } from "./page.js";
+import { $, count, el, signClass } from "./page.js";
+import { keyed, patch, patchList } from "./patch.js";
 
 const SIDES = ["obs", "next_obs", "difference"];
 const DIFFERENCE = "Orange where next_obs is brighter, blue where it is darker";
@@ -23,21 +25,32 @@ function frame(key, encoded, [height, width]) {
 export function showParts(step, timeline) {
   const bodies = { image: strips, vector: values, text: texts };
   const sections = step.parts.map((part) => {
-    const section = el("section", "part", heading(part), bodies[part.kind](part, step, timeline));
+    const section = el("section", "part", heading(part, step), bodies[part.kind](part, step, timeline));
     section.style.setProperty("--count", part.kind === "image" ? Math.min(part.obs.length, 8) : part.obs.length);
-    return section;
+    section.classList.toggle("spot", part.leaf === step.spot.leaf);
+    return keyed(part.leaf, section);
   });
-  $("parts").replaceChildren(...sections);
+  const rest = step.hidden_parts ? [el("p", "faint", `and ${count(step.hidden_parts)} more, which are not shown`)] : [];
+  patch($("parts"), ...sections, ...rest);
 }
 
-function heading(part) {
+export function revealSpot() {
+  const spot = document.querySelector("tr.spot") ?? document.querySelector(".part.spot");
+  spot?.scrollIntoView({ block: "center" });
+}
+
+function heading(part, step) {
   const notes = [part.layout];
-  if (part.kind === "vector" && part.overlaps !== null) notes.push("the newest of a stack");
+  if (part.newest) notes.push("the newest of a stack");
   if (part.total > part.obs.length) notes.push(`${part.obs.length} of ${count(part.total)} shown`);
+  if (part.stride > 1) notes.push(`one pixel in ${part.stride} each way`);
   if (part.levels && part.levels.join() !== "0,255") notes.push(`black ${part.levels[0]}, white ${part.levels[1]}`);
   const title = el("h3", "", part.name, el("span", "faint", notes.join(" · ")));
   if (part.overlaps === true) title.append(el("span", "tag good", "stack shifts by one frame"));
   if (part.overlaps === false) title.append(el("span", "tag bad", "stacks do not overlap"));
+  for (const [side, text] of [["earlier", "‹ earlier values"], ["later", "later values ›"]]) {
+    if (part[side] != null) title.append(link({ id: step.id, leaf: part.leaf, component: part[side] }, text));
+  }
   return title;
 }
 
@@ -53,20 +66,26 @@ function strips(part) {
   return grid;
 }
 
+// An action or an extra has one value a step. An observation also has the next, and the difference.
 function values(part, step, timeline) {
-  const lines = timeline?.series[part.name];
-  const span = { from: 0, to: step.episode.length - 1, cursor: step.time };
-  const rows = part.obs.map((_, i) => {
-    const chart = lines?.[i] ? lineChart(timeline.series_times, lines[i], span) : el("div", "scaled");
-    const numbers = SIDES.map((side) => el("td", /nan|inf/.test(part[side][i]) ? "bad" : "", part[side][i]));
-    return el("tr", "", el("td", "faint", i), el("td", "", chart), ...numbers);
+  const sides = SIDES.filter((side) => part[side]);
+  const [lines, gaps] = [timeline?.series[part.name], timeline?.series_gaps[part.name]];
+  const span = { from: 0, to: timeline?.length, cursor: step.time };
+  const rows = part.components.map((component, i) => {
+    const chart = lines?.[i] ? lineChart(timeline.series_times, lines[i], { ...span, gaps: gaps[i] }) : el("div", "scaled");
+    const numbers = sides.map((side) => el("td", /nan|inf/.test(part[side][i]) ? "bad" : "", part[side][i]));
+    const isSpot = part.leaf === step.spot.leaf && component === step.spot.component;
+    return el("tr", isSpot ? "spot" : "", el("td", "faint", part.indices[i]), el("td", "", chart), ...numbers);
   });
-  const titles = ["", "over the episode", ...SIDES].map((text) => el("th", "", text));
-  return el("table", "values", el("thead", "", el("tr", "", ...titles)), el("tbody", "", ...rows));
+  const titles = ["", "over the episode", ...(part.next_obs ? sides : ["value"])].map((text) => el("th", "", text));
+  const table = el("table", "values", el("thead", "", el("tr", "", ...titles)), el("tbody", "", ...rows));
+  table.style.setProperty("--sides", sides.length);
+  return table;
 }
 
 function texts(part) {
-  const cells = ["obs", "next_obs"].flatMap((side) => [el("span", "faint", side), el("span", "text", part[side])]);
+  const sides = part.next_obs === undefined ? { value: part.obs } : { obs: part.obs, next_obs: part.next_obs };
+  const cells = Object.entries(sides).flatMap(([side, text]) => [el("span", "faint", side), el("span", "text", text)]);
   return el("div", "strips", ...cells);
 }
 
@@ -78,7 +97,7 @@ export function showDetails(step) {
     [step.truncated, "warn", "truncated"],
   ].flatMap(([set, colour, name]) => (set ? [el("span", `tag ${colour}`, name)] : []));
   const field = (id, colour, ...content) => Object.assign(el("span", colour, ...content), { id });
-  fillList($("details"), [
+  patchList($("details"), [
     ["Action", field("action", "", step.action)],
     ["Reward", field("reward", signClass(Number(step.reward)), step.reward)],
     ["Flags", flags.length ? field("flags", "", ...flags) : field("flags", "faint", "none")],

@@ -1,0 +1,25 @@
+import pytest
+
+from tests.view import chromium
+
+WINDOWS = {"phone": (390, 844), "tablet": (768, 1024), "desktop": (1440, 900)}
+
+
+@pytest.fixture(scope="package")
+def tab():
+    """One tab for all the tests, since starting a browser costs more than any of them."""
+    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=20_000)
+    if not chromium.find():
+        pytest.skip("Chromium is not on PATH")
+    with chromium.launch() as browser:
+        page = browser.new_page()
+        page.add_init_script(chromium.HELD_TIMERS)
+        yield page
+
+
+@pytest.fixture(params=WINDOWS)
+def page(request, tab):
+    """The tab, at each size of window."""
+    width, height = WINDOWS[request.param]
+    tab.set_viewport_size({"width": width, "height": height})
+    return tab
