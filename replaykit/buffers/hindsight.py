@@ -1,5 +1,6 @@
 """Hindsight replay (Andrychowicz et al., 2017): learning from goals that were reached by chance."""
 
+import contextlib
 import reprlib
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,6 @@ import numpy as np
 from gymnasium import spaces
 
 from replaykit.buffers.access import Access
-from replaykit.buffers.locks import holding
 from replaykit.buffers.mixing import split_ids
 from replaykit.buffers.mixture import Mixture
 from replaykit.buffers.transitions import ReplayBuffer
@@ -136,7 +136,9 @@ class Hindsight:
 
     def _sample_mixture(self, mixture: Mixture, batch_size: int) -> Batch:
         while True:
-            with holding(buffers := mixture.buffers):
+            with contextlib.ExitStack() as held:
+                for buffer in sorted(buffers := mixture.buffers, key=id):  # a merge's order too
+                    held.enter_context(Access(buffer).lock)
                 self._check_space()
                 batch = mixture.sample(batch_size)
                 sources, ids = split_ids(batch.id)
