@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+LOWEST ?= .venv-lowest
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu bench
+.PHONY: demo test test-lowest test-gpu bench
 
 demo: $(VENV)/.base
 	$(BIN)/python agents/demo.py
@@ -17,6 +18,13 @@ test: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -q -rs --gpu
+
+# The tests on the oldest versions that pyproject.toml admits. Torch alone is a download of 3 GB.
+test-lowest:
+	test -x $(LOWEST)/bin/pip || $(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python tests/lowest.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt --editable ".[dev]"
+	$(LOWEST)/bin/pytest -q $(TESTS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks
