@@ -13,20 +13,19 @@ from typing import Any, Literal
 
 import tyro
 
-from replaykit._files import expanded
 from replaykit._optional import require
 from replaykit._ray import LOCAL, connect
 from replaykit.agents.config import AgentConfig
 from replaykit.agents.runs.config_file import read_settings
 from replaykit.agents.runs.folder import RunFolder
 from replaykit.agents.training import AGENTS
+from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.schema import integer
-from replaykit.tune import BayesSearch
 from replaykit.tune.agent_spaces import DEFAULT_SPACES, own_point, read_space
 from replaykit.tune.report import Row
 from replaykit.tune.space import Space
-from replaykit.tune.study import METRIC, STATE, Study
+from replaykit.tune.study import METRIC, STATE, Study, StudySearch
 from replaykit.tune.workers import LocalWorkers, RayWorkers
 
 _MAX_TRIALS = 10_000
@@ -41,23 +40,23 @@ class Options:
     env: str | None = None
     """A Gymnasium id, or module:id."""
     trials: int | None = None
-    """Trials in all; by default 30."""
-    out: Path | None = None
-    """The folder; by default runs/tune-ALGORITHM-ENV."""
+    """How many agents to train in all; by default 30."""
+    out: paths.NewFolder | None = None
+    """The folder for the results; by default runs/tune-ALGORITHM-ENV."""
     steps: int | None = None
-    """Transitions to a trial; by default the preset's."""
+    """How many steps each trial trains for; by default the preset's."""
     seed: int | None = None
-    """Of the search and of every trial; by default 0."""
-    space: Path | None = None
+    """The seed of the search and of every trial; by default 0."""
+    space: paths.ExistingFile | None = None
     """A TOML file of what to search, in place of the default space."""
-    config: Path | None = None
-    """A TOML file of settings, as for train. Those in the space are searched all the same."""
+    config: paths.ExistingFile | None = None
+    """A TOML file of settings, as for train. Any that are in the space are still searched."""
     episodes: int | None = None
-    """Greedy episodes that score a trial; by default 10."""
+    """How many episodes score a trial; by default 10."""
     random_trials: int | None = None
-    """Trials before the model takes over; by default 10, or half of fewer than 20."""
+    """How many trials are random; by default 10, or half of the trials if that is fewer."""
     workers: int | None = None
-    """Trials at once; by default as the CPUs allow, up to a quarter of the trials."""
+    """How many trials run at once; by default as the CPUs allow, up to a quarter of them all."""
     ray: str | None = None
     """Run trials on Ray: auto, HOST:PORT, or local to start a private one."""
     resume: bool = False
@@ -124,7 +123,7 @@ def _new(options: Options) -> Study:
     AGENTS[options.algorithm](None, config.replace(device="cpu")).close()  # does it suit the env?
     space, trials = _space(options, config), options.trials or 30
     random = min(10, trials // 2) if options.random_trials is None else options.random_trials
-    search = BayesSearch(
+    search = StudySearch(
         space,
         metric=METRIC,
         mode="max",
@@ -148,11 +147,11 @@ def _resumed(options: Options) -> Study:
     if config.algorithm == options.algorithm:
         pairs |= {k: (getattr(config, k), getattr(config.replace(**given), k)) for k in given}
     pairs["episodes"] = study.episodes, options.episodes
-    pairs["random_trials"] = study.search._options["random_steps"], options.random_trials
+    pairs["random_trials"] = study.search.random_steps, options.random_trials
     for name, (was, now) in pairs.items():
         if now is not None and now != was:
             raise ValueError(f"{name} cannot change on resuming: it was {was!r}, not {now!r}")
-    saved = study.search._space.describe()
+    saved = study.search.space.describe()
     if options.space and Space.parse(_space(options, config)).describe() != saved:
         raise ValueError(f"the space cannot change on resuming, and {options.space} differs")
     study.trials = options.trials or study.trials
@@ -172,7 +171,7 @@ def _space(options: Options, config: AgentConfig) -> dict[str, Any]:
 
 def _folder(options: Options, env: str) -> Path:
     name = re.sub(r"[^\w.-]+", "-", env)
-    return expanded(options.out or f"runs/tune-{options.algorithm}-{name}")
+    return options.out or paths.new_folder(f"runs/tune-{options.algorithm}-{name}")
 
 
 def _usable_cpus() -> int:

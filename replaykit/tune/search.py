@@ -33,17 +33,25 @@ class Trial:
 
 
 class BayesSearch:
-    """Suggests configs from `space` that maximise or minimise `result[metric]`.
+    """Searches `space` for the config, a dict of settings, that gives the best result.
+
+    Ask for a config with `suggest`, try it, and report the result with `on_trial_complete`.
 
     Args:
         space: A nested dict. `(low, high)` is a range of floats, `(low, high, "log")` a log
             range, `(low, high, int)` or `(low, high, int, "log")` integers with both ends, a list
             categories, and anything else a constant. Ray Tune's domains work too.
-        mode: "max" or "min".
+        metric: The entry of each result that is to be improved.
+        mode: "max" if a higher metric is better, and "min" if a lower one is.
+        seed: Makes the suggestions repeatable.
         points_to_evaluate: Configs to suggest first.
-        random_steps: The model takes over after this many trials, given and earlier ones included.
-        acquisition: "ucb" (with `kappa`), or "ei" or "pi" (with `xi`, in standard deviations of
-            the results).
+        random_steps: How many trials come before a model of the results starts to choose. Those
+            from `points_to_evaluate` and `warm_start` count too.
+        acquisition: How the model rates a config: "ucb" (upper confidence bound), "ei" (expected
+            improvement) or "pi" (probability of improvement).
+        kappa: For "ucb". A larger value explores more.
+        xi: For "ei" and "pi". The least improvement that counts, in standard deviations of the
+            results.
         skip_duplicates: Never repeat a finished trial. A running one is avoided in any case.
         patience: End once the model's first choice has been a duplicate this many times in a row.
 
@@ -108,13 +116,13 @@ class BayesSearch:
 
     @property
     def best(self) -> tuple[dict[str, Any], float] | None:
-        """The first of the best `results`, or None before there is one."""
+        """The best config so far and its value, or None before any trial has succeeded."""
         pick = max if self.mode == "max" else min
         return pick(self.results, key=lambda result: result[1], default=None)
 
     @property
     def running(self) -> dict[Any, dict[str, Any]]:
-        """The configs of unfinished trials by id: after a restore, those to run again."""
+        """The config of each unfinished trial, by its id. After loading, run these again."""
         return {t.id: self._space.config(t.point) for t in self._trials if t.running}
 
     def suggest(self, trial_id: str | int) -> dict[str, Any] | None:
@@ -131,7 +139,7 @@ class BayesSearch:
     def on_trial_complete(
         self, trial_id: str | int, result: Mapping[str, Any] | None = None, error: bool = False
     ) -> None:
-        """Record a result. An error, no result, NaN or infinity stays out of the model."""
+        """Report a trial's result. With `error`, no result, NaN or infinity, it has failed."""
         trial = next((t for t in self._trials if t.running and t.id == trial_id), None)
         if trial is None:
             raise ValueError(f"trial {trial_id!r} is not running")
@@ -166,12 +174,12 @@ class BayesSearch:
         write_state(path, "search", self._state())
 
     def restore(self, path: StrPath) -> None:
-        """Become the search saved at `path`, which must have this one's space."""
+        """Replace this search with the one saved at `path`, which must have the same space."""
         vars(self).update(vars(self.load(path, space=self._space)))
 
     @classmethod
     def load(cls, path: StrPath, *, space: Any = None) -> Self:
-        """The search saved at `path`. Only a space that holds objects need be given again."""
+        """Open a saved search. Pass `space` again only if it has values that JSON cannot hold."""
         with read_state(path, "search") as state:
             return cls._from_state(state, space)
 

@@ -14,9 +14,10 @@ _BARE_METRIC = "_metric"  # what Ray calls a number that a trainable returns by 
 
 
 class RayBayesSearch(Searcher):
-    """For `TuneConfig(search_alg=...)`. It takes the options of `BayesSearch`.
+    """`BayesSearch` for Ray Tune: pass it as `TuneConfig(search_alg=...)`.
 
-    Where `space`, `metric` or `mode` is left out, the `Tuner` supplies it.
+    It takes the options of `BayesSearch`. Where `space`, `metric` or `mode` is left out, the
+    `Tuner` supplies it.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class RayBayesSearch(Searcher):
             self.search.on_trial_complete(trial_id, result, error)
 
     def warm_start(self, earlier: Any) -> None:
-        """As `BayesSearch.warm_start`; it waits for the space if the `Tuner` has that."""
+        """Learn from earlier results, as `BayesSearch.warm_start` does, once the space is known."""
         if self._search:
             self._search.warm_start(earlier)
         else:
@@ -99,8 +100,10 @@ class RayBayesSearch(Searcher):
         self.search.save(checkpoint_path)
 
     def restore(self, checkpoint_path: str) -> None:
-        space = self._search._space if self._search else self._space
-        self._search = BayesSearch.load(checkpoint_path, space=space)
+        if self._search:
+            self._search.restore(checkpoint_path)
+        else:
+            self._search = BayesSearch.load(checkpoint_path, space=self._space)
         self._metric, self._mode = self._search.metric, self._search.mode
 
     def _build(self, space: Mapping[str, Any] | None = None) -> BayesSearch | None:

@@ -12,7 +12,8 @@ from replaykit.agents.training import AGENTS
 from replaykit.schema import integer
 from replaykit.tune.agent_spaces import searched_settings
 from replaykit.tune.report import Row, plot_trials, write_table
-from replaykit.tune.search import BayesSearch
+from replaykit.tune.search import BayesSearch, Trial
+from replaykit.tune.space import Space
 from replaykit.tune.state_file import read_state, write_state
 from replaykit.tune.workers import LocalWorkers, Outcome, RayWorkers
 
@@ -22,13 +23,36 @@ STATE = "study.json"
 _HOPELESS = 5  # failures without one success
 
 
+class StudySearch(BayesSearch):
+    """A search that shows a study more than the public class promises."""
+
+    @property
+    def space(self) -> Space:
+        return self._space
+
+    @property
+    def trials(self) -> list[Trial]:
+        return self._trials
+
+    @property
+    def random_steps(self) -> int:
+        return self._options["random_steps"]
+
+    def state(self) -> dict[str, Any]:
+        return self._state()
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls._from_state(state)
+
+
 @dataclass
 class Study:
     """`study.json` is the record; the table, the plot and `best.toml` are made from it."""
 
     folder: Path
     config: AgentConfig  # what a trial's settings are put on top of
-    search: BayesSearch
+    search: StudySearch
     trials: int
     episodes: int
     outcomes: dict[int, Outcome] = field(default_factory=dict)
@@ -41,7 +65,7 @@ class Study:
             study = cls(
                 folder,
                 AGENTS[state["algorithm"]].config_class().replace(**state["config"]),
-                BayesSearch._from_state(state["search"]),
+                StudySearch.from_state(state["search"]),
                 integer("trials", state["trials"], 1),
                 integer("episodes", state["episodes"], 1),
                 {int(trial): Outcome(**outcome) for trial, outcome in state["outcomes"].items()},
@@ -78,10 +102,10 @@ class Study:
 
     def rows(self) -> list[Row]:
         """The finished trials, in the order they began."""
-        space = self.search._space
+        space = self.search.space
         searched = searched_settings(space)
         rows = []
-        for number, trial in enumerate(self.search._trials, 1):
+        for number, trial in enumerate(self.search.trials, 1):
             if not trial.running:
                 outcome, config = self.outcomes[number], space.config(trial.point)
                 settings = {name: config[name] for name in searched}
@@ -93,7 +117,7 @@ class Study:
     def _next(self, again: list[tuple[int, dict[str, Any]]]) -> tuple[int, dict[str, Any]] | None:
         if again:
             return again.pop(0)
-        number = len(self.search._trials) + 1
+        number = len(self.search.trials) + 1
         settings = self.search.suggest(number) if number <= self.trials else None
         return None if settings is None else (number, settings)
 
@@ -103,7 +127,7 @@ class Study:
             "config": dataclasses.asdict(self.config),
             "trials": self.trials,
             "episodes": self.episodes,
-            "search": self.search._state(),
+            "search": self.search.state(),
             "outcomes": {trial: dataclasses.asdict(each) for trial, each in self.outcomes.items()},
         }
         write_state(self.folder / STATE, "study", state)

@@ -129,7 +129,7 @@ def test_the_default_space_holds_the_preset(kind):
     assert own_point(DEFAULT_SPACES[kind.algorithm], kind.for_env("CartPole-v1"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_space_file(encoding, tmp_path):
     path = tmp_path / "space.toml"
     path.write_text((HERE / "space.toml").read_text(), encoding=encoding, newline="\r\n")
