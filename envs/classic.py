@@ -12,8 +12,9 @@ def main(env_id: str = "CartPole-v1", episodes: str = "5") -> None:
     env = rk.record(gym.make(env_id), buffer)
     for seed in range(int(episodes)):
         env.reset(seed=seed)
-        while not any(env.step(env.action_space.sample())[2:4]):
-            pass
+        terminated = truncated = False
+        while not (terminated or truncated):
+            _, _, terminated, truncated, _ = env.step(env.action_space.sample())
     env.close()
     for episode in buffer.episodes():
         print(f"{len(episode.reward):5} steps, return {episode.reward.sum():g}")

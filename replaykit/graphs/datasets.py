@@ -13,7 +13,7 @@ from replaykit.graphs.records import GraphTransition, LabelledGraph
 
 
 class GraphDataset(Dataset[LabelledGraph]):
-    """Graphs with a label each.
+    """A torch dataset of graphs with a label each, for supervised learning.
 
     Args:
         graphs: `Data` objects or Gymnasium `GraphInstance`s.
@@ -53,7 +53,7 @@ class GraphDataset(Dataset[LabelledGraph]):
 
 
 class ReplayDataset(Dataset[Any]):
-    """Samples of an object buffer, each joined with the graph that its record names.
+    """A torch dataset that draws records from a buffer, and attaches each record's graph.
 
     Every item is a fresh draw, whatever its index, and each `DataLoader` worker draws its own.
 

@@ -15,7 +15,7 @@ pyg = require("torch_geometric.data", "graphs")
 
 
 def to_data(observation: GraphInstance, *, space: Graph | None = None) -> Any:
-    """One observation as a `Data` with `x`, `edge_index` (2, E) and `edge_attr`.
+    """Turn one observation into a `Data` with `x`, `edge_index` (2, E) and `edge_attr`.
 
     Features keep their dtype, shape and nesting. Without edges there is no `edge_attr`, unless
     `space` says what an empty one looks like.
@@ -36,7 +36,7 @@ def to_data(observation: GraphInstance, *, space: Graph | None = None) -> Any:
 
 
 def to_batch(observations: Iterable[GraphInstance], *, space: Graph | None = None) -> Any:
-    """Observations as one `Batch`: a sampled `obs`, a vector environment's, or a single one."""
+    """Join observations into one `Batch`: a sample's `obs`, a vector step's, or just one."""
     if isinstance(observations, GraphInstance):  # itself a tuple
         observations = [observations]
     return join([to_data(observation, space=space) for observation in observations])

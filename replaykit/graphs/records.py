@@ -7,7 +7,7 @@ from replaykit.snapshot import storable
 
 @storable
 class GraphRecord(NamedTuple):
-    """One step as it is stored: its graph is only an index, so each graph is held once."""
+    """One stored step. It names its graph by an index, so that each graph is held only once."""
 
     graph_index: int
     labels: Any  # per node, before the step
@@ -33,7 +33,7 @@ class GraphTransition(NamedTuple):
 
 
 class LabelledGraph(NamedTuple):
-    """An item of a `GraphDataset`."""
+    """A graph with its label and its nodes' labels, as a `GraphDataset` gives it."""
 
     graph: Any
     label: Any

@@ -42,13 +42,13 @@ def apply_symmetry(state: Any, policy: Any, k: int) -> tuple[Any, Any]:
 
 
 def random_symmetry(experience: Experience, rng: np.random.Generator) -> Experience:
-    """A buffer transform: one of the symmetries that fit the board and policy, uniformly."""
+    """Turn and mirror a position at random, as its shapes allow. Use it as a `transform`."""
     allowed = _symmetries(*_position(experience))
     return _moved(experience, allowed[rng.integers(len(allowed))])
 
 
 def random_mirror(experience: Experience, rng: np.random.Generator) -> Experience:
-    """A buffer transform for games with an up and a down: mirror half of the time."""
+    """Mirror a position half of the time: a `transform` for games with an up and a down."""
     return _moved(experience, _MIRROR * int(rng.integers(2)))
 
 

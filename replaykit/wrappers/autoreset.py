@@ -38,7 +38,11 @@ def resets_itself(env: gym.Env) -> bool:
 
 
 class VectorStep(NamedTuple):
-    """One step of N environments. Only the rows where `real` is true are transitions."""
+    """One step of N environments, with a row for each.
+
+    Only the rows where `real` is true are transitions. In the others the environment was only
+    being reset, or an error has left its last observation unknown.
+    """
 
     obs: Any
     next_obs: Any  # at an episode's end, its final observation
@@ -50,7 +54,9 @@ class VectorStep(NamedTuple):
 
 
 class AutoresetTracker:
-    """Resets and steps a vector environment, and says what each step means in any mode.
+    """Resets and steps a vector environment, and gives its true transitions.
+
+    It works alike in all three of Gymnasium's autoreset modes, so your loop need not know them.
 
     Attributes:
         obs: The observations to act on next. Like the observations of a `VectorStep`, they are
