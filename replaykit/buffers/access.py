@@ -139,6 +139,10 @@ class Access:
         with self.lock:
             return self.buffer._sampler.raise_largest(self.window(), priority)
 
+    def transformed(self, batch: Any) -> Any:
+        """A batch from an object buffer's `get`, after the transform that `sample` applies."""
+        return self.buffer._transformed(batch)
+
     # What the transitions are
 
     @property

@@ -20,11 +20,9 @@ def epoch(access: Access, batch_size: Any) -> Iterator[Batch]:
     return _batches(access, ids, size)
 
 
-def read_evenly(access: Access, ids: np.ndarray, total: int) -> Batch:
-    """As `get`, for steps that were picked evenly from `total`, so that no priority has a say."""
-    batch = access.buffer.get(ids)
+def evenly(batch: Any, total: int) -> None:
+    """Mark its rows as picked evenly from `total` steps, so that no priority has a say."""
     batch.probability[:], batch.weight[:] = 1 / total, 1
-    return batch
 
 
 def _batches(access: Access, order: np.ndarray, size: int) -> Iterator[Batch]:
@@ -34,5 +32,6 @@ def _batches(access: Access, order: np.ndarray, size: int) -> Iterator[Batch]:
             ids = ids[ids >= access.first]
             if not len(ids):
                 continue
-            batch = read_evenly(access, ids, len(order))
+            batch = access.buffer.get(ids)
+        evenly(batch, len(order))
         yield batch

@@ -122,13 +122,8 @@ class ObjectBuffer(Buffer, kind="objects"):
         with self._lock:
             ids, probability, weight = self._draw(batch_size, replace)
             self._sampler.advance()
-            items, function = self._lookup(ids), self._transform if transform else None
-            options = {}
-            if function and self._takes_rng:
-                options["rng"] = generator.spawn(self._sampler.generator)
-        if function:
-            items = [function(copy.deepcopy(item), **options) for item in items]
-        return ObjectBatch(items, ids, probability, weight)
+            batch = ObjectBatch(self._lookup(ids), ids, probability, weight)
+        return self._transformed(batch) if transform else batch
 
     def get(self, ids: Any) -> ObjectBatch:
         """The stored objects with these ids, untransformed. `KeyError` for an evicted one."""
@@ -151,6 +146,15 @@ class ObjectBuffer(Buffer, kind="objects"):
         twin = super().__deepcopy__(memo)
         twin.transform = self.transform
         return twin
+
+    def _transformed(self, batch: ObjectBatch) -> ObjectBatch:
+        with self._lock:
+            function, options = self._transform, {}
+            if function and self._takes_rng:
+                options["rng"] = generator.spawn(self._sampler.generator)
+        if function:  # without the lock, since it may be slow
+            batch.items = [function(copy.deepcopy(item), **options) for item in batch.items]
+        return batch
 
     def _lookup(self, ids: np.ndarray) -> list[Any]:
         places = (ids - self._origin) % (self.capacity + 1)
