@@ -29,6 +29,13 @@ class Options:
     parcels: int = 40
 
 
+class Packer(Writer):
+    def parcel(self) -> bytes:
+        """What `flush` would hand to Ray."""
+        self._pack()
+        return pickle.dumps(self._outbox.pop()[1], 5)
+
+
 def measure(game: str, parcels: int) -> list[float]:
     seconds, sizes = Counter(), Counter()
 
@@ -42,15 +49,14 @@ def measure(game: str, parcels: int) -> list[float]:
     spaces = agent.observation_space, agent.action_space
     buffer = PrioritizedReplayBuffer(parcels * PARCEL, *spaces, n_step=3)
     shard = Shard(buffer, (0, 1), 0, None, 0)
-    writer = Writer(Link(PrioritizedReplayBuffer(1, *spaces), [shard], None, 2 * PARCEL))
+    writer = Packer(Link(PrioritizedReplayBuffer(1, *spaces), [shard], None, 2 * PARCEL))
     moves = play(agent.env, agent, seed=0, deterministic=False)
     for _ in range(parcels):
         with timed("collect"):
             while len(writer) < PARCEL:
                 actions, step = next(moves)
                 store(writer, step, actions)
-            writer._pack()
-            data = pickle.dumps(writer._outbox.pop()[1], 5)
+            data = writer.parcel()
         sizes["parcel"] += len(data)
         with timed("insert"):
             shard.insert(pickle.loads(data))

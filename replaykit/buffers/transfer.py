@@ -29,20 +29,30 @@ def make(
     return kind._from_spec(spec, capacity, like, options)
 
 
-def transfer(source: Any, target: Any, ids: Any = None, change: Change | None = None) -> None:
+def transfer(
+    source: Any, target: Any, ids: Any = None, change: Change | None = None, *, close: bool = True
+) -> None:
     """Append the steps `ids` of `source`, by default all, after `change` has seen each chunk.
 
     Streams, episodes, priorities and metadata go along, and Box actions are rescaled. Extras that
-    the target does not declare are left out. No episode of the target stays open.
+    the target does not declare are left out. No episode of the target stays open, unless `close`
+    is false.
     """
     reader = Access(source)
     one, other = _locks(source, target)
     with one, other:
         if reader.is_bound:
-            pour(reader.spec, reader.steps(ids), target, change)
+            pour(reader.spec, reader.steps(ids), target, change, close=close)
 
 
-def pour(theirs: Spec, chunks: Iterable[Steps], target: Any, change: Change | None = None) -> None:
+def pour(
+    theirs: Spec,
+    chunks: Iterable[Steps],
+    target: Any,
+    change: Change | None = None,
+    *,
+    close: bool = True,
+) -> None:
     """`transfer` for steps that are not in a buffer, such as those of another program's file."""
     writer = Access(target)
     with writer.lock:
@@ -51,15 +61,17 @@ def pour(theirs: Spec, chunks: Iterable[Steps], target: Any, change: Change | No
         space = target.action_space if theirs.inferred[1] else theirs.spaces[1]
         scales, declared = (theirs.action_scale, target.action_scale), target.extras
         target.metadata = copy.deepcopy(theirs.metadata) | target.metadata
-        target.end_episode()
+        if close:
+            target.end_episode()
         for steps in chunks:
             steps.action = actions.rescale(space, steps.action, *scales)
             steps = (change(steps) if change else None) or steps
             steps.extras = {k: v for k, v in (steps.extras or {}).items() if k in declared}
-            if not isinstance(target, Prioritized):
+            if not (isinstance(target, Prioritized) or getattr(target, "_sends_priorities", False)):
                 steps.priority = None
             writer.append(steps)
-        target.end_episode()
+        if close:
+            target.end_episode()
 
 
 def merge(source: Any, target: Any) -> None:

@@ -1,6 +1,5 @@
 """The learner's end of a sharded buffer."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, Self
@@ -10,9 +9,10 @@ import ray
 from gymnasium import Space
 
 from replaykit._files import StrPath, expanded
-from replaykit.buffers import Batch, PrioritizedReplayBuffer, ReplayBuffer
-from replaykit.buffers.actions import rescale
-from replaykit.buffers.base import MAX_BATCH, Prioritized, as_ids
+from replaykit.buffers import Batch, PrioritizedReplayBuffer, ReplayBuffer, mixing
+from replaykit.buffers.access import Access
+from replaykit.buffers.base import as_ids
+from replaykit.buffers.limits import MAX_BATCH, MAX_CAPACITY
 from replaykit.distributed.calls import (
     AWAY,
     Deadline,
@@ -22,16 +22,14 @@ from replaykit.distributed.calls import (
     require_connection,
 )
 from replaykit.distributed.gate import Gate
-from replaykit.distributed.parcels import Drawn, extend, interleave, whole
+from replaykit.distributed.parcels import Drawn, whole
 from replaykit.distributed.shard import Shard, Status
 from replaykit.distributed.writer import Link, Writer
+from replaykit.sampling import generator
 from replaykit.schema import integer, number
-from replaykit.storage.ring import MAX_CAPACITY
 
 MAX_SHARDS = 1024
 
-# An id is a shard's own id, under the number of that life of that shard.
-_ID_BITS = 44
 _ACTOR = {"num_cpus": 0, "max_restarts": -1}
 
 
@@ -89,7 +87,7 @@ class ShardedReplayBuffer:
         self._empty = kind(1, *spaces, **options)
         require_connection()
 
-        self._rng = np.random.default_rng(seed)
+        self._generator, seeds = generator.seeded(seed), np.random.default_rng(seed)
         self._folder = None if checkpoint_dir is None else expanded(checkpoint_dir).resolve()
         self._shards: list[Any] = [
             ray.remote(Shard)
@@ -97,7 +95,7 @@ class ShardedReplayBuffer:
             .remote(
                 whole(kind((self.capacity + index) // shards, *spaces, **options)),
                 (index, shards),
-                int(self._rng.integers(2**63)),
+                int(seeds.integers(2**63)),
                 self._folder / f"shard-{index}.pkl" if self._folder else None,
                 period,
             )
@@ -107,7 +105,7 @@ class ShardedReplayBuffer:
         if ratio := samples_per_insert:
             gate = ray.remote(Gate).options(**_ACTOR)
             self._gate = gate.remote(ratio, ratio * slack, self._min_size)
-        self._lives: dict[str, int] = {}
+        self._lives: dict[str, int] = {}  # each life of a shard is a source of ids
         self._current = [""] * shards  # the latest life of each shard
         self._away: dict[int, Any] = {}  # a call that each restarting shard answers on its return
         self._largest = 0.0
@@ -161,15 +159,8 @@ class ShardedReplayBuffer:
             raise ValueError(f"cannot merge a {type(other).__name__} into a transition buffer")
         if not len(other):
             return
-        self._empty._spec().check_takes(other._spec())
         with Writer(Link(self._empty, self._shards, None, 1024)) as writer:
-            for steps in other.episodes():
-                steps.action = rescale(self.action_space, steps.action, other.action_scale, "env")
-                priority = None
-                if isinstance(other, Prioritized) and isinstance(self._empty, Prioritized):
-                    priority = other.priorities(steps.id)
-                extend(writer, steps, priority=priority)
-                writer.end_episode()
+            writer.merge(other)
         if self._gate:
             answer(self._gate.preloaded.remote(len(other)))
 
@@ -195,15 +186,13 @@ class ShardedReplayBuffer:
         batch = None
         while batch is None:
             batch = self._draw(self._await_steps(deadline), total)
-        return [
-            self._weighted(batch, slice(start, start + size)) for start in range(0, total, size)
-        ]
+        return [self._weighted(batch[start : start + size]) for start in range(0, total, size)]
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set raw priorities. Ids since evicted, or from before a restart, are dropped."""
         ids = as_ids(ids)
-        priorities = self._empty._check_priority(priorities, len(ids))
-        lives, own_ids = np.divmod(ids, 1 << _ID_BITS)
+        priorities = Access(self._empty).check_priority(priorities, len(ids))
+        lives, own_ids = mixing.split_ids(ids)
         if (foreign := ids[(lives < 0) | (lives >= len(self._lives))]).size:
             raise KeyError(f"id {foreign[0]} was never issued by this buffer")
         require_connection()
@@ -291,28 +280,21 @@ class ShardedReplayBuffer:
         """A shard in proportion to its mass, then a step within it. None if a shard went away."""
         shares = np.array([status.mass for status in statuses.values()])
         shares /= shares.sum()
-        picks = self._rng.choice(len(shares), count, p=shares)
+        dealt = mixing.deal(self._generator, shares, count, exact=False)
         asked = [
             (self._shards[index].draw.remote(status.life, len(rows)), status.life, share, rows)
-            for pick, ((index, status), share) in enumerate(
-                zip(statuses.items(), shares, strict=True)
-            )
-            if len(rows := np.flatnonzero(picks == pick))
+            for (index, status), share, rows in zip(statuses.items(), shares, dealt, strict=True)
+            if len(rows)
         ]
-        batches = []
-        for reference, life, share, _ in asked:
+        parts = []
+        for reference, life, share, rows in asked:
             if not isinstance(drawn := answer(reference), Drawn):
                 return None
-            batch = drawn.unpack()
-            # The chance that each really had, even if steps arrived between the two questions.
-            probability = share * drawn.masses / drawn.total
-            ids = batch.id + (self._lives[life] << _ID_BITS)
-            batches.append(dataclasses.replace(batch, id=ids, probability=probability))
-        return interleave(batches, [rows for *_, rows in asked])
+            parts.append(mixing.Part(self._lives[life], share, rows, drawn.unpack()))
+        return mixing.assemble(parts)
 
-    def _weighted(self, drawn: Batch, rows: slice) -> Batch:
-        batch = drawn._map(lambda values: values[rows])
+    def _weighted(self, batch: Batch) -> Batch:
         if isinstance(self._empty, PrioritizedReplayBuffer):
-            batch.weight[:] = (batch.probability.min() / batch.probability) ** self.beta
-            self._empty._sampler.advance()
+            mixing.weigh(batch, self.beta)
+            Access(self._empty).advance()
         return batch

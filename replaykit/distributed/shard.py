@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer, load
-from replaykit.distributed.parcels import Drawn, Parcel, extend, whole
-from replaykit.storage.rows import MAX_STREAMS
+from replaykit.buffers import ReplayBuffer, load
+from replaykit.buffers.access import Access
+from replaykit.buffers.limits import MAX_STREAMS
+from replaykit.buffers.steps import Steps
+from replaykit.buffers.transfer import transfer
+from replaykit.distributed.parcels import Drawn, Parcel, whole
 
 _MAX_WRITERS = 2**14  # remembered, so that a repeated parcel is recognised
 
@@ -56,8 +59,8 @@ class Shard:
         """`largest` is the largest priority of any shard, which new steps here get too."""
         if self.fault:
             raise self.fault
-        buffer, mass = self.buffer, self._mass()
-        largest = self._raise_largest(largest)
+        buffer, access = self.buffer, Access(self.buffer)
+        mass, largest = access.mass(), access.raise_largest(largest)
         return Status(
             self.life, os.getpid(), len(buffer), mass, largest, buffer.nbytes, buffer.compression
         )
@@ -68,12 +71,7 @@ class Shard:
         received = self.buffer.metadata["parcels"]
         if parcel.number <= received.get(parcel.writer, -1):
             return  # sent again, because the reply was lost
-        start = 0
-        for run in parcel.runs:
-            rows, start = slice(start, start + run.length), start + run.length
-            stream = self._stream((parcel.writer, run.stream), run.continues)
-            priority = self._priorities(parcel.priorities[rows])
-            extend(self.buffer, parcel.steps[rows], stream=stream, priority=priority)
+        self._store(parcel)
         received.pop(parcel.writer, None)
         received[parcel.writer] = parcel.number
         if len(received) > _MAX_WRITERS:
@@ -83,18 +81,16 @@ class Shard:
 
     def draw(self, life: str, count: int) -> Any:
         """A `Drawn`, or None if the shard is no longer the one whose status the caller saw."""
-        buffer, total = self.buffer, self._mass()
-        if life != self.life or not total:
+        if life != self.life or not Access(self.buffer).mass():
             return None
-        batch = buffer.sample(count)
-        drawn = Drawn(batch, buffer._sampler.masses(buffer._ring.window(), batch.id), total)
-        drawn.compress(buffer)
+        drawn = Drawn(self.buffer.sample(count))
+        drawn.compress(self.buffer)
         return whole(drawn)
 
     def update(self, life: str, ids: np.ndarray, priorities: np.ndarray, largest: float) -> None:
         if life == self.life:  # after a restart, the same ids may be other steps'
             self.buffer.update_priorities(ids, priorities)
-        self._raise_largest(largest)
+        Access(self.buffer).raise_largest(largest)
 
     def checkpoint(self) -> None:
         if self.fault:
@@ -102,35 +98,32 @@ class Shard:
         self.buffer.save(self.path)
         self.saved_at = time.monotonic()
 
-    def _mass(self) -> float:
-        buffer = self.buffer
-        if isinstance(buffer, PrioritizedReplayBuffer):
-            return float(buffer._sampler._synced(buffer._ring.window()).nodes[-1])
-        return float(len(buffer))
+    def _store(self, parcel: Parcel) -> None:
+        """Append its steps under this buffer's streams. After a restart no episode continues."""
+        continuing = {s for s in parcel.continuing if (parcel.writer, s) in self.streams}
+        priorities = parcel.priorities
 
-    def _raise_largest(self, largest: float) -> float:
-        if not isinstance(self.buffer, PrioritizedReplayBuffer):
-            return 0.0
-        self._mass()  # the steps held so far take the value of their own time
-        seen = self.buffer._sampler.largest
-        seen[0] = max(seen[0], largest)
-        return float(seen[0])
+        def adopt(steps: Steps) -> None:
+            nonlocal priorities
+            streams, firsts, owners = np.unique(steps.stream, True, True)
+            steps.restart[firsts[np.isin(streams, list(continuing))]] = False
+            continuing.difference_update(streams.tolist())
+            own = [self._stream((parcel.writer, stream)) for stream in streams.tolist()]
+            steps.stream = np.array(own)[owners]
+            given, priorities = np.split(priorities, [len(steps)])
+            if not (missing := np.isnan(given)).all():
+                steps.priority = np.where(missing, Access(self.buffer).raise_largest() or 1, given)
 
-    def _priorities(self, given: np.ndarray) -> np.ndarray | None:
-        missing = np.isnan(given)
-        return None if missing.all() else np.where(missing, self._raise_largest(0) or 1, given)
+        transfer(parcel.steps, self.buffer, change=adopt, close=False)
 
-    def _stream(self, key: tuple[str, int], continues: bool) -> int:
-        """This buffer's stream for a writer's. After a restart no episode continues."""
+    def _stream(self, key: tuple[str, int]) -> int:
+        """This buffer's stream for a writer's. When none is free, the longest idle one is taken."""
         if key not in self.streams:
             is_full = len(self.streams) == MAX_STREAMS
-            self.streams[key] = (
-                self.streams.popitem(last=False)[1] if is_full else len(self.streams)
-            )
-            continues = False
+            stream = self.streams.popitem(last=False)[1] if is_full else len(self.streams)
+            self.buffer.end_episode(stream)
+            self.streams[key] = stream
         self.streams.move_to_end(key)
-        if not continues:
-            self.buffer.end_episode(self.streams[key])
         return self.streams[key]
 
 

@@ -8,10 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
+from replaykit.buffers.access import Access
+from replaykit.buffers.base import Prioritized
+from replaykit.buffers.limits import MAX_CAPACITY
+from replaykit.buffers.transfer import make, transfer
 from replaykit.distributed.calls import Deadline, insist, pass_gate, require_connection
-from replaykit.distributed.parcels import Parcel, Run, extend, whole
-from replaykit.storage import episodes
-from replaykit.storage.ring import MAX_CAPACITY
+from replaykit.distributed.parcels import Parcel, whole
 
 
 @dataclass(frozen=True)
@@ -38,35 +40,41 @@ class Writer(ReplayBuffer):
         super().__init__(
             MAX_CAPACITY, empty.observation_space, empty.action_space, extras=empty.extras
         )
+        self._access = Access(self)
+        self._sends_priorities = isinstance(empty, Prioritized)  # so a merge hands them over
         self._name = uuid.uuid4().hex
         self._turn = int(self._name, 16)
         self._parcels = 0
         self._open: dict[int, int] = {}  # the shard of each stream whose sent episode may go on
+        self._breaks: dict[int, int] = {}  # for some of those, the first id that cannot go on
         self._given: list[tuple[int, np.ndarray]] = []  # priorities, after their first id
         self._outbox: deque[tuple[int, Parcel]] = deque()
         self._unpaid = 0  # steps in the outbox that have not passed the gate
 
     def add(self, *step: Any, **options: Any) -> int:
-        with self._lock:
+        with self._access.lock:
             step_id = super().add(*step, **options)
             self._flush_if_full()
             return step_id
 
+    def add_batch(self, *steps: Any, **options: Any) -> np.ndarray:
+        with self._access.lock:
+            ids = super().add_batch(*steps, **options)
+            self._flush_if_full()
+            return ids
+
     def end_episode(self, stream: int | None = None) -> None:
-        with self._lock:
+        with self._access.lock:
             super().end_episode(stream)
-            # Where steps are waiting, it is their episode that ends: the sent one leads up to them.
-            waiting = self._require_store().streams.lane_of
-            for ended in list(self._open) if stream is None else [int(stream)]:
-                if ended not in waiting:
-                    self._open.pop(ended, None)
+            end = self._access.end
+            for ended in self._open if stream is None else [int(stream)]:
+                self._breaks.setdefault(ended, end)
 
     def clear(self) -> None:
         """Drop the steps that wait here. The shards keep theirs."""
-        with self._lock:
+        with self._access.lock:
             super().clear()
-            self._given = []
-            self._open = {}
+            self._given, self._open, self._breaks = [], {}, {}
 
     def flush(self, timeout: float | None = None) -> None:
         """Send every step, and wait until the shards hold it.
@@ -75,7 +83,7 @@ class Writer(ReplayBuffer):
         """
         deadline = Deadline(timeout, "the learner to catch up, or for a shard to restart")
         require_connection()
-        with self._lock:
+        with self._access.lock:
             if len(self):
                 self._pack()
             if self._link.gate and self._unpaid:
@@ -99,28 +107,28 @@ class Writer(ReplayBuffer):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return type(self)(self._link)
 
-    def add_batch(self, *steps: Any, **options: Any) -> np.ndarray:
-        with self._lock:
-            ids = super().add_batch(*steps, **options)
-            self._flush_if_full()
-            return ids
+    # The three hooks through which a buffer stores many steps, and takes their priorities
 
-    def _add_rows(self, *arguments: Any) -> np.ndarray:
-        with self._lock:
-            ids = super()._add_rows(*arguments)
+    def _add_rows(self, rows: Any, step: Any, order: Any, extras: Any, priority: Any) -> np.ndarray:
+        with self._access.lock:
+            ids = super()._add_rows(rows, step, order, extras, priority)
+            if "restart" in order:  # as in a merge
+                for row in np.flatnonzero(order["restart"] | order["jump"]).tolist():
+                    self._breaks.setdefault(int(order["stream"][row]), int(ids[row]))
             self._flush_if_full()
             return ids
 
     def _check_priority(self, priority: Any, count: int) -> np.ndarray:
-        return self._link.empty._check_priority(priority, count)
+        return Access(self._link.empty).check_priority(priority, count)
 
     def _announce(self, priorities: np.ndarray | None) -> None:
         super()._announce(priorities)
+        end = self._access.end
         if self._given:  # the last call may have stored fewer steps than it announced
             first, values = self._given[-1]
-            self._given[-1] = first, values[: self._ring.end - first]
+            self._given[-1] = first, values[: end - first]
         if priorities is not None:
-            self._given.append((self._ring.end, priorities))
+            self._given.append((end, priorities))
 
     def _flush_if_full(self) -> None:
         if len(self) >= self._link.parcel_size:
@@ -128,37 +136,40 @@ class Writer(ReplayBuffer):
 
     def _pack(self) -> None:
         """Move the steps held into a parcel for each shard that gets some."""
+        first, end = self._access.first, self._access.end
         priorities = np.full(len(self), np.nan)
-        for first, values in self._given:
-            priorities[first - self._ring.first :][: len(values)] = values[: self._ring.end - first]
+        for start, values in self._given:
+            priorities[start - first :][: len(values)] = values[: end - start]
         routes, still_open = self._route()
-        for shard, pieces in routes.items():
-            ids = np.concatenate([piece for _, piece in pieces])
-            steps = ReplayBuffer(
-                len(ids), self.observation_space, self.action_space, extras=self.extras
-            )
-            for rows in self._chunks(len(ids)):
-                extend(steps, self._read(ids[rows]))
-            runs, given = [run for run, _ in pieces], priorities[ids - self._ring.first]
-            self._outbox.append((shard, Parcel(self._name, self._parcels, runs, steps, given)))
-            self._parcels += 1
-        self._unpaid += len(self)
+        parcels = []
+        for number, (shard, (episodes, continuing)) in enumerate(routes.items(), self._parcels):
+            ids = np.concatenate(episodes)
+            steps = make(self._access.spec, len(ids))
+            transfer(self, steps, ids)
+            steps.metadata = {}  # a shard keeps its own
+            parcel = Parcel(self._name, number, steps, continuing, priorities[ids - first])
+            parcels.append((shard, parcel))
+        self._parcels, self._unpaid = self._parcels + len(parcels), self._unpaid + len(self)
+        self._outbox += parcels
         self.clear()
         self._open = still_open
 
-    def _route(self) -> tuple[dict[int, list[tuple[Run, np.ndarray]]], dict[int, int]]:
-        """Each shard's runs with their ids, and what `_open` is once they are sent."""
-        store, routes = self._require_store(), defaultdict(list)
-        ids, starts, ends = episodes.index(store)
-        streams = store.column("stream")[ids[starts] - self._ring.first].tolist()
-        open_steps, still_open = set(store.open_steps()), dict(self._open)
-        for stream, start, end in zip(streams, starts.tolist(), ends.tolist(), strict=True):
-            shard = still_open.pop(stream, None)
-            run = Run(stream, end - start, continues=shard is not None)
-            if shard is None:
+    def _route(self) -> tuple[dict[int, tuple[list[np.ndarray], list[int]]], dict[int, int]]:
+        """For each shard its episodes and their streams that continue; and the next `_open`."""
+        ids, starts, ends = self._access.episodes()
+        streams, open_steps = self.column("stream", ids[starts]), set(self._access.open_steps())
+        routes: dict[int, tuple[list[np.ndarray], list[int]]] = defaultdict(lambda: ([], []))
+        sent = dict(self._open)
+        still_open = {stream: shard for stream, shard in sent.items() if stream not in self._breaks}
+        for stream, start, end in zip(streams.tolist(), starts, ends, strict=True):
+            shard = sent.pop(stream, None)
+            if shard is not None and ids[start] < self._breaks.get(stream, np.inf):
+                routes[shard][1].append(stream)
+            else:
                 self._turn += 1
                 shard = self._turn % len(self._link.shards)
-            routes[shard].append((run, ids[start:end]))
+            routes[shard][0].append(ids[start:end])
+            still_open.pop(stream, None)
             if ids[end - 1] in open_steps:
                 still_open[stream] = shard
         return routes, still_open

@@ -82,24 +82,23 @@ class Arrays:
                     raise
             return value.float().to(device, non_blocking=non_blocking)
 
-        return self._map(convert, from_numpy if stays else None)
+        return map_batch(convert, self, from_numpy if stays else None)
 
     def pin_memory(self) -> Self:
         """The same fields as tensors in pinned memory, from which a GPU copies in the background.
 
         `DataLoader(pin_memory=True)` calls this. Like a tensor's, it needs an accelerator.
         """
-        return self.to("cpu")._map(lambda x: x.pin_memory() if hasattr(x, "pin_memory") else x)
-
-    def _map(self, function: Callable[[Any], Any], shortcut: Any = None) -> Self:
-        """`shortcut` does the work of `function` for a field that is a plain array."""
-        (get, make), plain, array = _fields(type(self)), shortcut or function, np.ndarray
-        return make(*[plain(x) if type(x) is array else map_leaves(function, x) for x in get(self)])
+        return map_batch(lambda x: x.pin_memory() if hasattr(x, "detach") else x, self.to("cpu"))
 
 
-def map_batch(function: Callable[[Any], Any], batch: A) -> A:
-    """A batch of the same kind, with `function` applied to each array, tensor or list."""
-    return batch._map(function)
+def map_batch(function: Callable[[Any], Any], batch: A, shortcut: Any = None) -> A:
+    """A batch of the same kind, with `function` applied to each array, tensor or list.
+
+    `shortcut` does the work of `function` for a field that is a plain array.
+    """
+    (get, make), plain, array = _fields(type(batch)), shortcut or function, np.ndarray
+    return make(*[plain(x) if type(x) is array else map_leaves(function, x) for x in get(batch)])
 
 
 @functools.cache
@@ -148,7 +147,7 @@ class Batch(Arrays):
     def __getitem__(self, index: Any) -> Self:
         """The rows at an integer, a slice, a mask or a list of integers, as of an array."""
         self._check_index(index)
-        return self._map(functools.partial(_take, index))
+        return map_batch(functools.partial(_take, index), self)
 
     def _check_index(self, index: Any) -> None:
         for part in index if isinstance(index, tuple) else [index]:

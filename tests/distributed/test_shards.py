@@ -14,10 +14,11 @@ from replaykit.cli import main
 from replaykit.distributed import ShardedReplayBuffer, Writer
 from replaykit.distributed import shard as shard_module
 from replaykit.distributed.gate import Gate
-from replaykit.distributed.parcels import interleave, whole
+from replaykit.distributed.parcels import whole
 from replaykit.distributed.shard import Shard
 from replaykit.distributed.writer import Link
 from replaykit.envs import make_env
+from replaykit.storage import plan
 
 SPACES = gym.spaces.Discrete(3), gym.spaces.Discrete(2)
 
@@ -170,14 +171,26 @@ def test_frames_travel_compressed_both_ways():
     assert np.array_equal(batch.next_obs, expected.next_obs)
 
 
-def test_nested_and_variable_observations_are_interleaved():
-    pair = gym.spaces.Tuple([gym.spaces.Discrete(9), gym.spaces.Text(3, charset="012345678")])
-    buffer = rk.ReplayBuffer(9, gym.spaces.Dict(pair=pair), SPACES[1])
-    for i in range(5):
-        buffer.add({"pair": (i, str(i))}, 0, 0, {"pair": (0, "0")}, True)
-    rows = [np.array([1, 4]), np.array([0, 2, 3])]
-    numbers, texts = interleave([buffer.get(ids) for ids in rows], rows).obs["pair"]
-    assert numbers.tolist() == [0, 1, 2, 3, 4] and texts == list("01234")
+@pytest.mark.parametrize("prioritized", [True, False])
+def test_a_merge_in_many_parcels_keeps_episodes_and_priorities(prioritized, monkeypatch):
+    rng, source = np.random.default_rng(0), empty()
+    for tag in range(300):  # every step could pass for the one after any other
+        stream = int(rng.integers(3))
+        source.add(0, 0, rng.normal(), 0, False, stream=stream, extras={"tag": tag}, priority=tag)
+        if rng.random() < 0.2:
+            source.end_episode(stream)
+    kind = rk.PrioritizedReplayBuffer if prioritized else rk.ReplayBuffer
+    buffers = [kind(1000, *SPACES, n_step=4, extras={"tag": 0}) for _ in range(3)]
+    shards = [Shard(buffer, (0, 1), 0, None, 0) for buffer in buffers[1:]]
+    monkeypatch.setattr(plan, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(Writer, "flush", deliver)
+    source.metadata = {"env": "made up"}
+    with Writer(Link(buffers[0], shards, None, 4)) as writer:
+        writer.merge(source)
+    assert writer._parcels > 50 and windows(*buffers) == windows(source)
+    for buffer in buffers[1:] if prioritized else ():
+        assert (buffer.priorities(buffer.column("id")) == buffer.column("extras", key="tag")).all()
+        assert buffer.metadata.keys() == {"shard", "parcels"}
 
 
 def test_the_gate_always_lets_one_side_pass():
