@@ -97,7 +97,7 @@ def _open_foreign(path: Path, naming: Naming, stack: contextlib.ExitStack) -> So
             return _open_zip(file, stack.enter_context(zipfile.ZipFile(file)), size, naming)
     if start.startswith(b"\x89HDF"):
         with hdf5.damage_named(path):
-            columns = hdf5_columns(stack.enter_context(hdf5.load_h5py().File(path, "r")), path)
+            columns = hdf5_columns(path, stack)
         return read_arrays("D4RL-style HDF5", columns, naming)
     if start.startswith(_PICKLE_STARTS):
         return _open_pickled(unpickle(file), size, naming)
