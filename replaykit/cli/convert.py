@@ -13,7 +13,7 @@ from replaykit.cli._parse import parse
 from replaykit.io import convert
 from replaykit.io.common.notes import counted
 from replaykit.io.target import Format
-from replaykit.wrappers.describe import env_id
+from replaykit.wrappers.describe import describe
 
 
 @dataclass
@@ -82,8 +82,9 @@ def _environment(name: str, stack: int | None) -> dict[str, Any]:
         contextlib.redirect_stdout(sys.stderr),
         contextlib.closing(make_env(name, stack=stack)) as env,
     ):
+        describe(metadata := dict[str, Any](), env)
         return {
             "observation_space": env.single_observation_space,
             "action_space": env.single_action_space,
-            "metadata": {"env_id": env_id(env)},
+            "metadata": metadata,
         }

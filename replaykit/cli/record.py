@@ -10,7 +10,7 @@ from gymnasium.vector import VectorEnv
 
 from replaykit.agents.base import Agent, fast_torch, load_agent
 from replaykit.agents.evaluation import play
-from replaykit.agents.replay import describe, store
+from replaykit.agents.replay import store
 from replaykit.agents.runs.progress import Progress, show_progress
 from replaykit.agents.runs.signals import deferring_signals
 from replaykit.agents.scores import OpenEpisodes, Scores, first_real
@@ -20,6 +20,7 @@ from replaykit.cli._parse import parse
 from replaykit.cli.convert import print_lines
 from replaykit.envs.factory import make_env
 from replaykit.io.target import Format
+from replaykit.wrappers.describe import describe
 
 
 @dataclass
@@ -57,7 +58,7 @@ def main(argv: Sequence[str]) -> None:
         spaces = env.single_observation_space, env.single_action_space
         buffer = ReplayBuffer(options.steps, *spaces, seed=options.seed)
         target.check_holds(buffer)
-        describe(buffer, env)
+        describe(buffer.metadata, env)
         with (
             deferring_signals() as interrupted,
             fast_torch(1),

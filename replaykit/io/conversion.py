@@ -103,7 +103,10 @@ class _Wishes:
 
     def new_buffer(self, sources: list[Source]) -> ReplayBuffer:
         spec, like = merging.merged_spec(sources, self.spaces)
-        spec = spec.but(metadata=spec.metadata | self.metadata)
+        metadata = dict(spec.metadata)
+        if self.metadata.get("env_id", metadata.get("env_id")) != metadata.get("env_id"):
+            metadata.pop("env_spec", None)  # it is that of another environment
+        spec = spec.but(metadata=metadata | self.metadata)
         total = sum(source.capacity for source in sources if merging.is_bound(source.spec))
         capacity = self.capacity or min(total or sources[0].capacity, MAX_CAPACITY)
         return make(spec, capacity, like=like)

@@ -1,6 +1,7 @@
 import json
 import sys
 
+import gymnasium as gym
 import h5py
 import minari
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
+import replaykit as rk
 from replaykit.io import convert
-from tests.io.helpers import SPACES, assert_refused, assert_same, noted, played
+from tests.io.helpers import SPACES, VECTOR, assert_refused, assert_same, noted, played
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 
@@ -138,3 +140,52 @@ def test_values_wider_than_their_space_are_reported(offset):
     obs[1, 1] = np.nan
     create(obs)
     assert bool(noted(convert("their/data-v0"), "dtype of their space: obs")) == bool(offset)
+
+
+def recorded(env):
+    env = rk.record(env, buffer := rk.ReplayBuffer(9))
+    env.reset(seed=3)
+    for _ in range(5):
+        env.step(1)
+    return buffer
+
+
+def recovered(sources, **options):
+    result = convert(sources, "minari:data-v0", **options)
+    return minari.load_dataset("data-v0").recover_environment(), result
+
+
+def test_minari_recovers_the_environment_with_its_arguments_and_wrappers():
+    env = gym.make("CartPole-v1", sutton_barto_reward=True, max_episode_steps=7)
+    buffer = recorded(gym.wrappers.FrameStackObservation(env, 2))
+    env, _ = recovered(buffer)
+    assert_same((recorded(env)[:].obs, recorded(env)[:].reward), (buffer[:].obs, buffer[:].reward))
+    assert env.spec.max_episode_steps == 7
+    assert convert("minari:data-v0").buffer.metadata == buffer.metadata
+
+
+def test_an_id_alone_gives_the_environment_only_if_its_spaces_fit():
+    buffer = recorded(gym.make("CartPole-v1"))
+    del buffer.metadata["env_spec"]
+    env, result = recovered(buffer)
+    assert env.spec.id == "CartPole-v1" and noted(result, "only the id CartPole-v1")
+    for number, name in enumerate(["MountainCar-v0", "this:CartPole-v1"]):
+        buffer.metadata["env_id"] = name
+        assert noted(convert(buffer, f"minari:other-v{number}"), "cannot recover")
+    assert "this" not in sys.modules
+
+
+def test_steps_of_two_environments_name_neither():
+    buffers = [recorded(gym.make(name)) for name in ("CartPole-v1", "CartPole-v0")]
+    with pytest.raises(ValueError, match="cannot be recovered"):
+        recovered(buffers)
+
+
+def test_a_long_episode_is_written_in_pieces(chunking):
+    buffer = rk.ReplayBuffer(40, VECTOR, spaces.Discrete(2))
+    obs = np.random.default_rng(0).random((41, 3), np.float32)
+    buffer.extend(obs[:-1], [0] * 40, [1] * 40, obs[1:], False)
+    convert(buffer, "minari:long-v0")
+    dataset = minari.load_dataset("long-v0")
+    assert_same(dataset[0].observations, obs)
+    assert [x["total_steps"] for x in dataset.storage.get_episode_metadata([0])] == [40]

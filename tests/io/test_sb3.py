@@ -137,6 +137,18 @@ def test_actions_outside_the_unit_range_are_not_rescaled(tmp_path):
     assert_same(np.load(tmp_path / "x.npz")["actions"], twin[:].action)
 
 
+def test_a_buffer_that_cleanrl_filled(tmp_path):
+    obs_space, action_space = spaces.Box(-9, 9, (3,), np.float64), spaces.Box(-0.4, 0.4, (2,))
+    obs_space.dtype = np.float32  # as its SAC and TD3 do
+    theirs = sb3.ReplayBuffer(9, obs_space, action_space, "cpu", handle_timeout_termination=False)
+    obs, action = np.full((1, 3), 0.1), np.full((1, 2), 0.3, "f4")
+    theirs.add(obs, obs, action, 1.0, False, {})
+    result = convert(pickled(tmp_path / "saved", theirs), tmp_path / "x.npz")
+    arrays = np.load(tmp_path / "x.npz")
+    assert noted(result, "environment's scale") and (arrays["actions"] == action).all()
+    assert (arrays["observations"] == theirs.observations[0]).all()
+
+
 def test_a_saved_drop_in_buffer(tmp_path):
     theirs = drop_in.ReplayBuffer(9, VECTOR, UNIT, "cpu")
     twin = fill(theirs, 12)

@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.access import Access
+from replaykit.buffers.spec import Spec
 from replaykit.io.common import hdf5
 from replaykit.io.common.export import Export, array_names
 from replaykit.io.common.folders import atomic_folder
@@ -29,9 +30,11 @@ def write_minari(buffer: ReplayBuffer, folder: Path) -> list[str]:
     own = {"dataset_id": dataset_id, "minari_version": minari.__version__}
     own[DESCRIPTION] = export.description()
     size = max(1, PIECE_BYTES // Access(buffer).step_bytes)
+    # As a file gives them back: Minari cannot write a Box whose dtype was set to a type by hand.
+    plain = Spec.unpack(export.spec.but(metadata={}).pack()).spaces
     with atomic_folder(folder) as scratch:
         storage = minari.dataset.minari_storage.MinariStorage.new(
-            scratch / "data", *export.spec.spaces, jpeg_encoding=False
+            scratch / "data", *plain, jpeg_encoding=False
         )
         storage.update_metadata(_kept(buffer) | environment | own)
         storage.update_episodes(_pieces(minari, export, size))
