@@ -33,7 +33,8 @@ class BatchCheck:
             return values
         if isinstance(values, list | tuple):
             return [values[row] for row in self._kept]
-        return values[self._kept]
+        # A tensor is copied whole, since selecting on its device would send the indices there.
+        return (as_array(name, values) if hasattr(values, "detach") else values)[self._kept]
 
     def leaf(self, leaf: Any, values: Any) -> Any:
         return leaf.check(self.select(leaf.name, values), self.count)

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from replaykit.buffers.transitions import ReplayBuffer
 from replaykit.sampling import generator
 from replaykit.schema import as_array, integer, number
 from replaykit.schema.batch import Batch
+
+if TYPE_CHECKING:
+    from replaykit.device.replay import DeviceReplay
 
 
 class Mixture:
@@ -146,6 +149,12 @@ class Mixture:
         batch = mixing.assemble(parts)
         self._weigh(batch)
         return batch if np.ndim(ids) else batch[0]
+
+    def on(self, device: Any, *, resident: bool | None = None) -> "DeviceReplay":
+        """As `ReplayBuffer.on`. A mixture is always drawn on the host, so it is never resident."""
+        from replaykit.device.replay import DeviceReplay
+
+        return DeviceReplay(self, None, device, resident)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set raw priorities, all or none. Rows from a buffer without priorities are dropped."""

@@ -307,7 +307,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
 
         checks = self._live, self._check_sample
         host = Host(self, self._lock, self._sampler, lambda: self._store, *checks)
-        return DeviceReplay(host, device, resident)
+        return DeviceReplay(self, host, device, resident)
 
     def __getitem__(self, index: Any) -> Batch:
         """Stored one-step transitions, oldest first. An integer index gives no batch axis."""

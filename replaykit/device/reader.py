@@ -16,7 +16,7 @@ from replaykit.storage.plan import Plan
 
 _GROUP = 16  # leaves a launch, as each one adds to the kernel's code and to its arguments
 _LANES = 8  # programs a stack, at most
-_FRAME_TILE = 4096
+_FRAME_TILE = 2048  # more bytes at once take more registers, so that fewer programs fit
 _LEAF_TILE = 1024
 
 
@@ -70,7 +70,7 @@ class Reader:
         lanes = min(int(layouts[:, 1].max()), _LANES)
         tile = min(triton.next_power_of_2(channel[r.NBYTES]), _FRAME_TILE)
         sizes = channel[r.REFS_AT], channel[r.NBYTES], lanes, tile
-        return _Launch([index, plan.width + index], self._bus.constant(layouts, "i4"), sizes)
+        return _Launch([index, plan.width + index], self._bus.constant(layouts[:, :3], "i4"), sizes)
 
     def read(self, sampler: Uniform, rows: torch.Tensor, ids: torch.Tensor, drawn: bool) -> Batch:
         """The batch of `ids`, which becomes its `id`. A batch that was `drawn` is counted."""

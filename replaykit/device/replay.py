@@ -1,6 +1,6 @@
 """What `buffer.on(device)` returns."""
 
-import importlib.util
+import threading
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,8 @@ from replaykit.storage.store import Store
 if TYPE_CHECKING:
     from replaykit.device.resident import Resident
 
+_MIXED = "a mixture is drawn on the host; each of its buffers can be resident by itself"
+
 
 class DeviceReplay:
     """Follows a buffer, and hands out its batches as tensors on one device.
@@ -23,14 +25,16 @@ class DeviceReplay:
     Keep adding to the buffer itself. Saving, viewing and converting it work as before.
     """
 
-    def __init__(self, host: Host, device: Any, resident: bool | None) -> None:
+    def __init__(self, source: Any, host: Host | None, device: Any, resident: bool | None) -> None:
+        """`source` is a buffer and `host` the way into it, or a mixture and None."""
         if not (resident is None or isinstance(resident, bool)):
             raise ValueError(f"resident must be True, False or None, got {resident!r}")
-        self._host, self._bus, self._required = host, Bus(device_of(device)), bool(resident)
-        self._path: Staging | Resident = Staging(host, self._bus)
+        self._source, self._host, self._required = source, host, bool(resident)
+        self._lock, self._bus = host.lock if host else threading.RLock(), Bus(device_of(device))
+        self._path: Staging | Resident = Staging(source, host, self._bus)
         # The choice of path is left open until the buffer has its spaces.
         wanted = self._bus.is_cuda if resident is None else resident
-        self._undecided = wanted and self._allows(_device_obstacle(self._bus))
+        self._undecided = wanted and self._allows(_device_obstacle(self._bus) if host else _MIXED)
         self.sync()
 
     @property
@@ -47,11 +51,11 @@ class DeviceReplay:
     @property
     def nbytes(self) -> int:
         """The device memory held, as of the last sync. Batches are not counted."""
-        with self._host.lock:
+        with self._lock:
             return self._bus.nbytes
 
     def __len__(self) -> int:
-        return len(self._host.buffer)
+        return len(self._source)
 
     def __repr__(self) -> str:
         return f"DeviceReplay({len(self):,} transitions, {self.device}, resident={self.resident})"
@@ -63,12 +67,12 @@ class DeviceReplay:
 
     def sample(self, batch_size: int, *, replace: bool = True) -> Batch:
         """Draw a batch of n-step transitions, with the chances that the buffer would give them."""
-        with self._host.lock, self._bus.in_order():
+        with self._lock, self._bus.in_order():
             return self._chosen().sample(batch_size, replace)
 
     def get(self, ids: Any) -> Batch:
         """The same as `buffer.get(ids).to(device)`. `KeyError` for an evicted id."""
-        with self._host.lock, self._bus.in_order():
+        with self._lock, self._bus.in_order():
             return self._chosen().get(ids)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
@@ -76,22 +80,22 @@ class DeviceReplay:
 
         Tensors on the device are checked there, so a bad one raises in a later call.
         """
-        if not isinstance(self._host.sampler, PrioritizedSampler):
-            kind = type(self._host.buffer).__name__
+        if self._host and not isinstance(self._host.sampler, PrioritizedSampler):
+            kind = type(self._source).__name__
             raise ValueError(f"update_priorities needs a prioritized buffer, not a {kind}")
-        with self._host.lock, self._bus.in_order():
+        with self._lock, self._bus.in_order():
             self._chosen().update_priorities(ids, priorities)
 
     def sync(self) -> None:
         """Send what is new. The other calls do this themselves, but a CUDA graph cannot."""
-        with self._host.lock, self._bus.in_order():
+        with self._lock, self._bus.in_order():
             self._chosen().sync()
 
     def _chosen(self) -> "Staging | Resident":
-        if self._undecided and (store := self._host.store()):
+        if self._undecided and self._host and (store := self._host.store()):
             self._bus.refuse_capture("a follower's first sync")
             if self._allows(_store_obstacle(store)):
-                self._start(store)
+                self._start(self._host, store)
             self._undecided = False
         return self._path
 
@@ -100,11 +104,11 @@ class DeviceReplay:
             raise ValueError(f"the buffer cannot be resident on {self.device}: {obstacle}")
         return not obstacle
 
-    def _start(self, store: Store) -> None:
+    def _start(self, host: Host, store: Store) -> None:
         try:
             from replaykit.device.resident import Resident
 
-            self._path = Resident(self._host, store, self._bus)
+            self._path = Resident(host, store, self._bus)
         except Exception as error:  # too little memory, an old GPU or Triton, no C compiler
             if self._required:
                 raise
@@ -117,11 +121,11 @@ class DeviceReplay:
 def _device_obstacle(bus: Bus) -> str | None:
     if bus.device.type not in ("cuda", "cpu"):
         return "its kernels need a CUDA device"
-    if not importlib.util.find_spec("triton"):
+    try:
+        from triton import JITFunction
+        from triton.language import cumsum
+    except ImportError:
         return "Triton is not installed; it comes with torch's CUDA builds for Linux"
-    from triton import JITFunction
-    from triton.language import cumsum
-
     is_interpreted = not isinstance(cumsum, JITFunction)
     if bus.is_cuda and is_interpreted:
         return "TRITON_INTERPRET is set, and Triton's interpreter runs only on the CPU"

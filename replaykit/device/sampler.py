@@ -38,7 +38,7 @@ class Uniform:
         law = dict.fromkeys(("host_batches", "beta_steps", "beta", "alpha", "eps", "limit"), 0)
         return law | {"seed": self._seed}
 
-    def is_behind(self) -> bool:
+    def is_behind(self, window: Window) -> bool:
         return self._generator is not self._host.generator
 
     def prepare(self, window: Window) -> None:
@@ -161,13 +161,14 @@ class Prioritized(Uniform):
     def cleared(self) -> None:
         self._cleared = True
 
-    def is_behind(self) -> bool:
+    def is_behind(self, window: Window) -> bool:
         host = self._host
+        if len(host.followers) > 1:
+            host.collect(window, skip=self)
         return (
-            super().is_behind()
+            super().is_behind(window)
             or self._any_stale
             or self._cleared
-            or len(host.followers) > 1
             or host.largest[0] > self._sent_largest
         )
 

@@ -15,27 +15,28 @@ A = TypeVar("A", bound=Arrays)
 
 
 class Staging:
-    """Its caller holds the buffer's lock."""
+    """Its caller holds the buffer's lock. A mixture has no `host`."""
 
-    def __init__(self, host: Host, bus: Bus) -> None:
-        self._host, self._bus = host, bus
+    def __init__(self, source: Any, host: Host | None, bus: Bus) -> None:
+        self._source, self._host, self._bus = source, host, bus
 
     def sample(self, batch_size: Any, replace: bool) -> Batch:
-        return self._fetch(lambda: self._host.buffer.sample(batch_size, replace=replace))
+        options = {} if replace else {"replace": False}
+        return self._fetch(lambda: self._source.sample(batch_size, **options))
 
     def get(self, ids: Any) -> Batch:
-        return self._fetch(lambda: self._host.buffer.get(ids))
+        return self._fetch(lambda: self._source.get(ids))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         self._refuse_capture()
-        self._host.buffer.update_priorities(ids, priorities)
+        self._source.update_priorities(ids, priorities)
 
     def sync(self) -> None:
         """Nothing is kept on the device."""
 
     def _fetch(self, read: Callable[[], Batch]) -> Batch:
         self._refuse_capture()
-        return fetch(self._bus, self._host.store(), read)
+        return fetch(self._bus, self._host.store() if self._host else None, read)
 
     def _refuse_capture(self) -> None:
         self._bus.refuse_capture("a follower that is not resident works on the host, so it")
@@ -43,12 +44,10 @@ class Staging:
 
 def fetch(bus: Bus, store: Store | None, read: Callable[[], A]) -> A:
     """What `read` reads from `store`, as tensors on the device."""
-    if bus.is_cuda and store:
-        return _through_pinned_memory(bus, store, read)
-    return read().to(bus.device)
+    return _through_pinned_memory(bus, store, read) if bus.is_cuda else read().to(bus.device)
 
 
-def _through_pinned_memory(bus: Bus, store: Store, read: Callable[[], A]) -> A:
+def _through_pinned_memory(bus: Bus, store: Store | None, read: Callable[[], A]) -> A:
     """Frames are decoded right into pinned memory, as a copy would take as long again."""
     blocks: list[torch.Tensor] = []
 
@@ -67,6 +66,8 @@ def _through_pinned_memory(bus: Bus, store: Store, read: Callable[[], A]) -> A:
                 return data.view(dtype_of(array.dtype)).view(array.shape)
         return bus.send(array)
 
+    if store is None:
+        return map_batch(send, read())
     reader = store.reader
     try:
         reader.lender = lend

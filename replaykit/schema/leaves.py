@@ -3,6 +3,7 @@
 import math
 import numbers
 import reprlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +56,10 @@ def as_ids(ids: Any) -> np.ndarray:
 
 def _without_tensors(value: Any) -> Any:
     if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
-        return [_without_tensors(part) for part in value]
+        kinds = {(x.device, x.dtype, x.shape) if hasattr(x, "detach") else None for x in value}
+        if len(kinds) > 1:
+            return [_without_tensors(part) for part in value]
+        value = sys.modules["torch"].stack(value)  # one copy from the device, not one a row
     if not hasattr(value, "detach"):
         return value
     tensor = value.detach().cpu()

@@ -21,7 +21,7 @@ ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 MIXED = spaces.Dict(joints=spaces.Box(-1, 1, (700,)), touch=spaces.MultiBinary(1))
 
 
-def compile_instead_of_launching(capability):
+def compile_instead_of_launching():
     """Returns a dict that fills with the built kernels."""
     built, run = {}, triton.JITFunction.run
 
@@ -30,6 +30,12 @@ def compile_instead_of_launching(capability):
         built[machine_code.hash] = machine_code
 
     triton.JITFunction.run = build
+    replay._device_obstacle = lambda bus: None
+    resident.Resident._check = lambda self: None  # nothing runs, so there is nothing to compare
+    return built
+
+
+def aim_at(capability):
     triton.runtime.driver.set_active(
         types.SimpleNamespace(
             get_current_device=lambda: capability,
@@ -37,9 +43,6 @@ def compile_instead_of_launching(capability):
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
     )
-    replay._device_obstacle = lambda bus: None
-    resident.Resident._check = lambda self: None  # nothing runs, so there is nothing to compare
-    return built
 
 
 def use(buffer):
@@ -53,10 +56,11 @@ def use(buffer):
 
 
 if __name__ == "__main__":
-    built = compile_instead_of_launching(int(sys.argv[1]))
-    use(rk.PrioritizedReplayBuffer(2**20, ATARI, spaces.Discrete(4), n_step=3))
-    use(rk.ReplayBuffer(100, MIXED, spaces.Discrete(4), extras={"seen": False}))
+    built = compile_instead_of_launching()
+    for capability in map(int, sys.argv[1:]):
+        aim_at(capability)
+        use(rk.PrioritizedReplayBuffer(2**20, ATARI, spaces.Discrete(4), n_step=3))
+        use(rk.ReplayBuffer(100, MIXED, spaces.Discrete(4), extras={"seen": False}))
     for kernel in built.values():
-        ptx = kernel.asm["ptx"]
-        found = {"name": kernel.name, "bytes": len(kernel.asm["cubin"]), "ptx": ptx}
-        print(json.dumps(found))
+        found = {"name": kernel.name, "capability": kernel.metadata.target.arch}
+        print(json.dumps(found | {"bytes": len(kernel.asm["cubin"]), "ptx": kernel.asm["ptx"]}))

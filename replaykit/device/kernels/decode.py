@@ -35,6 +35,13 @@ def _number(at, BYTES: tl.constexpr):
 
 
 @triton.jit
+def _header(record):
+    """(distance back, kind, count)."""
+    header = _number(record, 8)
+    return header & 0xFFFFFFFF, (header >> 32) & 3, (header >> 34).to(tl.int32)
+
+
+@triton.jit
 def _spread(pixel, inner, gap, WOVEN: tl.constexpr):
     """Where a frame's byte lies in its stack: after every `inner` bytes come the other frames'."""
     if WOVEN:
@@ -73,15 +80,15 @@ def _build(
     slot = tl.arange(0, _MAX_DELTAS)
     chain, deltas = tl.zeros([_MAX_DELTAS], tl.int64), 0
     record = _record(blocks, mask, shift, position)
-    word = _number(record + 4, 4)
-    while (word & 3) == _DELTA:
+    back, kind, count = _header(record)
+    while kind == _DELTA:
         chain = tl.where(slot == deltas, record.to(tl.int64), chain)
         deltas += 1
-        position -= _number(record, 4)
+        position -= back
         record = _record(blocks, mask, shift, position)
-        word = _number(record + 4, 4)
+        back, kind, count = _header(record)
 
-    kind, count, base = word & 3, (word >> 2).to(tl.int32), record
+    base = record
     if kind == _KEY:
         base = _record(blocks, mask, shift, position - _number(record + _HEADER, 4))
     start = size * 0
@@ -97,7 +104,7 @@ def _build(
     while deltas > 0:
         deltas -= 1
         delta = tl.sum(tl.where(slot == deltas, chain, 0)).to(tl.pointer_type(tl.uint8))
-        tokens = (_number(delta + 4, 4) >> 2).to(tl.int32)
+        _, _, tokens = _header(delta)
         _paint(frame, inner, gap, delta + _HEADER, tokens, WOVEN)
 
 
