@@ -14,7 +14,7 @@ from replaykit.snapshot.versions import Format
 
 FORMAT = Format("export")
 
-_OPTIONAL = {"frames": "auto", "both": []}
+_OPTIONAL: dict[str, Any] = {"frames": "auto", "both": []}
 
 
 @dataclasses.dataclass

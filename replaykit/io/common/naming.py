@@ -82,7 +82,7 @@ def require_fields(fields: Iterable[str], held: Iterable[Any], ends: tuple[str, 
 
 def _roots(names: set[str], stated: set[str]) -> dict[str, str]:
     """The field that each name stands for. Where D4RL's own name is there, no other counts."""
-    roots = {}
+    roots: dict[str, str] = {}
     for field in _SPELLINGS.keys() - stated:
         found = [field] if field in names else [x for x in _SPELLINGS[field] if x in names]
         if len(found) > 1:

@@ -79,7 +79,7 @@ class Hdf5Writer:
         self, name: str, dtype: np.dtype, shape: tuple[int, ...], parts: Iterable[np.ndarray]
     ) -> None:
         is_text, options = dtype.kind == "U", {}
-        if shape and math.prod(shape):
+        if shape and 0 not in shape:
             # Chunks of whole rows, so that reading a few steps unpacks little else.
             rows = _CHUNK_BYTES // (dtype.itemsize * math.prod(shape[1:]))
             chunks = (max(1, min(rows, shape[0])), *shape[1:])

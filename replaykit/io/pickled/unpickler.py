@@ -140,7 +140,7 @@ _NAMES = {
 
 def _instance(kind: Any, base: Any, state: Any) -> Any:
     """Stands for `copyreg._reconstructor`, by which protocols 0 and 1 make an object."""
-    if isinstance(kind, type) and issubclass(kind, _Unknown):
+    if _Unknown in getattr(kind, "__bases__", ()):
         if not isinstance(state, tuple):
             raise _refusal(kind.origin)
         return kind.__new__(kind, *state)
