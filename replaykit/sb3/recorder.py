@@ -6,10 +6,19 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecCheckNan,
+    VecEnv,
+    VecEnvWrapper,
+    VecMonitor,
+)
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.sb3.shapes import timeouts
+from replaykit.wrappers.describe import env_spec
 from replaykit.wrappers.recorder import OnInvalid, Recorder
 from replaykit.wrappers.values import private_copy, with_rows
 
@@ -27,7 +36,9 @@ class VecRecordTransitions(VecEnvWrapper):
         self._recorder = Recorder(
             buffer, self._space, action_space, env.num_envs, on_invalid=on_invalid
         )
-        self._recorder.describe(*describe(env))
+        self._recorder.describe(*describe(env), _spec(env))
+        self._has_workers = isinstance(env.unwrapped, SubprocVecEnv)
+        self._is_waiting = False  # a call has gone to the environments and has not come back
         self._obs: Any = None
         self._taken: Any = None
 
@@ -36,40 +47,81 @@ class VecRecordTransitions(VecEnvWrapper):
         """The buffer that steps go to."""
         return self._recorder.buffer
 
+    def set_extras(self, /, **values: Any) -> None:
+        """Store these extras with the next step, in place of what its infos hold.
+
+        Give each a row for every environment, or one value for them all.
+        """
+        self._recorder.set_extras(values)
+
     def reset(self) -> Any:
-        self._recorder.check_process()
-        self._recorder.end_episodes()
-        self._obs = None
-        obs = self.venv.reset()
+        self._check_workers()
+        self._recorder.begin_reset()
+        obs = self._ask(self.venv.reset)
+        self._is_waiting = False
         self._obs = private_copy(obs)
+        self._recorder.end_reset()
         return obs
 
     def step_async(self, actions: Any) -> None:
-        self._recorder.check_process()
+        self._check_workers()
         if self._obs is None:
             raise gym.error.ResetNeeded("reset the recorded environment before stepping it")
+        self._recorder.begin_step()
         self._taken = private_copy(actions)  # some environments clip them in place
-        self.venv.step_async(actions)
+        self._ask(self.venv.step_async, actions)
 
     def step_wait(self) -> Any:
-        # After an error some environments have moved on and some have not, so a reset is needed.
-        before, self._obs = self._obs, None
-        result = obs, reward, done, infos = self.venv.step_wait()
-        self._obs = private_copy(obs)
-        done = np.asarray(done, bool)
-        finals = {row: infos[row].get(_FINAL) for row in np.flatnonzero(done).tolist()}
-        if any(final is None for final in finals.values()):
-            self._recorder.end_episodes()
-            raise ValueError(f"an episode ended without info[{_FINAL!r}], so its end is unknown")
-        next_obs = with_rows(self._space, obs, finals) if finals else obs
-        timeout = timeouts(infos)
-        flags = done & ~timeout, done & timeout
-        self._recorder.add_batch(before, self._taken, reward, next_obs, *flags, infos)
+        result = obs, reward, done, infos = self._ask(self.venv.step_wait)
+        self._is_waiting = False
+        before, self._obs = self._obs, private_copy(obs)
+        done, timeout = np.asarray(done, bool), timeouts(infos)
+        try:
+            next_obs = self._with_finals(obs, done, infos)
+        except ValueError as error:
+            self._recorder.refuse(error)
+        else:
+            flags = done & ~timeout, done & timeout
+            self._recorder.add_batch(before, self._taken, reward, next_obs, *flags, infos)
         return result
 
     def close(self) -> None:
         self._recorder.close()
         self.venv.close()
+
+    def _with_finals(self, obs: Any, done: np.ndarray, infos: Any) -> Any:
+        """`obs` is already that of the next episode where one has ended."""
+        finals = {row: infos[row].get(_FINAL) for row in np.flatnonzero(done).tolist()}
+        if any(final is None for final in finals.values()):
+            raise ValueError(f"an episode ended without info[{_FINAL!r}], so its end is unknown")
+        return with_rows(self._space, obs, finals) if finals else obs
+
+    def _ask(self, method: Any, *arguments: Any) -> Any:
+        self._is_waiting = True
+        try:
+            return method(*arguments)
+        except Exception:  # unlike Ctrl-C, a wrapper's error comes between calls to the workers
+            self._is_waiting = getattr(self.unwrapped, "waiting", False)
+            raise
+
+    def _check_workers(self) -> None:
+        self._recorder.check_process()
+        if self._is_waiting and self._has_workers:
+            raise RuntimeError(
+                "a call to the SubprocVecEnv was interrupted, so its workers' answers may now come "
+                "one step late and be stored with the wrong action: make the environment anew"
+            )
+
+
+def _spec(env: VecEnv) -> str | None:
+    """A spec from which `gym.make` builds one environment, unless a wrapper changes them."""
+    while isinstance(env, VecMonitor | VecCheckNan):
+        env = env.venv
+    if not isinstance(env, DummyVecEnv):
+        return None
+    # `Monitor` only watches, and does not record its arguments.
+    specs = {env_spec(x.env if isinstance(x, Monitor) else x) for x in env.envs}
+    return specs.pop() if len(specs) == 1 else None
 
 
 def describe(env: VecEnv) -> tuple[str | None, list[str] | None]:

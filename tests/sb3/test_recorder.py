@@ -1,9 +1,12 @@
+import functools
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
     SubprocVecEnv,
     VecEnvWrapper,
     VecNormalize,
@@ -11,7 +14,9 @@ from stable_baselines3.common.vec_env import (
 )
 
 import replaykit as rk
+from tests.interrupts import Interrupter
 from tests.sb3 import helpers as h
+from tests.wrappers.test_interrupts import Clock, assert_true
 
 
 @pytest.mark.parametrize("make", [lambda: VecTransposeImage(h.breakout()), h.cartpole, h.lake])
@@ -94,3 +99,42 @@ def test_bad_steps():
     with pytest.warns(UserWarning, match="skipped"):
         env.step(actions)
     assert buffer[:].action.tolist() == [1]
+
+
+@pytest.mark.parametrize("still", [False, True])
+def test_only_steps_that_happened_are_stored_after_ctrl_c(still):
+    buffer = rk.ReplayBuffer(9999, extras={"played": -1, "meant": -1})
+    clocks = [functools.partial(Clock, still, period) for period in (3, 7)]
+    env, interrupter = rk.record(DummyVecEnv(clocks), buffer), Interrupter(0)
+
+    def move(action):
+        env.set_extras(meant=action)
+        env.reset() if action == 5 else env.step(np.full(2, action))
+
+    env.reset()
+    for action in [0, *np.random.default_rng(0).integers(6, size=500).tolist()]:
+        interrupter.run(move, action)
+        move(1), move(2)
+    assert interrupter.hits > 50 and len(buffer) > 1000
+    assert_true(buffer, still)
+
+
+def test_workers_whose_answers_may_lag_are_refused():
+    workers = SubprocVecEnv([Clock] * 2, "fork")
+    env = rk.record(workers, rk.ReplayBuffer(9))
+    env.reset()
+    env.step_async(np.zeros(2, int))  # and Ctrl-C comes before `step_wait`
+    for call in (env.reset, lambda: env.step(np.ones(2, int))):
+        with pytest.raises(RuntimeError, match="anew"):
+            call()
+    env.close()
+
+
+def test_the_spec_is_noted_unless_a_wrapper_changes_the_steps():
+    plain, changed = (
+        rk.record(env, rk.ReplayBuffer(9)).buffer for env in (h.cartpole(), h.normalized())
+    )
+    assert (
+        gym.envs.registration.EnvSpec.from_json(plain.metadata["env_spec"]).max_episode_steps == 15
+    )
+    assert "env_spec" not in changed.metadata
