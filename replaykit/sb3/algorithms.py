@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3 import DQN, SAC, TD3, her
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import polyak_update
 
+from replaykit.sb3.her import HerReplayBuffer, PrioritizedHerReplayBuffer
 from replaykit.sb3.replay import PrioritizedReplayBuffer, PrioritizedSamples, ReplayBuffer
 
 Logs = dict[str, list[float]]
@@ -21,10 +22,10 @@ class _Prioritized(OffPolicyAlgorithm):
 
     def __init__(self, *args: Any, alpha: float = 0.6, beta: float = 0.4, **kwargs: Any) -> None:
         kind = kwargs.get("replay_buffer_class")
-        if kind is not None and not _is_prioritized(kind):
+        if kind not in (None, HerReplayBuffer) and not _is_prioritized(kind):
             raise ValueError(
-                f"{type(self).__name__} needs replaykit.sb3.PrioritizedReplayBuffer, not {kind}: "
-                "leave replay_buffer_class out"
+                f"{type(self).__name__} needs a prioritized buffer, not {kind}: leave "
+                "replay_buffer_class out, or pass replaykit.sb3.HerReplayBuffer for hindsight"
             )
         self.alpha, self.beta = alpha, beta
         super().__init__(*args, **kwargs)
@@ -75,17 +76,26 @@ class _Prioritized(OffPolicyAlgorithm):
         raise NotImplementedError
 
     def _setup_model(self) -> None:
-        if not _is_prioritized(self.replay_buffer_class):  # also in a stock algorithm's file
-            self.replay_buffer_class = PrioritizedReplayBuffer
-        given = self.n_steps, self.replay_buffer_kwargs
+        kind = self._buffer_class()
+        if not issubclass(kind, HerReplayBuffer):  # a file may name a stock algorithm's class
+            self.replay_buffer_class = kind
+        given = self.n_steps, self.replay_buffer_class, self.replay_buffer_kwargs
         # SB3 would warn that a custom buffer does not get n_steps. This one does.
-        self.n_steps, self.replay_buffer_kwargs = 1, self._buffer_options()
+        self.replay_buffer_kwargs = self._buffer_options()
+        self.n_steps, self.replay_buffer_class = 1, kind
         try:
             super()._setup_model()
         finally:
-            self.n_steps, self.replay_buffer_kwargs = given
+            self.n_steps, self.replay_buffer_class, self.replay_buffer_kwargs = given
         if isinstance(self.replay_buffer, PrioritizedReplayBuffer):
             self.replay_buffer.has_learner = True
+
+    def _buffer_class(self) -> Any:
+        kind = self.replay_buffer_class
+        if _is_prioritized(kind):
+            return kind
+        is_hindsight = isinstance(kind, type) and issubclass(kind, her.HerReplayBuffer)
+        return PrioritizedHerReplayBuffer if is_hindsight else PrioritizedReplayBuffer
 
     def _buffer_options(self) -> dict[str, Any]:
         names = "alpha", "beta", "n_steps", "gamma"
@@ -97,12 +107,16 @@ class _Prioritized(OffPolicyAlgorithm):
                 f"the file holds SB3's own {type(loaded).__name__}: run replaykit convert on it, "
                 "and give the result to model.replay_buffer.merge"
             )
-        options = self._buffer_options()
+        options, kind = self._buffer_options(), self._buffer_class()
         buffer: Any = loaded
-        if getattr(loaded.buffer, "alpha", None) != options["alpha"]:
-            kind: Any = self.replay_buffer_class
+        is_hindsight = issubclass(kind, HerReplayBuffer)
+        is_same_kind = isinstance(loaded, HerReplayBuffer) == is_hindsight
+        if getattr(loaded.buffer, "alpha", None) != options["alpha"] or not is_same_kind:
             spaces = self.observation_space, self.action_space
-            buffer = kind(self.buffer_size, *spaces, self.device, self.n_envs, **options)
+            options |= {"env": self.env} if is_hindsight else {}
+            buffer = kind(
+                self.buffer_size, *spaces, device=self.device, n_envs=self.n_envs, **options
+            )
             buffer.merge(loaded)
         buffer.n_steps, buffer.gamma = options["n_steps"], options["gamma"]
         buffer.has_learner = True

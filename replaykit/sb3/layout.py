@@ -4,6 +4,7 @@ SB3 writes one row of `n_envs` steps at a time into a ring. replaykit's ring fil
 order, so slot `row * n_envs + env` of SB3's arrays is that slot of the ring.
 """
 
+import collections
 from functools import partial
 from typing import Any, NoReturn
 
@@ -65,7 +66,7 @@ class Layout(sb3.ReplayBuffer):
         self._spare: dict[str, np.ndarray] = {}
         # The ids of steps that came with a time limit but without `done`, in order. They are
         # stored as truncated, like those that came with both.
-        self._not_done: dict[int, None] = {}
+        self._not_done: collections.OrderedDict[int, None] = collections.OrderedDict()
 
     @property
     def buffer(self) -> Any:
@@ -186,6 +187,6 @@ class Layout(sb3.ReplayBuffer):
 
     def _note_not_done(self, ids: np.ndarray) -> None:
         first = self._access.first
-        while self._not_done and (oldest := next(iter(self._not_done))) < first:
-            del self._not_done[oldest]
+        while self._not_done and next(iter(self._not_done)) < first:
+            self._not_done.popitem(last=False)
         self._not_done.update(dict.fromkeys(ids.tolist()))

@@ -1,11 +1,12 @@
 """replaykit's transition buffers behind SB3's `ReplayBuffer` interface."""
 
+import collections
 import copy
 import os
 import warnings
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +33,8 @@ from replaykit.snapshot.versions import Format, unchanged
 FORMAT = Format("SB3 buffer", 2, (unchanged,))  # version 2 is for hindsight buffers only
 
 _SETTINGS = ("n_envs", "optimize_memory_usage", "handle_timeout_termination")
+_REBUILT = "_buffer", "_access", "_follower", "_scale", "_has_model", "_spare", "_not_done"
+_DECODING_DEVICES = ("cuda",)
 _FORGOTTEN_BATCHES = 100
 _KINDS: dict[str, type["ReplayBuffer"]] = {}  # the classes that a file may name without pickle
 
@@ -50,9 +53,6 @@ class ReplayBuffer(Layout):
         action_scale: Whether you add Box actions as played ("env") or rescaled to [-1, 1]
             ("unit"), which exports need to know. By default a model adds "unit", and a loop "env".
     """
-
-    # Attributes that belong to this process, or that `_contents` covers, and so are not pickled.
-    _OWN: ClassVar[set[str]] = {"_buffer", "_access", "_scale", "_has_model", "_spare", "_not_done"}
 
     def __init_subclass__(cls, kind: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -84,7 +84,7 @@ class ReplayBuffer(Layout):
             **n_step_settings(n_steps, gamma, model),
             frames=frames,
             extras=extras,
-            seed=seed_from_numpy(),
+            seed=_seed_from_numpy(),
         )
         self._adopt(buffer, device, n_envs, optimize_memory_usage, handle_timeout_termination)
         self._scale, self._has_model = scale, model is not None
@@ -180,10 +180,22 @@ class ReplayBuffer(Layout):
 
     def _fields(self, ids: np.ndarray, env: VecNormalize | None) -> list[Any]:
         """SB3's six fields, in its order. The caller holds the lock."""
-        batch = self._buffer.get(ids)
-        if self.n_steps == 1:  # the model then discounts with its own gamma
-            return self._tensors(batch, self._normalize_reward(batch.reward, env), None, env)
-        return self._tensors(batch, *self._summed(ids, env), env)
+        batch = self._reader(env).get(ids)
+        if self.n_steps > 1:
+            return self._tensors(batch, *self._summed(ids, env), env)
+        reward = batch.reward
+        if env is not None:
+            reward = self._normalize_reward(self._buffer.column("reward", ids), env)
+        return self._tensors(batch, reward, None, env)  # the model discounts with its own gamma
+
+    def _reader(self, env: VecNormalize | None) -> Any:
+        """What decodes a batch: a GPU if there is one, unless NumPy has to normalize it first."""
+        device = torch.device(self.device)  # `load_replay_buffer` changes it
+        if device.type not in _DECODING_DEVICES or _normalizes_obs(env):
+            return self._buffer
+        if self._follower is None or self._follower[0] != device:
+            self._follower = device, self._buffer.on(device)
+        return self._follower[1]
 
     def _from_arrays(self, slots: np.ndarray, env: VecNormalize | None) -> list[Any]:
         """The fields of slots that may hold no step, which SB3 gives as zeros."""
@@ -203,6 +215,7 @@ class ReplayBuffer(Layout):
         return self._tensors(batch, self._normalize_reward(self.rewards[where], env), None, env)
 
     def _tensors(self, batch: Any, reward: Any, discount: Any, env: Any) -> list[Any]:
+        env = env if _normalizes_obs(env) else None  # which would still copy them
         obs, next_obs = (
             obs_tensors(self._normalize_obs(side, env), self.obs_shape, self.device)
             for side in (batch.obs, batch.next_obs)
@@ -250,12 +263,17 @@ class ReplayBuffer(Layout):
         self, buffer: Any, device: Any, n_envs: int, optimize_memory: bool, handle_timeouts: bool
     ) -> None:
         self._lay_out(buffer)
+        self._follower: tuple[torch.device, Any] | None = None
         self.observation_space, self.action_space = buffer.observation_space, buffer.action_space
         self.obs_shape = get_obs_shape(self.observation_space)  # type: ignore[assignment]
         self.action_dim = get_action_dim(self.action_space)
         self.device, self.n_envs = get_device(device), n_envs
         self.optimize_memory_usage = bool(optimize_memory)
         self.handle_timeout_termination = bool(handle_timeouts)
+
+    def _attributes(self) -> dict[str, Any]:
+        """The attributes that a subclass may have added, among others that are safe to pickle."""
+        return {name: value for name, value in vars(self).items() if name not in _REBUILT}
 
     def _contents(self) -> dict[str, Any]:
         """The adapter as plain data."""
@@ -268,7 +286,7 @@ class ReplayBuffer(Layout):
         """The adapter that `_contents` described, around its restored `buffer`."""
         adapter = object.__new__(cls)
         adapter._adopt(buffer, contents["device"], *(contents[name] for name in _SETTINGS))
-        adapter._not_done = dict.fromkeys(contents.get("not_done", ()))
+        adapter._not_done = collections.OrderedDict.fromkeys(contents.get("not_done", ()))
         known = contents.get("scale_is_known", True)
         adapter._scale = ActionScale(buffer.action_scale if known else None, has_model=False)
         adapter._has_model = False
@@ -281,8 +299,7 @@ class ReplayBuffer(Layout):
         if type(self) in _KINDS.values():
             return restore, (envelope,)
         # Someone's subclass keeps its class and attributes, so only pickle can open its file.
-        attributes = {name: value for name, value in vars(self).items() if name not in self._OWN}
-        return restore, (envelope, type(self)), attributes
+        return restore, (envelope, type(self)), self._attributes()
 
 
 _KINDS["uniform"] = ReplayBuffer
@@ -353,7 +370,12 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="prioritized"):
         return buffers.PrioritizedReplayBuffer(*arguments, **(options | self._priority_options))
 
 
-def seed_from_numpy() -> int:
+def _normalizes_obs(env: VecNormalize | None) -> bool:
+    # A subclass may have a `normalize_obs` of its own, which does not look at `norm_obs`.
+    return env is not None and (type(env) is not VecNormalize or env.norm_obs)
+
+
+def _seed_from_numpy() -> int:
     """A model seeds NumPy's global generator. Drawing from a copy leaves that as it was."""
     return int(copy.deepcopy(np.random.get_bit_generator()).random_raw())  # type: ignore[attr-defined]
 

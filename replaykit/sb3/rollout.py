@@ -23,7 +23,8 @@ class RolloutBuffer(sb3.RolloutBuffer):
     `rollout_buffer_kwargs`, is that of `replaykit.ReplayBuffer`.
     """
 
-    _declared_full = False
+    # The rollout on the model's device, and the numbers that it had when it went there.
+    _sent: tuple[Any, list[np.ndarray]] | None = None
     _frames: Frames = "auto"
 
     def __init__(
@@ -59,13 +60,14 @@ class RolloutBuffer(sb3.RolloutBuffer):
 
     @property
     def full(self) -> bool:
-        return self._declared_full or self.buffer.full
+        return self.buffer.full
 
     @full.setter
     def full(self, value: bool) -> None:
         if self.buffer.full and not value:
             raise ValueError("the rollout is full, and stays so: call reset() to start the next")
-        self._declared_full = bool(value)
+        while value and not self.buffer.full:  # SB3 would hand out the zeros of its arrays
+            self._copy_step(self.buffer, self.pos, _zeros(self.observation_space, self.n_envs))
 
     @property
     def actions(self) -> np.ndarray:  # type: ignore[override]
@@ -83,9 +85,10 @@ class RolloutBuffer(sb3.RolloutBuffer):
 
     def reset(self) -> None:
         """Start the next rollout."""
+        self._sent = None
         self.buffer.clear()
         self._share_arrays(self.buffer)
-        self.episode_starts, self._declared_full = np.zeros_like(self.rewards), False
+        self.episode_starts = np.zeros_like(self.rewards)
 
     def add(
         self, obs: Any, action: Any, reward: Any, episode_start: Any, value: Any, log_prob: Any
@@ -94,6 +97,7 @@ class RolloutBuffer(sb3.RolloutBuffer):
         obs = as_rows("obs", self.observation_space, obs, self.n_envs)
         if (space := _with_floats(self.buffer.observation_space, obs)) is not None:
             self._store_as(space)
+        self._sent = None
         if not self.buffer.full:  # first, since the step counts as soon as the buffer has it
             self.episode_starts[self.pos] = episode_start
         self.buffer.add(
@@ -120,25 +124,31 @@ class RolloutBuffer(sb3.RolloutBuffer):
 
     def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> Any:
         column, time = np.divmod(batch_inds, self.buffer_size)  # SB3 numbers env by env
-        obs = self._observations_at(time * self.n_envs + column)
-        arrays = self.actions, self.values, self.log_probs, self.advantages, self.returns
-        kind = DictRolloutBufferSamples if isinstance(obs, dict) else RolloutBufferSamples
+        batch = self._on_device(time, column).batch(time * self.n_envs + column)
+        numbers = batch.value, batch.log_prob, batch.advantage, batch.returns
+        kind = DictRolloutBufferSamples if isinstance(batch.obs, dict) else RolloutBufferSamples
         return kind(
-            obs_tensors(obs, self.obs_shape, self.device),
-            *(self.to_torch(x[time, column].astype(np.float32), copy=False) for x in arrays),
+            obs_tensors(batch.obs, self.obs_shape, self.device),
+            batch.action.reshape(len(time), self.action_dim).float(),
+            *numbers,
         )
 
-    def _observations_at(self, indices: np.ndarray) -> Any:
-        """Steps that were never added are zeros, as in SB3, if someone has set `full`."""
-        added = indices < self.pos * self.n_envs
+    def _on_device(self, *where: np.ndarray) -> Any:
+        """The rollout is sent once. It goes again only if someone has edited the steps `where`."""
+        buffer = self.buffer
+        own = buffer.action, buffer.value, buffer.log_prob, buffer.advantage, buffer.returns
+        now = buffer.action, self.values, self.log_probs, self.advantages, self.returns
+        if self._sent is None or any(
+            x[where].tobytes() != sent[where].tobytes()
+            for x, sent in zip(now, self._sent[1], strict=True)
+        ):
+            for target, values in zip(own, now, strict=True):
+                target[...] = values  # a caller may have put another array in its place
+            self._sent = buffer.to(self.device), [x.copy() for x in now]
+        return self._sent[0]
 
-        def padded(found: np.ndarray) -> np.ndarray:
-            values = np.zeros((len(indices), *found.shape[1:]), found.dtype)
-            values[added] = found
-            return values
-
-        obs = self.buffer.observations(indices[added])
-        return obs if added.all() else map_leaves(padded, obs)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sent": None}
 
     def _share_arrays(self, buffer: buffers.RolloutBuffer) -> None:
         # One statement, which an interrupt cannot split.
@@ -152,11 +162,20 @@ class RolloutBuffer(sb3.RolloutBuffer):
         new = buffers.RolloutBuffer(
             self.buffer_size, self.n_envs, space, self.action_space, frames=self._frames
         )
-        for time in range(len(old)):
-            obs = old.observations(time * self.n_envs + np.arange(self.n_envs))
-            step = obs, old.action[time], old.reward[time], False
-            new.add(*step, value=old.value[time], log_prob=old.log_prob[time])
+        for time, indices in enumerate(np.arange(len(old) * self.n_envs).reshape(-1, self.n_envs)):
+            self._copy_step(new, time, old.observations(indices))
         self._share_arrays(new)
+
+    def _copy_step(self, target: buffers.RolloutBuffer, time: int, obs: Any) -> None:
+        own = self.buffer
+        step = obs, own.action[time], own.reward[time], False
+        target.add(*step, value=own.value[time], log_prob=own.log_prob[time])
+
+
+def _zeros(space: Any, count: int) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _zeros(part, count) for key, part in space.items()}
+    return np.zeros((count, *space.shape), space.dtype)
 
 
 def _with_floats(space: Any, obs: Any) -> Any:

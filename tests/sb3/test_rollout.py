@@ -9,6 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from replaykit.sb3 import RolloutBuffer
+from tests.interrupts import Interrupter
 from tests.sb3 import helpers as h
 
 
@@ -90,3 +91,30 @@ def test_floats_may_begin_in_the_middle_of_a_rollout():
     for array in (buffer.actions, buffer.rewards, buffer.values, -buffer.log_probs):
         assert array.ravel().tolist() == [0, 1, 2]
     assert buffer.episode_starts.ravel().tolist() == [0, 1, 0]
+
+
+def test_a_step_is_whole_after_ctrl_c():
+    space = gym.spaces.Box(0, 255, (4, 20, 20), np.uint8)
+    buffer, interrupter = (
+        RolloutBuffer(200, space, gym.spaces.Discrete(256), n_envs=4),
+        Interrupter(0),
+    )
+    rng = np.random.default_rng(0)
+    while not buffer.full:
+        tags = rng.integers(256, size=4)
+        obs = np.broadcast_to(tags.astype(np.uint8)[:, None, None, None], (4, *space.shape))
+        interrupter.run(buffer.add, obs, tags, tags, tags, torch.tensor(tags), torch.tensor(tags))
+    tags = buffer.observations[:, :, 0, 0, 0]
+    for array in (buffer.actions[..., 0], buffer.rewards, buffer.episode_starts, buffer.values):
+        assert np.array_equal(array, tags)
+    assert interrupter.hits > 30 and buffer.pos == 200
+
+
+def test_steps_that_were_never_added_are_zeros_once_full_is_set():
+    buffer = RolloutBuffer(2, gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(4), "cpu")
+    buffer.add([[5]], [3], [0], [True], [0], [0])
+    buffer.full = True
+    assert sorted(next(buffer.get()).observations.ravel().tolist()) == [0, 5]
+    for name in ("pos", "full"):
+        with pytest.raises(ValueError, match="reset"):
+            setattr(buffer, name, 0)
