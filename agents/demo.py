@@ -23,7 +23,18 @@ def main() -> int:
         f"DQN learns Pong for {options.minutes} minutes. A game scores from -21 to 21.", flush=True
     )
     for command in (
-        ["train", "dqn", "--env", GAME, "--minutes", options.minutes, "--out", out],
+        [
+            "train",
+            "dqn",
+            "--env",
+            GAME,
+            "--preset",
+            "quick",
+            "--minutes",
+            options.minutes,
+            "--out",
+            out,
+        ],
         ["show", buffer, "--index", "-1", "--out", strip],
         ["eval", out, "--episodes", "5"],
     ):
@@ -34,7 +45,7 @@ def main() -> int:
     print(
         f"\nLearning curve  {out / 'curve.png'}\nDebug strip     {strip}\n"
         f"Saved buffer    {buffer}\n\nThe full run, and its score over 30 games:\n"
-        f"  {program} train dqn --env {GAME} --out runs/pong\n"
+        f"  {program} train dqn --env {GAME} --preset quick --out runs/pong\n"
         f"  {program} eval runs/pong --episodes 30"
     )
     return 0

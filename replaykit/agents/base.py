@@ -1,81 +1,100 @@
-"""What the agents share: the environment, schedules, prediction, saving and loading."""
+"""What the agents share: the loop that trains them, prediction, saving and loading."""
 
 import abc
 import contextlib
 import dataclasses
-import math
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector import VectorEnv
 
-from replaykit._files import StrPath, expanded
-from replaykit.agents.adam import ClippedAdam
-from replaykit.agents.config import AgentConfig
-from replaykit.agents.networks.encoders import Observation
-from replaykit.agents.networks.inputs import as_batch
-from replaykit.agents.networks.models import ActorCritic, QNetwork, to_tensors
-from replaykit.agents.runs.checkpoint import read_checkpoint, write_checkpoint
+from replaykit._files import StrPath
+from replaykit.agents import graphs
+from replaykit.agents.config import OF_AN_ID, AgentConfig, with_encoder
+from replaykit.agents.environments import AnyEnv, Environments, spaces_of
+from replaykit.agents.learner import Learner
+from replaykit.agents.networks.encoders import EncoderMaker
+from replaykit.agents.networks.inputs import as_batch, to_tensors
+from replaykit.agents.networks.models import ActorCritic, QNetwork
+from replaykit.agents.runs.checkpoint import Checkpoint, write_checkpoint
+from replaykit.agents.runtime import fast_torch, find_device, holding_ctrl_c
 from replaykit.agents.scores import Scores
 from replaykit.agents.seeding import derive_seed, seeded_torch
 from replaykit.buffers import ReplayBuffer
-from replaykit.envs.factory import make_env
-from replaykit.envs.identity import plain_id
-from replaykit.envs.images import has_image
-from replaykit.snapshot import FormatError
-from replaykit.snapshot.plain import Unpacker, pack_space
+from replaykit.envs.presets import Preset
+from replaykit.snapshot.plain import pack_space
 
 Config = TypeVar("Config", bound=AgentConfig)
 Network = TypeVar("Network", bound=QNetwork | ActorCritic)
-AnyEnv = str | gym.Env | VectorEnv
-
-CHECKPOINT = "checkpoint.pt"
+Rounds = Generator[None, None, None]
 
 
 class Agent(abc.ABC, Generic[Config, Network]):
-    """An agent for `env`: an id, an `Env` or a `VectorEnv`.
+    """An agent for `env`: an id, an `Env`, a `VectorEnv`, or a function that makes one of the two.
 
-    Without `config` it takes the preset for `env`; `settings` change single values of either.
+    Without `config` it starts from `preset`; `settings` change single values of either.
+    `encoder(observation_space)` makes a module of your own, from observations to (batch, width).
     With `spaces=(observation_space, action_space)` no environment is needed until `learn`.
     """
 
     config_class: ClassVar[type[Any]]
+    batch_fields: ClassVar[tuple[str, ...]]  # what `loss` reads
     config: Config
     network: Network
-    _learning = False
 
     def __init__(
         self,
         env: AnyEnv | None = None,
         config: Config | None = None,
         *,
+        preset: Preset | None = None,
+        encoder: EncoderMaker | None = None,
         buffer: ReplayBuffer | None = None,
         spaces: tuple[gym.Space, gym.Space] | None = None,
         **settings: Any,
     ) -> None:
-        self._env = None if isinstance(env, str | None) else as_vector(env)
-        self._owns_env = self._env is None
-        self.config = self._resolve(self._env or env, config, settings)
-        self.observation_space, self.action_space = spaces or _spaces(self.env)
-        self.device = _find_device(self.config.device, self.observation_space)
-        self.buffer = buffer
+        if config is not None and not isinstance(config, self.config_class):
+            raise ValueError(f"config must be a {self.config_class.__name__}, not {config!r:.40}")
+        if encoder is not None and settings.get("network", "own") != "own":
+            raise ValueError(f"pass encoder= or network={settings['network']!r}, not both")
+        self.environments = Environments(env)
+        config = self.environments.configure(self.config_class, config, preset, settings)
+        self.config = with_encoder(config, encoder)
+        self.observation_space, self.action_space = spaces or spaces_of(self.env)
+        self.device = find_device(self.config.device, self.observation_space)
+        self.make_encoder, self.buffer = encoder, buffer
         self.num_timesteps = self.updates = 0
         self.seconds = 0.0
+        self.started: float | None = None  # inside `learn`, the time from which `seconds` counts
         self.scores = Scores()
         self.stats: dict[str, float] = {}
         self.rng = np.random.default_rng(self.config.seed)
         self._predict_rng = np.random.default_rng([self.config.seed, 1])
+        self._unread: dict[str, torch.Tensor] = {}
+        self._calibrated = False
         with seeded_torch(derive_seed(self.config.seed)), fast_torch(self.config.threads):
             self.network = self._build_network()
             self.network.to(self.device)
-        self.optimizer = ClippedAdam(
-            self.network.parameters(), self.config.learning_rate, self.config.adam_eps
-        )
+        self.learner = Learner(self.network, self.config, self.device)
         self._setup()
+
+    @abc.abstractmethod
+    def act(
+        self, obs: Any, *, deterministic: bool = False, rng: np.random.Generator | None = None
+    ) -> np.ndarray:
+        """The environment's actions for a batch of observations, as arrays or as tensors."""
+
+    @abc.abstractmethod
+    def loss(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """The loss of a batch of tensors, and a by-product. It must not read a tensor's value."""
+
+    @abc.abstractmethod
+    def rounds(self) -> Rounds:
+        """Play and update for ever, pausing wherever a checkpoint would be consistent."""
 
     @abc.abstractmethod
     def _build_network(self) -> Network: ...
@@ -84,25 +103,14 @@ class Agent(abc.ABC, Generic[Config, Network]):
     def _setup(self) -> None:
         """Make what the algorithm needs besides its network."""
 
-    @abc.abstractmethod
-    def _iterate(self) -> Generator[None, None, None]:
-        """Train for ever, pausing wherever a checkpoint would be consistent."""
-
-    @abc.abstractmethod
-    def _choose(self, obs: Observation, deterministic: bool, rng: np.random.Generator) -> Any:
-        """The environment's actions for a batch of tensors."""
-
     @property
     def env(self) -> VectorEnv:
         """The training environments, built on first use."""
-        if self._env is None:
-            config = self.config
-            if not config.env:
-                raise ValueError("this agent has no environment: give it one as env=")
-            self._env = make_env(
-                config.env, config.num_envs, stack=config.stack or None, threads=config.threads
-            )
-        return self._env
+        return self.environments.training(self.config)
+
+    @property
+    def optimizer(self) -> torch.optim.Adam:
+        return self.learner.optimizer
 
     @property
     def progress(self) -> float:
@@ -116,6 +124,7 @@ class Agent(abc.ABC, Generic[Config, Network]):
         """Train for `total_timesteps` more transitions, or else up to `config.steps`.
 
         `callback(agent)` runs after each step (DQN) or rollout (PPO); `False` from it stops.
+        Ctrl-C stops at that point too, and a later call goes on from there.
         """
         if total_timesteps is not None:
             more = self.config.replace(steps=total_timesteps).steps
@@ -123,17 +132,24 @@ class Agent(abc.ABC, Generic[Config, Network]):
             if self.seconds >= 60 * self.config.minutes:  # a spent time limit would allow no step
                 self.config = self.config.replace(minutes=0)
         self.check_env(self.env)
-        start = time.monotonic() - self.seconds
-        with fast_torch(self.config.threads), contextlib.closing(self._iterate()) as iterations:
-            self._learning = True
-            try:
-                while self.progress < 1:
-                    next(iterations)
-                    self.seconds = time.monotonic() - start
-                    if callback and says_stop(callback(self)):
-                        break
-            finally:
-                self._learning = False
+        self.learner.repair()
+        self.network.set_training(False)
+        with contextlib.ExitStack() as stack:
+            pressed = stack.enter_context(holding_ctrl_c())
+            stack.enter_context(fast_torch(self.config.threads, tune_kernels=self.learner.compiles))
+            if self.make_encoder:  # it may draw random numbers, as dropout does
+                seed = derive_seed(self.config.seed, self.num_timesteps, 3)
+                stack.enter_context(seeded_torch(seed))
+            stack.callback(setattr, self, "started", None)
+            rounds = stack.enter_context(contextlib.closing(self.rounds()))
+            torch.set_grad_enabled(True)
+            self.started = time.monotonic() - self.seconds
+            while self.progress < 1 and not pressed:
+                next(rounds)
+                self._settle()
+                self.seconds = time.monotonic() - self.started
+                if callback and says_stop(callback(self)):
+                    break
         return self
 
     def predict(
@@ -148,22 +164,19 @@ class Agent(abc.ABC, Generic[Config, Network]):
         The signature is Stable-Baselines3's. Predicting never changes what training does next.
         """
         batch, single = as_batch(self.observation_space, observation)
-        with torch.no_grad():
-            actions = self._choose(to_tensors(batch, self.device), deterministic, self._predict_rng)
+        actions = self.act(batch, deterministic=deterministic)
         return (actions[0] if single else actions), state
 
     def check_env(self, env: VectorEnv) -> None:
         """Raise `ValueError` unless `env` has this agent's spaces."""
         ours = self.observation_space, self.action_space
-        for name, mine, theirs in zip(("observation", "action"), ours, _spaces(env), strict=True):
+        for name, mine, theirs in zip(("observation", "action"), ours, spaces_of(env), strict=True):
             if mine != theirs:
                 raise ValueError(f"the agent's {name} space is {mine}, the environment's {theirs}")
 
     def close(self) -> None:
         """Close the environments, if the agent made them."""
-        if self._owns_env and self._env is not None:
-            self._env.close()
-            self._env = None
+        self.environments.close()
 
     def to_sb3(self, env: Any = None) -> Any:
         """A Stable-Baselines3 model with this agent's outputs, and a copy of all it has learnt.
@@ -173,6 +186,16 @@ class Agent(abc.ABC, Generic[Config, Network]):
         from replaykit.agents.sb3 import swap  # SB3 is slow to import
 
         return swap.to_sb3(self, env)
+
+    @classmethod
+    def from_sb3(cls, model: Any, env: AnyEnv | None = None) -> Self:
+        """`replaykit.agents.from_sb3`, for a model of this algorithm."""
+        from replaykit.agents.sb3 import swap
+
+        agent = swap.from_sb3(model, env, _algorithms())
+        if not isinstance(agent, cls):
+            raise ValueError(f"a {type(model).__name__} model cannot become a {cls.__name__}")
+        return agent
 
     def save(self, path: StrPath) -> None:
         """Write everything but the replay buffer, which has a `save` of its own."""
@@ -184,33 +207,56 @@ class Agent(abc.ABC, Generic[Config, Network]):
         path: StrPath,
         env: AnyEnv | None = None,
         *,
+        encoder: EncoderMaker | None = None,
         buffer: ReplayBuffer | None = None,
         **settings: Any,
     ) -> Self:
-        """Read a checkpoint, or a run folder's. `settings` replace the saved ones."""
-        path = expanded(path)
-        path = path / CHECKPOINT if path.is_dir() else path
-        state = read_checkpoint(path)
-        with _blaming(path):
-            kinds = {kind.config_class.algorithm: kind for kind in Agent.__subclasses__()}
-            kind: Any = kinds[state["algorithm"]] if cls is Agent else cls
-            if kind.config_class.algorithm != state["algorithm"]:
-                raise ValueError(f"it holds a {state['algorithm']} agent")
-            config = kind.config_class().replace(**state["config"])
-            spaces = tuple(map(Unpacker().space, state["spaces"]))
+        """Read a checkpoint, or a run folder's. `settings` replace the saved ones.
+
+        A checkpoint holds no code, so an `env` or `encoder` of your own must be passed again.
+        """
+        saved = Checkpoint(path, None if cls is Agent else cls.config_class)
+        kind: Any = _algorithms()[saved.config.algorithm] if cls is Agent else cls
+        saved.check_encoder(encoder)
+        config = saved.config
+        if not isinstance(env, str | None):  # what went with the id says nothing about this one
+            config = config.replace(**{name: getattr(AgentConfig(), name) for name in OF_AN_ID})
         settings.setdefault("device", "auto" if config.device != "cpu" else "cpu")
-        agent = kind(env, config, buffer=buffer, spaces=spaces, **settings)
-        with _blaming(path):
-            agent._restore(state)
+        agent = kind(env, config, encoder=encoder, buffer=buffer, spaces=saved.spaces, **settings)
+        with saved.blamed():
+            agent.load_state(saved.state)
         return agent
 
-    @classmethod
-    def from_sb3(cls, model: Any, env: AnyEnv | None = None) -> Self:
-        """`replaykit.agents.from_sb3`, for a model of this algorithm."""
-        agent = from_sb3(model, env)
-        if not isinstance(agent, cls):
-            raise ValueError(f"a {type(model).__name__} model cannot become a {cls.__name__}")
-        return agent
+    def _descend(self, batch: Any) -> torch.Tensor:
+        """One step of Adam on `loss(batch)`, at the scheduled rate. Returns the by-product."""
+        config = self.config
+        tensors = {name: getattr(batch, name) for name in self.batch_fields}
+        tensors = to_tensors(tensors, self.device)
+        if not self._calibrated:  # the encoder's own flag is on the device
+            if self.network.encoder.needs_calibration:
+                self._calibrate(tensors["obs"])
+            self._calibrated = True
+        rate = config.learning_rate * (1 - (1 - config.final_learning_fraction) * self.progress)
+        self._unread["loss"], detail = self.learner.step(self.loss, tensors, rate)
+        self.stats["learning_rate"] = rate
+        self.updates += 1
+        return detail
+
+    def _calibrate(self, obs: Any) -> None:
+        self.network.encoder.calibrate(obs)
+
+    def _settle(self) -> None:
+        """Wait for the updates that are queued, and read what they report."""
+        if self._unread:
+            unread, self._unread = self._unread, {}
+            self.learner.check()
+            self.stats |= {name: value.item() for name, value in unread.items()}
+
+    def _for_acting(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """`function`, as a CUDA graph if the settings ask for one."""
+        if not self.learner.compiles:
+            return function
+        return graphs.Graphed(graphs.Compiled(function), self.device)
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -218,7 +264,7 @@ class Agent(abc.ABC, Generic[Config, Network]):
             "config": dataclasses.asdict(self.config),
             "spaces": [pack_space(self.observation_space), pack_space(self.action_space)],
             "network": self.network.state_dict(),
-            "optimizer": self.optimizer.state_dict()["state"],
+            "optimizer": self.learner.state(),
             "steps": self.num_timesteps,
             "updates": self.updates,
             "seconds": self.seconds,
@@ -226,44 +272,14 @@ class Agent(abc.ABC, Generic[Config, Network]):
             "rng": self.rng.bit_generator.state,
         }
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Take over what a checkpoint holds."""
         self.network.load_state_dict(state["network"])
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state["optimizer"]})
-        for parameter, held in self.optimizer.state.items():
-            # Fused Adam walks raw memory, so its averages must be laid out as the weights are.
-            for name in ("exp_avg", "exp_avg_sq"):
-                held[name] = torch.empty_like(parameter).copy_(held[name])
+        self.learner.restore(state["optimizer"])
         self.num_timesteps, self.updates = int(state["steps"]), int(state["updates"])
         self.seconds = float(state["seconds"])
         self.scores = Scores(**state["scores"])
         self.rng.bit_generator.state = state["rng"]
-
-    def _descend(self, loss: torch.Tensor) -> None:
-        """One step of Adam at the scheduled learning rate."""
-        config = self.config
-        self.stats["loss"] = loss.item()
-        if not math.isfinite(self.stats["loss"]):
-            raise ValueError(
-                f"the loss is {self.stats['loss']} at step {self.num_timesteps}: look for NaN "
-                "in the observations, or lower learning_rate"
-            )
-        rate = config.learning_rate * (1 - (1 - config.final_learning_fraction) * self.progress)
-        self.optimizer.param_groups[0]["lr"] = self.stats["learning_rate"] = rate
-        self.optimizer.descend(loss, config.max_grad_norm)
-        self.updates += 1
-
-    def _resolve(self, env: Any, config: Config | None, settings: dict[str, Any]) -> Config:
-        if config is not None and not isinstance(config, self.config_class):
-            raise ValueError(f"config must be a {self.config_class.__name__}, not {config!r:.40}")
-        if isinstance(env, VectorEnv):
-            if settings.get("stack"):
-                raise ValueError("stack applies to an environment id; wrap your own environment")
-            settings = {"env": plain_id(env), **settings, "num_envs": env.num_envs}
-        elif env is not None:
-            settings = {**settings, "env": env}
-        if config is None and env is not None:
-            return self.config_class.for_env(env, **settings)
-        return (config or self.config_class()).replace(**settings)
 
 
 def load_agent(path: StrPath, env: AnyEnv | None = None, **options: Any) -> Agent:
@@ -276,31 +292,7 @@ def from_sb3(model: Any, env: AnyEnv | None = None) -> Agent:
 
     It trains in `env`, or else in the model's environment, made anew from its id.
     """
-    from replaykit.agents.sb3 import swap
-
-    return swap.from_sb3(model, env)
-
-
-@contextlib.contextmanager
-def fast_torch(threads: int) -> Iterator[None]:
-    """Set torch's threads, and flush denormals, which Adam's averages decay into."""
-    before = torch.get_num_threads()
-    was_flushing = (torch.tensor(1e-30) * 1e-10).item() == 0
-    torch.set_num_threads(threads)
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(was_flushing)
-        torch.set_num_threads(before)
-
-
-@contextlib.contextmanager
-def _blaming(path: StrPath) -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise FormatError(f"cannot load {path}: {error!s:.300}") from error
+    return Agent.from_sb3(model, env)
 
 
 def says_stop(answer: Any) -> bool:
@@ -308,24 +300,5 @@ def says_stop(answer: Any) -> bool:
     return isinstance(answer, bool | np.bool_) and not answer
 
 
-def as_vector(env: Any) -> VectorEnv:
-    if isinstance(env, gym.Env):
-        return SyncVectorEnv([lambda: env])
-    if not isinstance(env, VectorEnv):
-        raise ValueError(f"env must be an id, an Env or a VectorEnv, not {type(env).__name__}")
-    return env
-
-
-def _spaces(env: VectorEnv) -> tuple[gym.Space, gym.Space]:
-    return env.single_observation_space, env.single_action_space
-
-
-def _find_device(name: str, observation_space: gym.Space) -> torch.device:
-    if name == "auto":  # an MLP is quicker on the CPU than its data is copied to a GPU
-        name = "cuda" if torch.cuda.is_available() and has_image(observation_space) else "cpu"
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.item()
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise ValueError(f"cannot use device {name!r}: {error!s:.200}") from None
-    return probe.device
+def _algorithms() -> dict[str, Any]:
+    return {kind.config_class.algorithm: kind for kind in reversed(Agent.__subclasses__())}

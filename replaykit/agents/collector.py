@@ -10,8 +10,9 @@ from torch import nn
 from torch.distributions import Categorical, Distribution
 
 from replaykit.agents.networks.distributions import first_action, to_env_action
-from replaykit.agents.networks.models import to_tensors
-from replaykit.agents.scores import OpenEpisodes, first_real
+from replaykit.agents.networks.inputs import to_tensors
+from replaykit.agents.runtime import evaluating
+from replaykit.agents.scores import Lives, OpenEpisodes, first_real
 from replaykit.agents.seeding import derive_seed, seeded_torch
 from replaykit.buffers import RolloutBuffer
 from replaykit.wrappers.autoreset import AutoresetTracker
@@ -24,7 +25,9 @@ class RolloutCollector:
 
     `model(obs)` takes tensors in the observation space's dtype and returns a
     `torch.distributions.Distribution` (or logits, for Discrete actions) and one value a row.
-    Box actions are stored as sampled, and clipped to their bounds for the environment.
+    Box actions are stored as sampled, and clipped to their bounds for the environment. The model
+    plays in eval mode, and then gets its mode back. With `terminal_on_life_loss`, a step at which
+    `info["lives"]` falls is stored as terminated, though the game goes on.
 
     Attributes:
         collections: Rollouts completed.
@@ -41,6 +44,7 @@ class RolloutCollector:
         *,
         seed: int = 0,
         device: str | torch.device = "cpu",
+        terminal_on_life_loss: bool = False,
     ) -> None:
         if not isinstance(env, VectorEnv):
             raise ValueError(f"env must be a Gymnasium VectorEnv, not {type(env).__name__}")
@@ -50,6 +54,7 @@ class RolloutCollector:
         self.device = torch.device(device)
         self.collections = self.env_steps = self.transitions = self.seed_position = 0
         self._tracker = AutoresetTracker(env)
+        self._lives = Lives(self._tracker) if terminal_on_life_loss else None
         self._episodes: OpenEpisodes | None = None  # None until the environment is reset
 
     def collect(self, buffer: RolloutBuffer, *, limit: int | None = None) -> list[float]:
@@ -64,7 +69,7 @@ class RolloutCollector:
         episodes, self._episodes = self._episodes, None
         buffer.clear()
         try:
-            with torch.no_grad():
+            with evaluating(self.model):
                 episodes = episodes or self._reset()
                 returns = self._play(buffer, episodes, limit or self.horizon * self.env.num_envs)
         except BaseException:
@@ -79,7 +84,9 @@ class RolloutCollector:
 
     def _reset(self) -> OpenEpisodes:
         self._tracker.reset(seed=derive_seed(self.seed, self.seed_position, 1))
-        return OpenEpisodes(self.env.num_envs)
+        if self._lives:
+            self._lives = Lives(self._tracker)
+        return OpenEpisodes(self.env.num_envs, self._tracker)
 
     def _play(self, buffer: RolloutBuffer, episodes: OpenEpisodes, limit: int) -> list[float]:
         returns: list[float] = []
@@ -88,6 +95,8 @@ class RolloutCollector:
             step = self._tracker.step(to_env_action(action, self.env.single_action_space))
             self._tracker.reset_ended()
             returns += episodes.advance(step)
+            if self._lives:
+                step = self._lives.as_ends(step)
             mask = first_real(step, limit).real
             limit -= int(mask.sum())
             # The next step's value serves as this one's next value, unless an episode was cut

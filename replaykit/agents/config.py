@@ -1,20 +1,28 @@
 """Every setting of the two agents, checked as it is made."""
 
+import contextlib
 import dataclasses
 import difflib
 import math
 import numbers
+import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 
-from replaykit.envs.factory import MAX_ENVS, MAX_STACK, make_env
-from replaykit.envs.presets import preset
+from replaykit.envs import atari
+from replaykit.envs.factory import MAX_ENVS, MAX_STACK, make_env, registered, with_kwargs
+from replaykit.envs.presets import Preset, settings_for
+
+# The settings of the Atari protocol, and all that only an environment made from an id can follow.
+PROTOCOL = ("sticky_actions", "max_frames", "noops", "fire_reset")
+OF_AN_ID = ("env_kwargs", *PROTOCOL)
 
 
 def _between(default: Any, low: float, high: float = math.inf) -> Any:
@@ -23,12 +31,17 @@ def _between(default: Any, low: float, high: float = math.inf) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class AgentConfig:
-    """The settings that DQN and PPO share."""
+    """The settings that DQN and PPO share.
+
+    Saved runs lack the settings that were added after them, so a new one is off by default.
+    """
 
     algorithm: ClassVar[str]
 
     env: str = ""
     """A Gymnasium id, or module:id."""
+    env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """Arguments for the environment, as gym.make takes them."""
     steps: int = _between(100_000, 1, 10**15)
     """Transitions over all environments. The schedules span them."""
     minutes: float = _between(0.0, 0)
@@ -37,6 +50,16 @@ class AgentConfig:
     num_envs: int = _between(8, 1, MAX_ENVS)
     stack: int = _between(0, 0, MAX_STACK)
     """Observations to a stack; 0 means four on Atari and no stack elsewhere."""
+    sticky_actions: float | None = _between(None, 0, 1)
+    """Atari: the chance that a frame repeats the last action. By default the id's."""
+    max_frames: int | None = _between(None, 0, atari.MOST_FRAMES)
+    """Atari: the frames after which a game is cut short; 0 is no limit. By default the id's."""
+    noops: int = _between(atari.NOOPS, 0, 10_000)
+    """Atari: a game starts after a random wait of fewer than this many frames."""
+    fire_reset: bool = True
+    """Atari: press FIRE to start a game."""
+    terminal_on_life_loss: bool = False
+    """Learn as if a lost life ended the episode. The game goes on, and is scored whole."""
     gamma: float = _between(0.99, 0, 1)
     clip_rewards: bool = False
     """Learn from rewards clipped to [-1, 1]. Reports keep the true ones."""
@@ -47,8 +70,8 @@ class AgentConfig:
     max_grad_norm: float = _between(0.0, 0)
     """0 leaves gradients unclipped."""
     batch_size: int = _between(128, 1, 2**20)
-    network: Literal["auto", "mlp", "small", "nature"] = "auto"
-    """auto is the small CNN for pictures and no CNN for anything else."""
+    network: Literal["auto", "mlp", "small", "residual", "nature", "impala", "own"] = "auto"
+    """auto is the small CNN for pictures and no CNN for anything else; own is your encoder."""
     features: int = _between(256, 1, 2**14)
     """Width of the linear layer that ends a CNN."""
     center_pixels: bool = True
@@ -58,31 +81,50 @@ class AgentConfig:
     activation: Literal["relu", "tanh"] = "relu"
     """Of the hidden layers."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of a CNN; auto is bfloat16 on a CPU with instructions for it."""
+    """Of the encoder; auto is bfloat16 for a CNN where the hardware has instructions for it."""
+    compile: bool = False
+    """On CUDA, compile updates and acting, and replay them as CUDA graphs."""
     device: str = "auto"
     """cpu, cuda, cuda:1, ...; auto takes a GPU for pictures if there is one."""
     threads: int = _between(1, 1, 1024)
     """For torch, and again for ALE. More than there are idle cores is much slower."""
+    env_threads: int = _between(0, 0, 1024)
+    """For ALE's emulators, if they should have another number than threads."""
+    eval_every: int = _between(0, 0, 10**15)
+    """Steps between the evaluations of a run, which also ends with one; 0 makes none."""
+    eval_episodes: int = _between(10, 1, 10**6)
+    """Whole episodes in each of those evaluations."""
+    eval_epsilon: float = _between(0.0, 0, 1)
+    """The chance of a random action in any evaluation. It frees an agent that is stuck."""
     checkpoint_minutes: float = _between(2.0, 0)
     """Time between checkpoints of a run; 0 keeps only the last."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = _typed(field.name, getattr(self, field.name), field.type)
-            if "range" in field.metadata:
+            if "range" in field.metadata and value is not None:
                 _check_range(field.name, value, *field.metadata["range"])
             object.__setattr__(self, field.name, value)
 
     @classmethod
-    def for_env(cls, env: str | gym.Env | gym.vector.VectorEnv, /, **settings: Any) -> Self:
-        """The preset that suits `env`, with `settings` on top."""
-        if not isinstance(env, str):
-            return cls().replace(**{**preset(cls.algorithm, env), **settings})
-        probe = make_env(env, stack=cls().replace(**settings).stack or None)
-        try:
-            return cls.for_env(probe, **{**settings, "env": env})
-        finally:
-            probe.close()
+    def for_env(
+        cls,
+        env: str | gym.Env | VectorEnv | Callable[[], Any],
+        /,
+        *,
+        preset: Preset = "auto",
+        **settings: Any,
+    ) -> Self:
+        """The settings of `preset` for `env`, with `settings` on top."""
+        checked = cls().replace(**settings)
+        given = {name: getattr(checked, name) for name in settings}
+        with contextlib.ExitStack() as stack:
+            if isinstance(env, str):
+                given["env"] = env
+                env = stack.enter_context(contextlib.closing(env_from(checked.replace(env=env), 1)))
+            elif not isinstance(env, gym.Env | VectorEnv):
+                env = stack.enter_context(contextlib.closing(call_maker(env)))
+            return cls().replace(**settings_for(cls.algorithm, env, preset, given) | given)
 
     def replace(self, /, **settings: Any) -> Self:
         """A copy with other values; an unknown name is refused with the nearest right one."""
@@ -106,10 +148,21 @@ class DQNConfig(AgentConfig):
     n_step: int = _between(5, 1, 1000)
     double: bool = True
     dueling: bool = True
+    streams: bool = False
+    """Give the two dueling heads half of the last layer each, instead of all of it."""
+    quantiles: int = _between(0, 0, 1024)
+    """Learn this many fixed quantiles of each action's return (QR-DQN); 0 learns its mean."""
+    munchausen: bool = False
+    """Use Munchausen targets: a soft maximum, and a penalty for actions of low value."""
+    temperature: float = _between(0.03, 1e-6, 1000)
+    """Of the soft maximum in Munchausen targets."""
+    layer_norm: bool = False
+    """Normalise the outputs of the CNN's linear layer and of the hidden layers."""
     prioritized: bool = False
     alpha: float = _between(0.5, 0, 1)
     beta: float = _between(0.4, 0, 1)
-    """The exponent of the importance weights at first; it rises to 1."""
+    """The exponent of the importance weights at first; it moves to final_beta."""
+    final_beta: float = _between(1.0, 0, 1)
     exploration_fraction: float = _between(0.15, 0, 1)
     """The share of the run over which epsilon falls from 1."""
     final_epsilon: float = _between(0.01, 0, 1)
@@ -136,9 +189,63 @@ class PPOConfig(AgentConfig):
     """Record the last so many transitions into a replay buffer; 0 records nothing."""
 
 
+CONFIGS: dict[str, Any] = {"dqn": DQNConfig, "ppo": PPOConfig}
+
+
+def with_encoder(config: Any, encoder: Any) -> Any:
+    """`config` as it applies to an agent with a user's `encoder`, or with none."""
+    if encoder is None:
+        if config.network == "own":
+            raise ValueError("network is 'own', so pass your encoder too: encoder=, or --encoder")
+        return config
+    if isinstance(config, DQNConfig) and not config.hidden:  # both heads need all of its features
+        config = config.replace(streams=False)
+    return config.replace(network="own")
+
+
+def env_from(config: AgentConfig, num_envs: int, render_mode: str | None = None) -> VectorEnv:
+    """Copies of the environment that `config` describes."""
+    return make_env(
+        config.env,
+        num_envs,
+        stack=config.stack or None,
+        threads=config.env_threads or config.threads,
+        render_mode=render_mode,
+        **{name: getattr(config, name) for name in OF_AN_ID},
+    )
+
+
+def call_maker(make: Any) -> gym.Env | VectorEnv:
+    """The environment that a user's function makes."""
+    if not callable(make):
+        raise ValueError(
+            "env must be an id, an Env or a VectorEnv, or a function that makes one, "
+            f"not {type(make).__name__}"
+        )
+    if not isinstance(env := make(), gym.Env | VectorEnv):
+        raise ValueError(f"the function given as env returned {env!r:.60}, not an environment")
+    return env
+
+
+def protocol_of_id(env_id: str, env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """What an Atari id decides where the settings are silent; nothing for any other id."""
+    spec = registered(env_id)
+    spec = spec and with_kwargs(spec, env_kwargs)
+    return atari.protocol_of(spec) if spec and atari.is_atari(spec) else {}
+
+
+def explicit(config: AgentConfig) -> dict[str, Any]:
+    """Every setting, with those that were left to the id filled in."""
+    decided = protocol_of_id(config.env, config.env_kwargs)
+    settings = dataclasses.asdict(config)
+    return {name: decided.get(name) if x is None else x for name, x in settings.items()}
+
+
 def check_names(given: Mapping[str, Any], known: Iterable[str], algorithm: str) -> None:
     known = list(known)
     for name in given:
+        if name == "preset":
+            raise ValueError("preset is not a setting: pass --preset, or use for_env(preset=...)")
         if name not in known:
             nearest = _OTHER_NAMES.get(name.lower())
             if nearest not in known:
@@ -156,17 +263,25 @@ _OTHER_NAMES = {
     "vf_coef": "value_weight",
     "net_arch": "hidden",
     "capacity": "buffer_size",
+    "episodic_life": "terminal_on_life_loss",
+    "repeat_action_probability": "sticky_actions",
 }
 
 
 def _typed(name: str, value: Any, kind: Any) -> Any:
     """`value` as the plain Python type `kind`, where that loses nothing."""
+    if isinstance(kind, types.UnionType):  # with None
+        return None if value is None else _typed(name, value, typing.get_args(kind)[0])
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     is_number = is_number and abs(value) < 1e300
     if typing.get_origin(kind) is Literal:
         if isinstance(value, str) and value in typing.get_args(kind):
             return str(value)
         wanted = "one of " + ", ".join(typing.get_args(kind))
+    elif typing.get_origin(kind) is dict:
+        if isinstance(value, Mapping):
+            return _plain(name, value)
+        wanted = "a table of names and values"
     elif typing.get_origin(kind) is tuple:
         if isinstance(value, list | tuple) and len(value) <= 100:
             return tuple(_typed(name, item, int) for item in value)
@@ -181,6 +296,22 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
         if fits:
             return kind(value)
     raise ValueError(f"{name} must be {wanted}, not {value!r:.80}")
+
+
+def _plain(name: str, value: Any) -> Any:
+    """A copy of `value` in the types that both a config file and a checkpoint can hold."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _plain(f"{name}[{key!r}]", part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(name, part) for part in value]
+    if type(value) in (bool, int, float, str):
+        return value
+    raise ValueError(
+        f"{name} must be text, a number, true or false, or a list or table of those, not "
+        f"{value!r:.60}: for other arguments, pass a function that makes the environment as env"
+    )
 
 
 def _check_range(name: str, value: Any, low: float, high: float) -> None:

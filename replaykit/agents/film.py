@@ -10,36 +10,45 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from replaykit._files import StrPath
-from replaykit.agents.base import Agent, fast_torch
-from replaykit.agents.evaluation import env_for, play
-from replaykit.wrappers.ale import is_ale
+from replaykit.agents.evaluation import Evaluation, play
+from replaykit.agents.runtime import fast_torch
+from replaykit.envs.identity import is_atari_game
+from replaykit.envs.images import image_axes
 from replaykit.wrappers.autoreset import VectorStep
 
 _ATARI_FPS = 15  # 60 frames a second, four to a step
 _ATARI_ZOOM = 4
 
 
-def film(agent: Agent, path: StrPath, *, seed: int, deterministic: bool, max_steps: int) -> None:
-    """Write an episode from the first start that `evaluate` has with the same seed."""
+def film(games: Evaluation, path: StrPath) -> None:
+    """Write an episode from the first start of `games`."""
     from replaykit.view.video import write_video
 
-    with contextlib.closing(env_for(agent, 1)) as env:
-        if not (is_ale(env) or "rgb_array" in (env.metadata.get("render_modes") or ())):
+    agent, fresh = games.agent, games.agent.environments.fresh
+    with contextlib.closing(fresh(agent.config, 1)) as env:
+        if not (_shows_its_stack(env) or "rgb_array" in (env.metadata.get("render_modes") or ())):
             raise ValueError(f"{agent.config.env} cannot be filmed: it has no rgb_array mode")
     with (
-        contextlib.closing(env_for(agent, 1, render_mode="rgb_array")) as env,
+        contextlib.closing(fresh(agent.config, 1, "rgb_array")) as env,
         fast_torch(agent.config.threads),
     ):
-        steps = play(env, agent, seed=seed, deterministic=deterministic)
-        fps = _ATARI_FPS if is_ale(env) else env.metadata.get("render_fps") or 30
-        write_video(path, _frames(env, itertools.islice(steps, max_steps)), fps=fps)
+        options: Any = {"deterministic": games.deterministic, "epsilon": games.epsilon}
+        steps = itertools.islice(play(env, agent, seed=games.seed, **options), games.max_steps)
+        fps = _ATARI_FPS if _shows_its_stack(env) else env.metadata.get("render_fps") or 30
+        write_video(path, _frames(env, steps), fps=fps)
+
+
+def _shows_its_stack(env: VectorEnv) -> bool:
+    """ALE's vector environment cannot render, so its video shows what the agent sees."""
+    return is_atari_game(env) and image_axes(env.single_observation_space) == (1, 2)
 
 
 def _frames(env: VectorEnv, steps: Iterator[tuple[Any, VectorStep]]) -> Iterator[np.ndarray]:
+    as_seen = _shows_its_stack(env)
     for _, step in steps:
-        if is_ale(env):  # it cannot render, so the video shows what the agent sees
-            grey = step.next_obs[0, -1].repeat(_ATARI_ZOOM, 0).repeat(_ATARI_ZOOM, 1)
-            yield np.stack([grey] * 3, axis=2)
+        if as_seen:
+            seen = step.next_obs[0, -1].repeat(_ATARI_ZOOM, 0).repeat(_ATARI_ZOOM, 1)
+            yield seen if seen.ndim == 3 else np.stack([seen] * 3, axis=2)
         else:
             yield _render(env)
         if step.terminated[0] or step.truncated[0]:

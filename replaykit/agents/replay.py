@@ -8,13 +8,13 @@ from gymnasium.vector import VectorEnv
 
 from replaykit.agents.config import DQNConfig
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from replaykit.buffers.access import Access
+from replaykit.buffers.steps import Steps
+from replaykit.buffers.transfer import transfer
 from replaykit.io.fit import fit
 from replaykit.view.parts import require_transitions
 from replaykit.wrappers.autoreset import VectorStep
-from replaykit.wrappers.describe import action_names, env_id
-
-_FEW = 4  # rows, which are quicker to add one by one than to check as a batch
-_CHUNK = 1024  # transitions decoded at a time
+from replaykit.wrappers.describe import describe as describe_env
 
 
 def replay_for(
@@ -24,29 +24,21 @@ def replay_for(
     recorded: ReplayBuffer | None = None,
 ) -> ReplayBuffer:
     """`recorded` itself if it suits `config`, else a new buffer with a copy of its steps."""
+    spaces = observation_space, action_space
     if recorded is not None:
         require_transitions(recorded, filled=False)
         if len(recorded) and not _fits(recorded.observation_space, observation_space):
             recorded = fit(recorded, observation_space)  # its channels may lie elsewhere
-        check_recording(recorded, observation_space, action_space)
-        unbound = _spaces(recorded) == (None, None)
-        alike = unbound or _spaces(recorded) == (observation_space, action_space)
-        if alike and _suits(recorded, config):
-            recorded._bind_spaces(observation_space, action_space)
+        check_recording(recorded, *spaces)
+        if Access(recorded).spec.spaces in ((None, None), spaces) and _suits(recorded, config):
+            Access(recorded).bind(spaces)
             return recorded
     kind = PrioritizedReplayBuffer if config.prioritized else ReplayBuffer
-    extra: dict[str, Any] = {"alpha": config.alpha} if config.prioritized else {}
-    buffer = kind(
-        config.buffer_size,
-        observation_space,
-        action_space,
-        n_step=config.n_step,
-        gamma=config.gamma,
-        seed=config.seed,
-        **extra,
-    )
+    options: dict[str, Any] = {"n_step": config.n_step, "gamma": config.gamma, "seed": config.seed}
+    options |= {"alpha": config.alpha} if config.prioritized else {}
+    buffer = kind(config.buffer_size, *spaces, **options)
     if recorded is not None:
-        _copy(recorded, buffer, config.clip_rewards)
+        transfer(recorded, buffer, change=_clip if config.clip_rewards else None)
     return buffer
 
 
@@ -64,17 +56,16 @@ def store(buffer: ReplayBuffer, step: VectorStep, actions: Any, *, clip: bool = 
     """Add the real rows of `step`."""
     reward = np.clip(step.reward, -1, 1) if clip else step.reward
     columns = step.obs, actions, reward, step.next_obs, step.terminated, step.truncated
-    if len(reward) > _FEW or not type(step.obs) is type(actions) is np.ndarray:
-        buffer.add_batch(*columns, mask=step.real)
-        return
-    for row in step.real.nonzero()[0].tolist():
-        buffer.add(*[column[row] for column in columns], stream=row)
+    buffer.add_batch(*columns, mask=step.real)
 
 
 def describe(buffer: ReplayBuffer, env: VectorEnv) -> None:
     """Note in `buffer` where its steps come from, for the viewers."""
-    found = {"env_id": env_id(env), "action_names": action_names(env)}
-    buffer.metadata.update({key: value for key, value in found.items() if value})
+    found: dict[str, Any] = {}
+    describe_env(found, env)
+    if found.get("env_id") not in (None, buffer.metadata.get("env_id")):
+        buffer.metadata.pop("env_spec", None)  # a recording's, which no longer tells the whole
+    buffer.metadata.update(found)
 
 
 def _fits(held: gym.Space, wanted: gym.Space) -> bool:
@@ -86,31 +77,13 @@ def _fits(held: gym.Space, wanted: gym.Space) -> bool:
     return held.shape == wanted.shape if isinstance(held, gym.spaces.Box) else held == wanted
 
 
-def _spaces(buffer: ReplayBuffer) -> tuple[gym.Space, gym.Space]:
-    return buffer.observation_space, buffer.action_space
-
-
 def _suits(buffer: ReplayBuffer, config: DQNConfig) -> bool:
     held = buffer.capacity, buffer.n_step, buffer.gamma, getattr(buffer, "alpha", None)
     alpha = config.alpha if config.prioritized else None
     if held != (config.buffer_size, config.n_step, config.gamma, alpha):
         return False
-    return not (config.clip_rewards and _has_large_rewards(buffer))
+    return not (config.clip_rewards and len(buffer) and np.abs(buffer.column("reward")).max() > 1)
 
 
-def _has_large_rewards(buffer: ReplayBuffer) -> bool:
-    chunks = (buffer[start : start + _CHUNK] for start in range(0, len(buffer), _CHUNK))
-    return any(np.abs(chunk.reward).max() > 1 for chunk in chunks)
-
-
-def _copy(source: ReplayBuffer, buffer: ReplayBuffer, clip_rewards: bool) -> None:
-    alike = _spaces(source) == _spaces(buffer) and not source.extras
-    if alike and not (clip_rewards and _has_large_rewards(source)):
-        buffer.merge(source)
-        return
-    for steps in source.episodes():
-        reward = np.clip(steps.reward, -1, 1) if clip_rewards else steps.reward
-        buffer.extend(
-            steps.obs, steps.action, reward, steps.next_obs, steps.terminated, steps.truncated
-        )
-        buffer.end_episode()
+def _clip(steps: Steps) -> None:
+    steps.reward = np.clip(steps.reward, -1, 1)

@@ -1,29 +1,92 @@
 """Running totals over the episodes of a vector environment."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from replaykit.wrappers.autoreset import VectorStep
+from replaykit.wrappers.autoreset import AutoresetTracker, VectorStep
+
+_FRAME = "episode_frame_number"  # ALE's count of frames since the game began
 
 
 class OpenEpisodes:
-    """Sums each environment's rewards until its episode ends."""
+    """Sums each environment's rewards until its episode ends.
 
-    def __init__(self, num_envs: int) -> None:
-        self.totals = np.zeros(num_envs)
+    With the `tracker`, it sees through wrappers that are meant for learning. The total of a
+    monitor beneath them replaces the sum, and an Atari game goes on after a lost life.
+
+    Attributes:
+        monitored: Whether a monitor has given a total.
+    """
+
+    def __init__(self, num_envs: int, tracker: AutoresetTracker | None = None) -> None:
+        self.tracker, self.monitored = tracker, False
+        self._summed, self._reported = np.zeros(num_envs), np.zeros(num_envs)
+        self._paused: dict[int, int] = {}  # rows that ended with lives left, and at which frame
 
     def advance(self, step: VectorStep) -> list[float]:
         """The returns of the episodes that `step` ends."""
-        np.add(self.totals, step.reward, out=self.totals, where=step.real)
+        return [total for _, total in self.finished(step)]
+
+    def finished(self, step: VectorStep) -> list[tuple[int, float]]:
+        """As `advance`, with the row of each episode."""
+        done = self._restarted(step) if self._paused else []
+        np.add(self._summed, step.reward, out=self._summed, where=step.real)
         ended = step.terminated | step.truncated
         if not np.count_nonzero(ended):
-            return []
-        returns = self.totals[ended & step.real].tolist()
-        self.totals[ended] = 0
-        return returns
+            return done
+        infos = self._infos(step)
+        for row in np.flatnonzero(ended).tolist():
+            info = infos[row]
+            if isinstance(report := info.get("episode"), Mapping) and "r" in report:
+                self._reported[row] += np.sum(report["r"])
+                self._summed[row], self.monitored = 0, True
+            if not step.real[row]:
+                self._close(row)
+            elif step.terminated[row] and _FRAME in info and info.get("lives", 0) > 0:
+                self._paused[row] = info[_FRAME]  # only the next step shows if the game is over
+            else:
+                done.append(self._close(row))
+        return done
+
+    def total(self, row: int) -> float:
+        return float(self._summed[row] + self._reported[row])
+
+    def _restarted(self, step: VectorStep) -> list[tuple[int, float]]:
+        infos = self._infos(step)
+        frames = {row: self._paused.pop(row) for row in list(self._paused) if step.real[row]}
+        return [self._close(row) for row, at in frames.items() if infos[row].get(_FRAME, 0) <= at]
+
+    def _close(self, row: int) -> tuple[int, float]:
+        total, self._summed[row], self._reported[row] = self.total(row), 0, 0
+        return row, total
+
+    def _infos(self, step: VectorStep) -> list[dict[str, Any]]:
+        if self.tracker is None:
+            return [{}] * len(step.real)
+        return self.tracker.infos(step, ("episode", "lives", _FRAME))
+
+
+class Lives:
+    """Makes a lost life look like the end of an episode, while the game itself goes on."""
+
+    def __init__(self, tracker: AutoresetTracker) -> None:
+        self.tracker, self.before = tracker, np.zeros(tracker.env.num_envs, dtype=np.int64)
+
+    def lost(self, step: VectorStep) -> np.ndarray:
+        """The rows that lost a life and play on. Call it for every step."""
+        playing = np.flatnonzero(~(step.terminated | step.truncated))
+        infos, lives = self.tracker.infos(step, ("lives",)), np.zeros_like(self.before)
+        if not all(infos[row] for row in playing):
+            raise ValueError("terminal_on_life_loss needs an environment that gives info['lives']")
+        lives[playing] = [infos[row]["lives"] for row in playing]
+        lost, self.before = (lives < self.before) & step.real, lives
+        return lost & ~(step.terminated | step.truncated)
+
+    def as_ends(self, step: VectorStep) -> VectorStep:
+        return step._replace(terminated=step.terminated | self.lost(step))
 
 
 class Scores:

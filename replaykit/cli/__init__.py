@@ -11,6 +11,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "train": "train a DQN or PPO agent",
     "eval": "score a trained agent",
+    "compare": "a table and a chart of several runs",
     "record": "play an environment into a buffer file",
     "info": "summarise a buffer file and report what looks wrong",
     "show": "draw one stored step",

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,12 @@ import ray
 
 from replaykit._files import StrPath
 from replaykit._ray import LOCAL, connect
+from replaykit.agents.base import Rounds
 from replaykit.agents.config import AgentConfig, DQNConfig
 from replaykit.agents.dqn import DQN
+from replaykit.agents.runs.backend import Backend
 from replaykit.agents.runs.folder import RunFolder
-from replaykit.agents.runs.progress import show_progress
 from replaykit.agents.seeding import derive_seed
-from replaykit.agents.training import Callback, _resumed, supervise
-from replaykit.buffers import ReplayBuffer
 from replaykit.distributed.buffer import MAX_SHARDS, ShardedReplayBuffer
 from replaykit.distributed.fleet import Fleet
 from replaykit.schema import integer
@@ -55,10 +54,10 @@ class ApeX(DQN):
         )
         self.buffer.merge(local)
 
-    def _iterate(self) -> Generator[None, None, None]:
+    def rounds(self) -> Rounds:
         config, seed = self.config, derive_seed(self.config.seed, self.num_timesteps, 1)
         writer = self.buffer.writer(parcel_size=min(self.shift, 2**20))
-        self.fleet = Fleet(config, writer, self.actors, self.shift, seed)
+        self.fleet = Fleet(config, writer, self.actors, self.shift, seed, self.make_encoder)
         with contextlib.closing(self.fleet):
             while True:
                 for steps, returns in self.fleet.finished():
@@ -66,7 +65,7 @@ class ApeX(DQN):
                     self.scores.extend(returns)
                 self.fleet.assign(config.steps - self.num_timesteps, self._policy)
                 with contextlib.suppress(TimeoutError):
-                    self._replay()
+                    self._replay(self.buffer)
                 yield
 
     def _policy(self) -> tuple[Any, float]:
@@ -74,10 +73,10 @@ class ApeX(DQN):
         weights = {name: x.cpu().numpy() for name, x in self.network.state_dict().items()}
         return ray.put(weights), self.epsilon
 
-    def _replay(self) -> None:
-        buffer, config = self.buffer, self.config
+    def _replay(self, buffer: Any) -> None:
+        config = self.config
         if config.prioritized:
-            buffer.beta = config.beta + (1 - config.beta) * self.progress
+            buffer.beta = self._beta
         count = min(16, math.ceil(_PREFETCH / config.batch_size))
         batches = buffer.sample_batches(config.batch_size, count, timeout=_LOOK_SECONDS)
         errors = np.concatenate([self.update(batch) for batch in batches])
@@ -96,6 +95,16 @@ class _Folder(RunFolder):
     def saved_shards(self) -> int:
         return len(list(self.shards.glob("shard-*.pkl")))
 
+    def open(self, resume: bool) -> bool:
+        goes_on = super().open(resume)
+        if self.saved_shards and not resume:
+            raise FileExistsError(f"{self.path} already holds shards: choose another --out")
+        return goes_on
+
+    def saved_buffer(self, config: AgentConfig, recorded: Any, *, expected: bool) -> Any:
+        """The steps that the shards do not have yet. They hold whatever the run started from."""
+        return None if self.saved_shards else super().saved_buffer(config, recorded, expected=False)
+
     def save(self, steps: int, save: Callable[[Path], None], buffer: Any) -> None:
         self.shards.mkdir(exist_ok=True)
         buffer.checkpoint()
@@ -104,51 +113,31 @@ class _Folder(RunFolder):
         self.buffer.unlink(missing_ok=True)
 
 
-def train(
-    config: AgentConfig,
-    out: StrPath,
-    *,
-    actors: int,
-    shards: int | None = None,
-    address: str = LOCAL,
-    resume: bool = False,
-    buffer: ReplayBuffer | None = None,
-    callback: Callback | None = None,
-    progress_bar: bool = False,
-) -> ApeX:
-    """As `replaykit.agents.train`, with `actors` collectors on the Ray at `address`."""
-    if not isinstance(config, DQNConfig):
-        raise ValueError(f"only DQN trains with actors, not {config.algorithm.upper()}")
-    actors = integer("actors", actors, 1, MAX_ACTORS)
-    folder = _Folder(out)
-    if shards is None:
-        shards = folder.saved_shards or min(2, config.buffer_size)
-    shards = integer("shards", shards, 1, min(MAX_SHARDS, config.buffer_size))
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(folder.locked())
-        agent = _open(config, folder, resume, buffer)
-        stack.callback(agent.close)
-        stack.enter_context(connect(address, cpus=actors))
-        agent.attach(actors, shards, folder.shards)
-        stack.callback(agent.buffer.close)
-        listeners = [callback] if callback else []
-        if progress_bar:
-            listeners.append(stack.enter_context(show_progress()))
-        supervise(agent, agent.learn, folder, listeners)
-    agent.buffer = None  # its actors have ended
-    return agent
+class Actors(Backend):
+    """Trains with `actors` collectors on the Ray at `address`."""
 
+    agent_class = ApeX
 
-def _open(config: DQNConfig, folder: _Folder, resume: bool, recorded: ReplayBuffer | None) -> Any:
-    """The agent, with a local buffer of the steps that the shards do not have yet."""
-    if resume and not (folder.config.exists() or folder.checkpoint.exists()):
-        raise FileNotFoundError(f"there is no run to resume in {folder.path}")
-    folder.recover()
-    if not (resume and folder.checkpoint.exists()):
-        folder.check_unused()
-        if folder.saved_shards and not resume:
-            raise FileExistsError(f"{folder.path} already holds shards: choose another --out")
-        return ApeX(None, config, buffer=recorded)
-    if folder.saved_shards:  # they hold whatever the run started from
-        folder.buffer, recorded = folder.shards / "none", None
-    return _resumed(ApeX, config, folder, recorded or ReplayBuffer(1))
+    def __init__(self, actors: int, shards: int | None = None, address: str = LOCAL) -> None:
+        self.actors = integer("actors", actors, 1, MAX_ACTORS)
+        self.shards, self.address = shards, address
+
+    def settings(self, config: AgentConfig, resume: bool) -> AgentConfig:
+        if not isinstance(config, DQNConfig):
+            raise ValueError(f"only DQN trains with actors, not {config.algorithm.upper()}")
+        return config
+
+    def folder(self, path: StrPath) -> RunFolder:
+        return _Folder(path)
+
+    @contextlib.contextmanager
+    def running(self, agent: Any, folder: Any) -> Iterator[None]:
+        size, shards = agent.config.buffer_size, self.shards
+        if shards is None:
+            shards = folder.saved_shards or min(2, size)
+        shards = integer("shards", shards, 1, min(MAX_SHARDS, size))
+        with connect(self.address, cpus=self.actors):
+            agent.attach(self.actors, shards, folder.shards)
+            with contextlib.closing(agent.buffer):
+                yield
+        agent.buffer = None  # its actors have ended

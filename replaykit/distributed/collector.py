@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from replaykit.agents.config import DQNConfig
+from replaykit.agents.config import DQNConfig, env_from
 from replaykit.agents.dqn import epsilon_greedy
-from replaykit.agents.networks.models import QNetwork, to_tensors
-from replaykit.agents.scores import OpenEpisodes, first_real
+from replaykit.agents.networks.inputs import to_tensors
+from replaykit.agents.networks.models import QNetwork
+from replaykit.agents.scores import Lives, OpenEpisodes, first_real
 from replaykit.distributed.writer import Writer
-from replaykit.envs.factory import make_env
 from replaykit.wrappers.autoreset import AutoresetTracker, VectorStep
 
 
@@ -22,8 +22,8 @@ def exploration_ladder(index: int, actors: int, num_envs: int) -> np.ndarray:
 
 
 class Collector:
-    def __init__(self, config: DQNConfig, writer: Writer, ladder: np.ndarray) -> None:
-        self.config, self.writer, self.ladder = config, writer, ladder
+    def __init__(self, config: DQNConfig, writer: Writer, ladder: np.ndarray, encoder: Any) -> None:
+        self.config, self.writer, self.ladder, self.encoder = config, writer, ladder, encoder
         self.started = False
 
     def ping(self) -> None:
@@ -33,12 +33,13 @@ class Collector:
         """Build the environments, and return the id of this process."""
         config, writer = self.config, self.writer
         torch.set_num_threads(1)
-        env = make_env(config.env, config.num_envs, stack=config.stack or None)
-        self.tracker, self.episodes = AutoresetTracker(env), OpenEpisodes(config.num_envs)
+        self.tracker = AutoresetTracker(env_from(config.replace(env_threads=1), config.num_envs))
+        self.episodes = OpenEpisodes(config.num_envs, self.tracker)
+        self.lives = Lives(self.tracker)
         self.tracker.reset(seed=seed)
         self.rng = np.random.default_rng(seed)
         self.network = QNetwork(
-            writer.observation_space, int(writer.action_space.n), config, dueling=config.dueling
+            writer.observation_space, int(writer.action_space.n), config, self.encoder
         )
         writer.end_episode()
         self.started = True
@@ -61,6 +62,8 @@ class Collector:
             actions = choices + int(self.writer.action_space.start)
             step = self.tracker.step(actions)
             returns += self.episodes.advance(step)
+            if self.config.terminal_on_life_loss:
+                step = self.lives.as_ends(step)
             # These environments reset on the next step, so `next_obs` is also what to act on.
             taken, values = values[np.arange(len(choices)), choices], self._values(step.next_obs)
             kept = first_real(step, steps)

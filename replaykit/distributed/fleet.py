@@ -22,11 +22,13 @@ class Fleet:
     """`actors` collectors, each given `shift` steps to play at a time."""
 
     def __init__(
-        self, config: DQNConfig, writer: Writer, actors: int, shift: int, seed: int
+        self, config: DQNConfig, writer: Writer, actors: int, shift: int, seed: int, encoder: Any
     ) -> None:
         remote = ray.remote(Collector).options(num_cpus=1, max_restarts=-1)
         self.collectors: list[Any] = [
-            remote.remote(config, writer, exploration_ladder(index, actors, config.num_envs))
+            remote.remote(
+                config, writer, exploration_ladder(index, actors, config.num_envs), encoder
+            )
             for index in range(actors)
         ]
         self.shift, self.seed, self.starts = shift, seed, 0

@@ -1,15 +1,19 @@
-"""Whether an environment that a user made can be made again from its id alone."""
+"""What can be told about an environment that a user made: its id, and what it does to scores."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
 
-from replaykit.envs.factory import is_atari
+from replaykit.envs.atari import is_atari
 from replaykit.wrappers.ale import is_ale
 
 # Wrappers and arguments that leave the task as it is.
 _ONLOOKERS = ("Monitor", "RecordEpisodeStatistics", "RecordTransitions", "RecordVideo")
 _INCIDENTAL = ("num_envs", "render_mode", "vector_kwargs", "vectorization_mode")
+_RESCALERS = ("ClipReward", "ClipRewardEnv", "NormalizeReward")
 
 
 def plain_id(env: VectorEnv) -> str:
@@ -23,6 +27,45 @@ def plain_id(env: VectorEnv) -> str:
     if registered is None or is_atari(registered) != is_ale(env):
         return ""
     return registered.id if all(s and _task(s) == _task(registered) for s in specs) else ""
+
+
+def is_atari_game(env: gym.Env | VectorEnv) -> bool:
+    """Whether an Atari game lies under the wrappers of `env`."""
+    if isinstance(env, VectorEnv) and is_ale(env):
+        return True
+    return any(is_atari(layer.spec) for layer in _layers(env) if _is_base(layer) and layer.spec)
+
+
+def score_changers(env: VectorEnv, largest_reward: float) -> list[str]:
+    """What in `env` makes the sum of an episode's rewards differ from the game's score."""
+    found = []
+    for layer in _layers(env):
+        if (name := type(layer).__name__) in _RESCALERS:
+            found.append(f"{name} clips or scales the rewards")
+        elif isinstance(layer, gym.wrappers.AtariPreprocessing) and layer.terminal_on_life_loss:
+            found.append("terminal_on_life_loss=True ends a game at its first lost life")
+    if is_ale(env):
+        base = env.unwrapped
+        options = base.metadata | (base.spec.kwargs if base.spec else {})
+        # ALE does not reveal this option. It is on by default, and a large reward shows it off.
+        if options.get("reward_clipping", True) and largest_reward <= 1:
+            found.append("ALE's vector environment clips rewards unless reward_clipping=False")
+        if options.get("episodic_life"):
+            found.append("episodic_life=True ends a game at its first lost life")
+    return found
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    """`env` and all that it wraps, down through the first of a vector's environments."""
+    yield env
+    if not _is_base(env):
+        yield from _layers(env.env)
+    elif isinstance(env, SyncVectorEnv):
+        yield from _layers(env.envs[0])
+
+
+def _is_base(env: Any) -> bool:
+    return not isinstance(env, gym.Wrapper | VectorWrapper)
 
 
 def _task(spec: EnvSpec) -> str:

@@ -1,5 +1,9 @@
 import gymnasium as gym
+import pytest
 import torch
+
+from replaykit.agents.runs import metrics
+from replaykit.agents.runs.folder import RunFolder
 
 CORRIDOR = "replaykit/Corridor-v0"
 # Small enough that a run of a few hundred steps makes updates in a fraction of a second.
@@ -26,6 +30,26 @@ class Sampled(gym.Env):
         assert self.action_space.contains(action)
         self.time += 1
         return self.observation_space.sample(), self.reward, False, self.time == 5, {}
+
+
+class Noisy(torch.nn.Module):
+    """A user's encoder that behaves differently in train mode."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.linear = torch.nn.Linear(space.shape[0], 6)
+        self.norm, self.dropout = torch.nn.BatchNorm1d(6), torch.nn.Dropout(0.2)
+
+    def forward(self, obs):
+        rows = self.linear(obs).repeat(2, 1)  # batch normalisation refuses a single row
+        return self.dropout(self.norm(rows))[: len(obs)]
+
+
+@pytest.fixture(autouse=True)
+def bare_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(RunFolder, "plot", lambda *_: None)  # both are slow to import
+    monkeypatch.setattr(metrics, "_tensorboard", lambda *_: None)
 
 
 def same_weights(first, second):

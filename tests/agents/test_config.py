@@ -13,13 +13,20 @@ def test_a_written_config_reads_back(tmp_path, kind):
     assert kind(**read_settings(tmp_path / "c.toml", kind)) == config
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_typed_files(tmp_path, encoding, newline):
     text = newline.join(["# café", "steps =\xa01e5", "learning-rate = 1", "hidden = [32]"])
     (tmp_path / "c.toml").write_bytes(text.encode(encoding))
     config = DQNConfig(**read_settings(tmp_path / "c.toml", DQNConfig))
     assert repr((config.steps, config.learning_rate, config.hidden)) == "(100000, 1.0, (32,))"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_named(tmp_path, encoding):
+    (tmp_path / "c.toml").write_bytes("# café".encode(encoding))
+    with pytest.raises(ValueError, match=r"c\.toml: it is not UTF-8"):
+        read_settings(tmp_path / "c.toml", DQNConfig)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +46,7 @@ def test_typed_files(tmp_path, encoding, newline):
         ("hidden = [0]", "hidden must be from 1"),
         ("network = 'big'", "network must be one of auto"),
         ("steps = ", "c.toml: Invalid value"),
-        pytest.param("#" * 70_000, "at most 65536 bytes", id="large"),
+        pytest.param("#" * 70_000, "at most 65,536 characters", id="large"),
     ],
 )
 def test_mistakes_are_named(tmp_path, text, message):

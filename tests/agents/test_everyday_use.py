@@ -10,23 +10,17 @@ from replaykit.agents.runs import metrics
 from replaykit.agents.runs.folder import RunFolder
 from replaykit.cli import info, main
 from replaykit.envs import Corridor
-from tests.agents.helpers import CORRIDOR, QUICK, Sampled
+from tests.agents.helpers import CORRIDOR, QUICK, Sampled, bare_runs  # noqa: F401
 
 SMALL = f"--env {CORRIDOR} --hidden 8 --num-envs 2 --horizon 4 --epochs 1 --quiet"
-
-
-@pytest.fixture(autouse=True)
-def bare_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(RunFolder, "plot", lambda *_: None)  # both are slow to import
-    monkeypatch.setattr(metrics, "_tensorboard", lambda *_: None)
 
 
 def test_a_changed_environment_is_never_scored_as_the_registered_one():
     agent = DQN(gym.make("CartPole-v1", max_episode_steps=3), **QUICK["dqn"])
     assert evaluate(agent, 2) == [3, 3]
     assert evaluate(agent, 2, env=gym.make("CartPole-v1", max_episode_steps=2)) == [2, 2]
-    assert evaluate(agent, 2, env="CartPole-v1", max_steps=5) == [5, 5]
+    with pytest.warns(UserWarning, match="2 of 2 episodes were cut short"):
+        assert evaluate(agent, 2, env="CartPole-v1", max_steps=5) == [5, 5]
     with pytest.raises(ValueError, match="give one to play in"):  # it would reset under training
         agent.learn(1, callback=evaluate)
     agent.save("a.pt")
@@ -90,6 +84,6 @@ def test_no_renderer_and_no_memory_get_one_line(capsys, monkeypatch):
     DQN("replaykit/BlindCliffwalk-v0", **QUICK["dqn"]).save("a.pt")
     assert main(["eval", "a.pt", "--video", "a.gif"]) == 1
     monkeypatch.setattr(info, "load", lambda _: torch.empty(2**58))
-    assert main(["info", "a.pkl"]) == 1
+    assert main(["info", "a.pt"]) == 1
     first, second = capsys.readouterr().err.splitlines()
     assert "cannot be filmed" in first and "memory" in second

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 
-from replaykit.agents import DQNConfig, PPOConfig, load_agent
+from replaykit.agents import DQNConfig, PPOConfig, load_agent, train
 from replaykit.agents.runs.metrics import read_metrics
-from replaykit.agents.sb3 import backend as sb3_backend
+from replaykit.agents.sb3.backend import SB3Backend
 from replaykit.buffers import load
 from replaykit.cli import main
 from tests.agents.helpers import CORRIDOR, Sampled
@@ -59,7 +59,7 @@ def test_pictures_are_centred_and_reports_keep_true_rewards(kind, tmp_path, monk
         else {"horizon": 8, "buffer_size": 99}
     )
     config = kind(env=spec.id, steps=32, num_envs=2, batch_size=8, features=8, **own)
-    agent = sb3_backend.train(config.replace(clip_rewards=True), tmp_path / "run")
+    agent = train(config.replace(clip_rewards=True), tmp_path / "run", backend=SB3Backend())
     assert agent.scores.mean == 35
     assert set(agent.buffer[:].reward) == {1 if kind is DQNConfig else 7}
     saved = load_agent(tmp_path / "run")
@@ -70,7 +70,7 @@ def test_pictures_are_centred_and_reports_keep_true_rewards(kind, tmp_path, monk
 
 def test_atari(tmp_path):
     config = DQNConfig.for_env("ALE/Breakout-v5", steps=320, num_envs=2, learning_starts=280)
-    agent = sb3_backend.train(config, tmp_path)
+    agent = train(config, tmp_path, backend=SB3Backend())
     steps = agent.buffer[:]
     assert agent.updates and len(agent.buffer.episodes()) == 2 + steps.terminated[:-2].sum()
     assert np.array_equal(steps.obs[:, 1:], steps.next_obs[:, :3])

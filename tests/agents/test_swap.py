@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from replaykit.agents import DQN, PPO
 from replaykit.agents.base import from_sb3
-from replaykit.agents.networks.models import to_tensors
+from replaykit.agents.networks.inputs import to_tensors
 from replaykit.agents.sb3.env import VectorAsVecEnv
 from replaykit.sb3 import PrioritizedDQN
 from tests.agents.helpers import QUICK, Sampled, same_weights

@@ -23,45 +23,32 @@ class ActionHead(nn.Module):
             raise ValueError(f"PPO needs one of {names} for actions, not {space}")
         if isinstance(space, gym.spaces.Box) and space.dtype.kind != "f":
             raise ValueError(f"PPO's Box actions are floats: use MultiDiscrete in place of {space}")
-        self.space = space
+        self.space, self.shape = space, space.shape
+        self.choices = np.ravel(getattr(space, "nvec", ())).tolist()
         self.linear = nn.Linear(width, gym.spaces.flatdim(space))
         if isinstance(space, gym.spaces.Box):
             self.log_std = nn.Parameter(torch.zeros(space.shape))
 
-    def forward(self, features: torch.Tensor) -> Distribution:
-        out, space = self.linear(features), self.space
-        if isinstance(space, gym.spaces.Discrete):
-            return _Choice(out)
+    def distribution(self, out: torch.Tensor) -> Distribution:
+        """The distribution that the outputs of `linear` describe."""
+        # Checking the arguments would wait for a GPU.
+        if isinstance(self.space, gym.spaces.Discrete):
+            return Categorical(logits=out, validate_args=False)
         each: Distribution
-        if isinstance(space, gym.spaces.MultiDiscrete):
-            each = _Choice(_padded_logits(out, space.nvec))
-        elif isinstance(space, gym.spaces.MultiBinary):
-            each = Bernoulli(logits=out.view(-1, *space.shape), validate_args=False)
+        if isinstance(self.space, gym.spaces.MultiDiscrete):
+            each = Categorical(logits=self._padded(out), validate_args=False)
+        elif isinstance(self.space, gym.spaces.MultiBinary):
+            each = Bernoulli(logits=out.view(-1, *self.shape), validate_args=False)
         else:
-            each = Normal(out.view(-1, *space.shape), self.log_std.exp(), validate_args=False)
-        return Independent(each, len(space.shape), validate_args=False)
+            each = Normal(out.view(-1, *self.shape), self.log_std.exp(), validate_args=False)
+        return Independent(each, len(self.shape), validate_args=False)
 
-
-class _Choice(Categorical):
-    """`Categorical`, normalized by one kernel: its own `logsumexp` takes several, each way."""
-
-    def __init__(self, scores: torch.Tensor) -> None:
-        self._param = self.logits = scores.log_softmax(-1)
-        self._num_events = scores.shape[-1]
-        Distribution.__init__(self, scores.shape[:-1], validate_args=False)
-
-    def log_prob(self, value: torch.Tensor) -> torch.Tensor:
-        if value.shape != self.batch_shape:
-            return super().log_prob(value)
-        return self.logits.gather(-1, value.long().unsqueeze(-1)).squeeze(-1)
-
-
-def _padded_logits(out: torch.Tensor, choices: np.ndarray) -> torch.Tensor:
-    """One row of logits per action, the shorter rows filled with impossible choices."""
-    most = int(choices.max())
-    parts = out.split(choices.ravel().tolist(), dim=1)
-    rows = [F.pad(part, (0, most - part.shape[1]), value=-1e9) for part in parts]
-    return torch.stack(rows, dim=1).view(-1, *choices.shape, most)
+    def _padded(self, out: torch.Tensor) -> torch.Tensor:
+        """One row of logits per action, the shorter rows filled with impossible choices."""
+        most = max(self.choices)
+        parts = out.split(self.choices, dim=1)
+        rows = [F.pad(part, (0, most - part.shape[1]), value=-1e9) for part in parts]
+        return torch.stack(rows, dim=1).view(-1, *self.shape, most)
 
 
 def most_likely(distribution: Distribution) -> torch.Tensor:

@@ -1,25 +1,24 @@
 """From observations of any fixed-size space to one row of features each."""
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector.utils import batch_space
 from torch import nn
 
 from replaykit.agents.config import AgentConfig
-from replaykit.agents.networks.pixels import shrink
+from replaykit.agents.networks.cnn import CNN
+from replaykit.agents.networks.inputs import to_tensors
+from replaykit.agents.networks.layers import Precision
 from replaykit.envs.images import image_axes
 
 Observation = Any  # a tensor with a batch axis, or dicts and tuples of them
-
-# Filters, kernel and stride. The small network sees pictures that `shrink` has been over.
-_CONVOLUTIONS = {
-    "nature": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
-    "small": ((32, 3, 2), (32, 3, 1)),
-}
+EncoderMaker = Callable[[Any], nn.Module]  # it is given the observation space
 
 
 class Encoder(nn.Module):
@@ -29,7 +28,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.space = space
         parts = [_encoder_for(leaf, config) for leaf in leaves(space, space)]
-        if config.network in _CONVOLUTIONS and not any(isinstance(p, CNN) for p in parts):
+        if config.network not in ("auto", "mlp") and not any(isinstance(p, CNN) for p in parts):
             raise ValueError(
                 f"network {config.network!r} needs uint8 pictures of 36x36 or more, not {space}"
             )
@@ -51,57 +50,52 @@ class Encoder(nn.Module):
                 part.calibrate(x)
 
 
-class CNN(nn.Module):
-    """Scaled pixels, convolutions and one linear layer."""
+class OwnEncoder(nn.Module):
+    """A user's module, with its weights as the user set them, and its width found by trying it."""
 
-    background: torch.Tensor
-    scale: torch.Tensor
-    calibrated: torch.Tensor
+    parts = ()
+    needs_calibration = False
 
-    def __init__(self, space: gym.Space, axes: tuple[int, int], config: AgentConfig) -> None:
+    def __init__(self, space: gym.Space, config: AgentConfig, make: EncoderMaker) -> None:
         super().__init__()
-        shape = space.shape or ()
-        self.order = (0, *(a + 1 for a in range(len(shape)) if a not in axes), *np.add(axes, 1))
-        self.small = config.network != "nature"
-        self.precision = config.precision
-        self.width = config.features
-        blank = self._arrange(torch.zeros((1, *shape), dtype=torch.uint8)).float()
-        self.register_buffer("background", blank)
-        self.register_buffer("scale", torch.tensor(1 / 255))
-        self.register_buffer("calibrated", torch.tensor(not config.center_pixels))
-        self.convolutions = nn.Sequential()
-        for filters, kernel, stride in _CONVOLUTIONS["small" if self.small else "nature"]:
-            layer = nn.Conv2d(blank.shape[1], filters, kernel, stride)
-            self.convolutions.extend([layer, nn.ReLU(inplace=True)])
-            blank = layer(blank)
-        self.linear = nn.Linear(blank.numel(), self.width)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if isinstance(make, nn.Module) or not callable(make):
+            raise ValueError(
+                "encoder must be a class or a function that makes the module from the observation "
+                f"space, such as encoder=MyEncoder, not a {type(make).__name__} object"
+            )
+        self.space, self.module = space, make(copy.deepcopy(space))
+        if not isinstance(self.module, nn.Module):
+            raise ValueError(f"encoder made {self.module!r:.60}, not a torch.nn.Module")
+        self.precision = Precision(config.precision, on_cpu=False)
+        self.width = self._measure()
 
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        half = _use_bfloat16(self.precision, images.device)
-        dtype = torch.bfloat16 if half else torch.float32
-        x = self._arrange(images).to(dtype).sub_(self.background.to(dtype)).mul_(self.scale)
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=half):
-            x = self.convolutions(x)
-            # Channels-last flattens without a copy; the Nature network keeps the usual order.
-            x = self.linear((x.permute(0, 2, 3, 1) if self.small else x).flatten(1))
-        return x.float().relu()
+    def forward(self, obs: Observation) -> torch.Tensor:
+        device = next(leaves(self.space, obs)).device
+        half = self.precision.is_half(device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=half, cache_enabled=False):
+            return self.module(obs).float()
 
-    def calibrate(self, images: torch.Tensor) -> None:
-        """Subtract the median picture from now on, so that only what moves is non-zero."""
-        pixels = self._arrange(images).float()
-        self.background.copy_(pixels.median(dim=0, keepdim=True).values)
-        spread = (pixels - self.background).square().mean(dim=(1, 2, 3)).sqrt().median()
-        self.scale.copy_(1 / (4 * spread).clamp(min=16))
-        self.calibrated.fill_(True)
+    def calibrate(self, obs: Observation) -> None:
+        """A user's module scales its own inputs."""
 
-    def _arrange(self, images: torch.Tensor) -> torch.Tensor:
-        """Any layout as uint8 (batch, channels, rows, columns), channels-last in memory."""
-        images = images.to(torch.uint8).permute(self.order)
-        images = images.reshape(len(images), -1, *images.shape[-2:])
-        if self.small:
-            return shrink(images)
-        return torch.stack(images.unbind(1), dim=3).permute(0, 3, 1, 2)
+    def _measure(self) -> int:
+        examples = batch_space(self.space, 2)
+        examples.seed(0)
+        with torch.no_grad():
+            out = self.module.cpu().eval()(to_tensors(examples.sample(), torch.device("cpu")))
+        if not isinstance(out, torch.Tensor) or out.ndim != 2 or len(out) != 2:
+            found = tuple(out.shape) if isinstance(out, torch.Tensor) else type(out).__name__
+            raise ValueError(
+                f"an encoder must return a tensor of shape (batch, width), but for a batch of 2 "
+                f"it returned {found}"
+            )
+        return out.shape[1]
+
+
+def make_encoder(
+    space: gym.Space, config: AgentConfig, own: EncoderMaker | None
+) -> Encoder | OwnEncoder:
+    return Encoder(space, config) if own is None else OwnEncoder(space, config, own)
 
 
 class Flatten(nn.Module):
@@ -151,10 +145,3 @@ def _encoder_for(space: gym.Space, config: AgentConfig) -> CNN | Flatten | OneHo
     if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
         return Flatten(space)
     raise ValueError(f"the agents need observations of a fixed size, not {space}")
-
-
-def _use_bfloat16(precision: str, device: torch.device) -> bool:
-    if precision != "auto":
-        return precision == "bfloat16"
-    # Without these instructions bfloat16 is emulated, and slower than float32.
-    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()

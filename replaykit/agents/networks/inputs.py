@@ -1,12 +1,29 @@
-"""Making a batch of whatever a caller hands to `predict`."""
+"""Making a batch of tensors from arrays, or from whatever a caller hands to `predict`."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from replaykit.envs.images import image_axes
 from replaykit.schema import as_array
+
+
+def to_tensors(values: object, device: torch.device) -> Any:
+    """Arrays, nested in dicts and tuples, as tensors of the same dtypes."""
+    if isinstance(values, dict):
+        return {key: to_tensors(value, device) for key, value in values.items()}
+    if isinstance(values, tuple):
+        return tuple(to_tensors(value, device) for value in values)
+    if not isinstance(values, torch.Tensor):
+        values = torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    if device.type == "cuda" and values.is_cpu:
+        # From ordinary memory, the copy would first wait for all the work that is queued.
+        return values.pin_memory().to(device, non_blocking=True)
+    if device.type == "mps" and values.dtype == torch.float64:  # Apple's GPUs have no float64
+        values = values.float()
+    return values.to(device)
 
 
 def as_batch(space: gym.Space, obs: Any) -> tuple[Any, bool]:

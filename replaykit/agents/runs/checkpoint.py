@@ -1,22 +1,60 @@
 """The checkpoint file: tensors and plain values, read without running code."""
 
+import contextlib
 import io
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from replaykit._files import StrPath, atomic_path
-from replaykit.snapshot import FormatError
+from replaykit._files import StrPath, atomic_path, expanded
+from replaykit.agents.config import CONFIGS, AgentConfig
+from replaykit.snapshot.errors import FormatError, reading
+from replaykit.snapshot.plain import Unpacker
+from replaykit.snapshot.versions import Format
 
-FORMAT = "replaykit-agent"
-VERSION = 1
+CHECKPOINT = "checkpoint.pt"
+_NAME = "replaykit-agent"
+_FORMAT = Format("agent")
+
+
+class Checkpoint:
+    """The checkpoint at `path`, or in that run folder. With `kind`, it must be that algorithm's."""
+
+    def __init__(self, path: StrPath, kind: type[AgentConfig] | None = None) -> None:
+        self.path = expanded(path)
+        if self.path.is_dir():
+            self.path /= CHECKPOINT
+        self.state = state = read_checkpoint(self.path)
+        with self.blamed():
+            if kind and kind.algorithm != state["algorithm"]:
+                raise ValueError(f"it holds a {state['algorithm']} agent")
+            self.config = (kind or CONFIGS[state["algorithm"]])().replace(**state["config"])
+            self.spaces = tuple(map(Unpacker().space, state["spaces"]))
+
+    def check_encoder(self, encoder: Any) -> None:
+        if self.config.network == "own" and encoder is None:
+            raise ValueError(
+                f"{self.path} was trained with an encoder of your own, and holds only its "
+                "weights: pass it again as encoder=, or as --encoder MODULE:NAME"
+            )
+        if self.config.network != "own" and encoder is not None:
+            raise ValueError(f"{self.path} was trained with a built-in network: pass no encoder")
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Report whatever goes wrong in the block as a fault of the file."""
+        try:
+            yield
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise FormatError(f"cannot load {self.path}: {error!s:.300}") from error
 
 
 def write_checkpoint(state: dict[str, Any], path: StrPath) -> None:
     # Through memory, because torch reports a full disk as a RuntimeError about zip offsets.
     data = io.BytesIO()
-    torch.save({"format": FORMAT, "version": VERSION, **state}, data)
+    torch.save(_FORMAT.stamp({"format": _NAME, **state}), data)
     with atomic_path(path) as temporary:
         temporary.write_bytes(data.getbuffer())
 
@@ -32,14 +70,10 @@ def read_checkpoint(path: StrPath) -> dict[str, Any]:
             raise FormatError(
                 f"{path} is damaged or is not an agent's checkpoint ({type(error).__name__})"
             ) from error
-    if not isinstance(state, dict) or state.get("format") != FORMAT:
+    if not isinstance(state, dict) or state.get("format") != _NAME:
         raise FormatError(f"{path} is not a replaykit checkpoint")
-    if state.get("version") != VERSION:
-        raise FormatError(
-            f"{path} has format version {state.get('version')}, and this replaykit reads "
-            f"version {VERSION}: upgrade it"
-        )
-    return state
+    with reading(f"cannot load {path}"):
+        return _FORMAT.upgrade(state)
 
 
 def _check_archive(archive: zipfile.ZipFile) -> None:

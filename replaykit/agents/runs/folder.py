@@ -1,22 +1,25 @@
 """The folder of one run, kept so that it can be resumed whenever the process dies."""
 
 import contextlib
+import json
+import logging
 import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from replaykit._files import StrPath, expanded
-from replaykit.agents.base import CHECKPOINT
-from replaykit.agents.config import AgentConfig
-from replaykit.agents.runs.checkpoint import read_checkpoint
+from replaykit._files import StrPath, atomic_path, expanded, locked
+from replaykit.agents.config import AgentConfig, PPOConfig
+from replaykit.agents.runs.checkpoint import CHECKPOINT, read_checkpoint
 from replaykit.agents.runs.config_file import write_config
-from replaykit.agents.runs.metrics import MetricsLog, plot_curve, read_metrics
-from replaykit.buffers import ReplayBuffer
+from replaykit.agents.runs.metrics import Records, plot_curve
+from replaykit.buffers import ReplayBuffer, load
+
+_log = logging.getLogger("replaykit.agents")
 
 
 class RunFolder:
-    """`config.toml`, `metrics.csv`, `curve.png`, `checkpoint.pt` and `buffer.pkl`."""
+    """`config.toml`, `metrics.csv`, `curve.png`, `checkpoint.pt`, `buffer.pkl` and a few more."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = expanded(path)
@@ -25,6 +28,11 @@ class RunFolder:
         self.buffer = self.path / "buffer.pkl"
         self.curve = self.path / "curve.png"
         self.backend = self.path / "backend.txt"  # only while SB3 does the training
+        self.names = self.path / "names.json"  # of a user's own environment and encoder
+
+    @property
+    def has_run(self) -> bool:
+        return self.config.exists() or self.checkpoint.exists()
 
     def check_unused(self) -> None:
         for path in (self.checkpoint, self.buffer):
@@ -34,6 +42,16 @@ class RunFolder:
                     + (", or pass --resume" if path is self.checkpoint else "")
                 )
 
+    def open(self, resume: bool) -> bool:
+        """Make the locked folder ready for a run, and say if it goes on from a checkpoint."""
+        if resume and not self.has_run:
+            raise FileNotFoundError(f"there is no run to resume in {self.path}")
+        goes_on = resume and self.checkpoint.exists()
+        if not goes_on:
+            self.check_unused()
+        self.recover()
+        return goes_on
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Create the folder and keep other runs out. The lock dies with the process."""
@@ -41,19 +59,32 @@ class RunFolder:
             raise NotADirectoryError(f"{self.path} is a file, and a run needs a folder")
         new = [path for path in (self.path, *self.path.parents) if not path.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        with _lock(self.path):
-            try:
+        try:
+            with locked(self.path / ".lock", f"another run is training in {self.path}"):
                 yield
-            finally:
-                with contextlib.suppress(OSError):
-                    for path in new:
-                        path.rmdir()  # succeeds only if the run never started
+        finally:
+            with contextlib.suppress(OSError):
+                for path in new:
+                    path.rmdir()  # succeeds only if the run never started
 
-    def start(self, config: AgentConfig, steps: int = 0) -> MetricsLog:
-        """Write the config, and open the metrics of a run that stands at `steps`."""
-        metrics = MetricsLog(self.path, steps)
+    def start(self, config: AgentConfig, steps: int, names: dict[str, str]) -> Records:
+        """Write the config, and open the records of a run that stands at `steps`."""
+        records = Records(self.path, steps)
         write_config(config, self.config)
-        return metrics
+        if names:
+            with atomic_path(self.names) as temporary:
+                temporary.write_text(json.dumps(names), encoding="utf-8")
+        else:
+            self.names.unlink(missing_ok=True)
+        return records
+
+    def saved_buffer(self, config: AgentConfig, recorded: Any, *, expected: bool) -> Any:
+        """The buffer to resume with. The run's own already holds the recording it started from."""
+        if self.buffer.exists():
+            return load_for(config, self.buffer)
+        if recorded is None and expected:
+            raise FileNotFoundError(f"{self.buffer} is missing: put it back, or pass --buffer")
+        return recorded
 
     def save(self, steps: int, save: Callable[[Path], None], buffer: ReplayBuffer | None) -> None:
         """Write a checkpoint with `save`, and the buffer that belongs to it.
@@ -77,26 +108,20 @@ class RunFolder:
             for leftover in self.path.glob(pattern):
                 leftover.unlink()
 
-    def plot(self, config: AgentConfig) -> None:
-        title = f"{config.algorithm.upper()} on {config.env}, seed {config.seed}"
-        plot_curve(read_metrics(self.path / "metrics.csv"), title, self.curve)
+    def plot(self, config: AgentConfig, records: Records) -> None:
+        title = (
+            f"{config.algorithm.upper()} on {config.env or 'an environment'}, seed {config.seed}"
+        )
+        try:
+            plot_curve(records, title, self.curve)
+        except OSError as error:  # a picture viewer may hold it, and the next checkpoint draws anew
+            _log.warning("The run goes on without its chart: %s", error)
 
     def _pending(self, steps: int) -> Path:
         return self.path / f".pending-{steps}.pkl"
 
 
-@contextlib.contextmanager
-def _lock(folder: Path) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OSError(f"another run is training in {folder}") from None
-            except OSError:  # some network file systems have no locks
-                pass
-        yield
+def load_for(config: AgentConfig, path: StrPath) -> ReplayBuffer:
+    """A saved buffer. PPO records into it as it is, so there it gets the config's size."""
+    capacity = config.buffer_size if isinstance(config, PPOConfig) else 0
+    return load(path, capacity=capacity or None)

@@ -1,74 +1,144 @@
-"""A run's numbers over time: a CSV file, TensorBoard events, and the learning curve."""
+"""A run's numbers over time: two CSV files, TensorBoard events, and the learning curve."""
 
 import csv
+import io
+import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from replaykit._files import StrPath, atomic_path
+import numpy as np
+
+from replaykit._files import StrPath, atomic_path, read_text
 from replaykit.agents.runs.progress import Progress
 
-_COLUMNS = (
+METRICS, EVALUATIONS = "metrics.csv", "evaluations.csv"
+_METRICS = (
     *("steps", "seconds", "episodes", "mean_return", "steps_per_second"),
     *("loss", "learning_rate", "epsilon", "entropy", "buffer_size", "buffer_bytes", "compression"),
 )
+_EVALUATIONS = ("steps", "seconds", "episodes", "mean_return", "std_return", "cut_short")
+
+_log = logging.getLogger("replaykit.agents")
 
 
-class MetricsLog:
-    """Appends to `metrics.csv` in `folder`, first dropping what came after step `resume_at`."""
+class Table:
+    """A CSV file that grows by rows, from those that it held up to step `resume_at`.
+
+    While it cannot be written, as when a spreadsheet has it open, the rows wait in memory.
+    """
+
+    def __init__(self, path: Path, columns: Sequence[str], resume_at: int) -> None:
+        self.path, self.columns = path, columns
+        old = read_metrics(path) if resume_at and path.exists() else []
+        self.rows: list[Mapping[str, Any]] = [row for row in old if row["steps"] <= resume_at]
+        self._in_step = self._warned = False  # whether the file holds all the rows
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        self.rows.append({name: value for name, value in row.items() if value is not None})
+        was_in_step, self._in_step = self._in_step, False
+        try:
+            if was_in_step and self.path.exists():
+                self._write(self.path, "a", [row])
+                self._in_step = True
+        except OSError:
+            pass  # part of the row may be there, so the whole file is written anew
+        self.flush()
+
+    def flush(self) -> None:
+        if self._in_step:
+            return
+        try:
+            with atomic_path(self.path) as temporary:
+                self._write(temporary, "w", [{name: name for name in self.columns}, *self.rows])
+            self._in_step, self._warned = True, False
+        except OSError as error:
+            if not self._warned:
+                _log.warning("The run goes on, and will try again: %s", error)
+            self._warned = True
+
+    def close(self) -> None:
+        """Write what still waits, if need be under another name."""
+        self.flush()
+        if not self._in_step:
+            self.path = self.path.with_stem(f"{self.path.stem}-complete")
+            self.flush()
+            if self._in_step:
+                _log.warning("Its rows are in %s instead.", self.path)
+
+    def _write(self, path: Path, mode: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        with open(path, mode, newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([_cell(row.get(x)) for x in self.columns] for row in rows)
+
+
+class Records:
+    """The metrics and the evaluations of the run in `folder`, which stands at `resume_at`."""
 
     def __init__(self, folder: Path, resume_at: int = 0) -> None:
-        self.path = folder / "metrics.csv"
-        old = read_metrics(self.path) if resume_at and self.path.exists() else []
-        with atomic_path(self.path) as temporary:
-            _append(temporary, [dict(zip(_COLUMNS, _COLUMNS, strict=True))])
-            _append(temporary, (row for row in old if row["steps"] <= resume_at))
+        self.metrics = Table(folder / METRICS, _METRICS, resume_at)
+        self.evaluations = Table(folder / EVALUATIONS, _EVALUATIONS, resume_at)
+        for table in self._tables():
+            table.flush()
         self._board = _tensorboard(folder / "tensorboard", resume_at)
 
     def write(self, now: Progress) -> None:
-        row = {name: getattr(now, name, now.stats.get(name)) for name in _COLUMNS}
-        _append(self.path, [row])
+        row = {name: getattr(now, name, now.stats.get(name)) for name in _METRICS}
+        self.metrics.append(row)
+        for name, value in row.items():
+            if self._board and value is not None and name != "steps":
+                self._board.add_scalar(name, value, now.steps)
+
+    def write_evaluation(self, steps: int, seconds: float, returns: list[float], cut: int) -> None:
+        mean, spread = float(np.mean(returns)), float(np.std(returns))
+        cells = steps, seconds, len(returns), mean, spread, cut
+        self.evaluations.append(dict(zip(_EVALUATIONS, cells, strict=True)))
         if self._board:
-            for name, value in row.items():
-                if value is not None and name != "steps":
-                    self._board.add_scalar(name, value, now.steps)
+            self._board.add_scalar("eval_return", mean, steps)
 
     def close(self) -> None:
+        for table in self._tables():
+            table.close()
         if self._board:
             self._board.close()
 
+    def _tables(self) -> list[Table]:
+        evaluated = self.evaluations.rows or self.evaluations.path.exists()
+        return [self.metrics, self.evaluations] if evaluated else [self.metrics]
+
 
 def read_metrics(path: StrPath) -> list[dict[str, float]]:
-    """The rows of a `metrics.csv`, without empty cells or a row that a kill cut short."""
-    with open(path, newline="", encoding="utf-8-sig", errors="replace") as file:
-        rows = list(csv.DictReader(line for line in file if line.endswith("\n")))
+    """The rows of one of a run's CSV files, without empty cells or a row that a kill cut short."""
     try:
+        whole_lines = read_text(path).rpartition("\n")[0]
         return [
-            {name: float(row[name]) for name in _COLUMNS if name == "steps" or row.get(name)}
-            for row in rows
+            {x: float(row[x]) for x in _METRICS + _EVALUATIONS if x == "steps" or row.get(x)}
+            for row in csv.DictReader(io.StringIO(whole_lines))
+            if any(row.values())
         ]
-    except (KeyError, TypeError, ValueError) as error:
+    except (csv.Error, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not as the run wrote it ({error}): move it away") from None
 
 
-def plot_curve(rows: list[dict[str, float]], title: str, path: StrPath) -> None:
+def plot_curve(records: Records, title: str, path: StrPath) -> None:
     from matplotlib.figure import Figure  # slow to import, and not needed until now
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    returns = [row.get("mean_return", math.nan) for row in rows]
-    axes.plot([row["steps"] for row in rows], returns, marker=".", markersize=3)
-    axes.set(xlabel="steps", ylabel="mean return of the last 10 episodes")
+    for rows, label, size in (
+        (records.metrics.rows, "training, the last 10 episodes", 3),
+        (records.evaluations.rows, "evaluation", 10),
+    ):
+        if rows:
+            returns = [row.get("mean_return", math.nan) for row in rows]
+            axes.plot([row["steps"] for row in rows], returns, ".-", markersize=size, label=label)
+    axes.set(xlabel="steps", ylabel="mean return")
     axes.set_title(title, parse_math=False)
+    if axes.lines:
+        axes.legend()
     axes.grid(alpha=0.3)
     with atomic_path(path) as temporary:
         figure.savefig(temporary, dpi=110)
-
-
-def _append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with open(path, "a", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([_cell(row.get(name)) for name in _COLUMNS] for row in rows)
 
 
 def _cell(value: Any) -> Any:

@@ -4,11 +4,11 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import rich.console
 import rich.progress
 
-from replaykit.agents.base import Agent
 from replaykit.agents.scores import Scores
 from replaykit.buffers import ReplayBuffer
 
@@ -20,13 +20,14 @@ class Progress:
     seconds: float
     episodes: int
     mean_return: float | None  # of the last ten training episodes; None before the first
-    stats: dict[str, float] = field(default_factory=dict)  # loss, learning_rate, epsilon, entropy
+    # loss, learning_rate, epsilon or entropy, and eval_return once a run has been evaluated
+    stats: dict[str, float] = field(default_factory=dict)
     buffer_size: int | None = None
     buffer_bytes: int | None = None
     compression: float | None = None
 
     @classmethod
-    def of(cls, agent: Agent) -> "Progress":
+    def of(cls, agent: Any) -> "Progress":
         now = cls.measure(
             agent.num_timesteps, agent.progress, agent.seconds, agent.scores, agent.buffer
         )
@@ -60,6 +61,8 @@ class Progress:
     def __str__(self) -> str:
         score = "-" if self.mean_return is None else f"{self.mean_return:.1f}"
         parts = [f"{self.steps:,} steps", f"{self.steps_per_second:,.0f}/s", f"return {score}"]
+        if "eval_return" in self.stats:
+            parts.append(f"evaluation {self.stats['eval_return']:.1f}")
         if self.buffer_size:
             megabytes, ratio = (self.buffer_bytes or 0) / 1e6, self.compression or 0
             digits = 0 if ratio >= 10 else 1

@@ -3,25 +3,19 @@
 import contextlib
 import functools
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from replaykit._files import StrPath
-from replaykit.agents.base import Agent
 from replaykit.agents.config import AgentConfig, DQNConfig
-from replaykit.agents.dqn import DQN
 from replaykit.agents.replay import describe
-from replaykit.agents.runs.folder import RunFolder
-from replaykit.agents.runs.progress import show_progress
-from replaykit.agents.sb3 import swap
-from replaykit.agents.sb3 import weights as sb3_weights
-from replaykit.agents.training import open_agent, supervise
-from replaykit.buffers import ReplayBuffer
+from replaykit.agents.runs.backend import Backend
+from replaykit.agents.sb3 import swap, weights
 
 _STRETCH = 256  # transitions, at most, that SB3's DQN runs before the agent catches up
+_NOT_IN_SB3 = ("quantiles", "munchausen", "streams", "buffer_in_folder")
 _STATS = {
     "loss": "train/loss",
     "learning_rate": "train/learning_rate",
@@ -29,34 +23,32 @@ _STATS = {
 }
 
 
-def train(
-    config: AgentConfig,
-    out: StrPath,
-    *,
-    resume: bool = False,
-    buffer: ReplayBuffer | None = None,
-    progress_bar: bool = False,
-) -> Agent:
-    """`replaykit.agents.train`, with SB3's algorithm in place of the agent's own."""
-    if isinstance(config, DQNConfig) and not resume:  # so that config.toml tells what ran
-        config = config.replace(dueling=False, double=config.double and config.prioritized)
-    folder = RunFolder(out)
-    with (
-        folder.locked(),
-        contextlib.closing(open_agent(config, folder, resume, buffer)) as agent,
-        show_progress(quiet=not progress_bar) as show,
-    ):
+class SB3Backend(Backend):
+    """The agent keeps its clock, reports and checkpoints, and SB3 plays and updates for it."""
+
+    def settings(self, config: AgentConfig, resume: bool) -> AgentConfig:
+        for name in _NOT_IN_SB3:
+            if getattr(config, name, False):
+                raise ValueError(
+                    f"SB3's algorithms have no {name}: turn it off, or use --preset quick"
+                )
+        if isinstance(config, DQNConfig) and not resume:  # so that config.toml tells what ran
+            return config.replace(dueling=False, double=config.double and config.prioritized)
+        return config
+
+    @contextlib.contextmanager
+    def running(self, agent: Any, folder: Any) -> Iterator[None]:
         model = _model_for(agent)
         folder.backend.write_text("sb3\n", encoding="utf-8")
-        # The agent keeps its clock, reports and checkpoints, and lends out only its loop.
-        vars(agent)["_iterate"] = functools.partial(_iterate, agent, model)
-        supervise(agent, agent.learn, folder, [show])
-        del vars(agent)["_iterate"]
-    return agent
+        agent.rounds = functools.partial(_rounds, agent, model)
+        try:
+            yield
+        finally:
+            del agent.rounds
 
 
-def _model_for(agent: Agent) -> Any:
-    is_dqn = isinstance(agent, DQN)
+def _model_for(agent: Any) -> Any:
+    is_dqn = isinstance(agent.config, DQNConfig)
     # Pictures stay as the environment has them, so that either backend can resume from the buffer.
     record = None if is_dqn else agent.buffer
     env = swap.as_vec_env(agent, agent.env, record=record, transpose=False)
@@ -76,12 +68,13 @@ def _model_for(agent: Agent) -> Any:
     def count_update(*_: Any) -> None:
         agent.updates += 1
 
+    # SB3 has no public way to say where a model stands in its schedules.
     model._update_current_progress_remaining = follow_the_run
     model.policy.optimizer.register_step_post_hook(count_update)
     return model
 
 
-def _iterate(agent: Agent, model: Any) -> Generator[None, None, None]:
+def _rounds(agent: Any, model: Any) -> Generator[None, None, None]:
     follower, steps = _Follower(agent), agent.config.steps
     while True:
         stretch = max(1, min(_STRETCH, steps // 200, steps - agent.num_timesteps))
@@ -99,7 +92,7 @@ def _iterate(agent: Agent, model: Any) -> Generator[None, None, None]:
 class _Follower(BaseCallback):
     """Keeps the agent's scores, and measures the background of pictures as the agent would."""
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Any) -> None:
         super().__init__()
         self._agent = agent
 
@@ -110,11 +103,11 @@ class _Follower(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         model: Any = self.model
-        extractors = sb3_weights.extractors(model.policy)
+        extractors = weights.extractors(model.policy)
         first = extractors[0]
-        if not isinstance(first, sb3_weights.AgentFeatures) or not first.encoder.needs_calibration:
+        if not isinstance(first, weights.AgentFeatures) or not first.encoder.needs_calibration:
             return
-        if not isinstance(self._agent, DQN):
+        if not isinstance(self._agent.config, DQNConfig):
             obs = next(model.rollout_buffer.get(model.batch_size)).observations
         elif model.num_timesteps > model.learning_starts:
             obs = model.replay_buffer.buffer.sample(model.batch_size).to(model.device).obs

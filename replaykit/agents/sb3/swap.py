@@ -1,5 +1,8 @@
 """Turning an agent into a Stable-Baselines3 model, and back."""
 
+# SB3 has no public name for a model's counters, its place in its schedules, or its late setup.
+
+import contextlib
 import copy
 import math
 import warnings
@@ -22,13 +25,11 @@ from stable_baselines3.common.vec_env import (
     is_vecenv_wrapped,
 )
 
-from replaykit.agents.base import Agent, AnyEnv
-from replaykit.agents.dqn import DQN
-from replaykit.agents.evaluation import env_for
-from replaykit.agents.networks.encoders import CNN
-from replaykit.agents.ppo import PPO
-from replaykit.agents.sb3 import weights as sb3_weights
-from replaykit.agents.sb3.env import ClipRewards, VectorAsVecEnv
+from replaykit.agents.config import DQNConfig, PPOConfig, call_maker
+from replaykit.agents.environments import AnyEnv, as_vector, spaces_of
+from replaykit.agents.networks.cnn import CNN
+from replaykit.agents.sb3 import weights
+from replaykit.agents.sb3.env import ClipRewards, EndAtLifeLoss, VectorAsVecEnv
 from replaykit.agents.seeding import derive_seed
 from replaykit.buffers import ReplayBuffer
 from replaykit.envs.factory import make_env
@@ -53,37 +54,39 @@ _PPO = _SHARED | {
 }
 
 
-def to_sb3(agent: Agent, env: Any = None) -> BaseAlgorithm:
+def to_sb3(agent: Any, env: Any = None) -> BaseAlgorithm:
     """See `Agent.to_sb3`."""
     _check_spaces(agent.observation_space, agent.action_space)
+    own, config = agent.environments, agent.config
     if env is None:
-        env = agent._env if not agent._owns_env else _new_env(agent)
+        env = own.given or (own.fresh(config, config.num_envs) if own.can_copy(config) else None)
     if isinstance(env, VectorEnv):
         agent.check_env(env)
         env = as_vec_env(agent, env)
     model = _build(agent, env)
-    sb3_weights.copy_to_policy(agent, model.policy)
+    weights.copy_to_policy(agent, model.policy)
     model.num_timesteps, model._current_progress_remaining = agent.num_timesteps, 1 - agent.progress
-    if isinstance(agent, DQN):
+    if isinstance(agent.config, DQNConfig):
         model.exploration_rate, model._n_updates = agent.epsilon, agent.updates
         model._n_calls = agent.num_timesteps // model.n_envs
         model.replay_buffer.merge(agent.buffer)
     return model
 
 
-def from_sb3(model: Any, env: AnyEnv | None = None) -> Agent:
-    """See `replaykit.agents.from_sb3`."""
+def from_sb3(model: Any, env: AnyEnv | None, kinds: dict[str, Any]) -> Any:
+    """See `replaykit.agents.from_sb3`. `kinds` has the agents' classes, by their algorithms."""
     if not isinstance(model, sb3.DQN | sb3.PPO):
         raise ValueError(f"from_sb3 takes an SB3 DQN or PPO model, not a {type(model).__name__}")
-    kind: Any = DQN if isinstance(model, sb3.DQN) else PPO
-    settings = _common_settings(model) | sb3_weights.network_settings(model.policy)
-    settings |= _dqn_settings(model) if kind is DQN else _ppo_settings(model)
-    extractor = sb3_weights.extractors(model.policy)[0]
+    kind = kinds["dqn" if isinstance(model, sb3.DQN) else "ppo"]
+    settings = _common_settings(model) | weights.network_settings(model.policy)
+    settings |= _dqn_settings(model) if isinstance(model, sb3.DQN) else _ppo_settings(model)
+    extractor = weights.extractors(model.policy)[0]
     env, space = _environment(model, env)
-    if isinstance(extractor, sb3_weights.AgentFeatures):
-        space = extractor.encoder.space
+    encoder = None
+    if isinstance(extractor, weights.AgentFeatures):
+        space, encoder = extractor.encoder.space, extractor.own
     spaces = copy.deepcopy((space, model.action_space))
-    agent = kind(env, kind.config_class().replace(**settings), spaces=spaces)
+    agent = kind(env, kind.config_class().replace(**settings), spaces=spaces, encoder=encoder)
     take_state(model, agent)
     if isinstance(model, sb3.DQN) and isinstance(model.replay_buffer, Adapter):
         agent.buffer.merge(fitted(model.replay_buffer.buffer, agent.buffer))
@@ -96,29 +99,31 @@ def from_sb3(model: Any, env: AnyEnv | None = None) -> Agent:
     return agent
 
 
-def take_state(model: Any, agent: Agent) -> None:
+def take_state(model: Any, agent: Any) -> None:
     """Give `agent` what `model` has learnt."""
-    sb3_weights.copy_from_policy(model.policy, agent)
+    weights.copy_from_policy(model.policy, agent)
     agent.num_timesteps = model.num_timesteps
-    if isinstance(agent, PPO) and (normalizer := model.get_vec_normalize_env()):
-        vars(agent._return_spread).update(copy.deepcopy(vars(normalizer.ret_rms)))
+    if isinstance(agent.config, PPOConfig) and (normalizer := model.get_vec_normalize_env()):
+        vars(agent.return_spread).update(copy.deepcopy(vars(normalizer.ret_rms)))
 
 
 def as_vec_env(
-    agent: Agent, env: VectorEnv, *, record: ReplayBuffer | None = None, transpose: bool = True
+    agent: Any, env: VectorEnv, *, record: ReplayBuffer | None = None, transpose: bool = True
 ) -> VecEnv:
     """`env` with the rewards that the agent learns from. SB3's reports keep the true ones."""
-    wrapped: VecEnv = VectorAsVecEnv(env)
+    wrapped: VecEnv = VectorAsVecEnv(env, watch_lives=agent.config.terminal_on_life_loss)
     if record is not None:
         wrapped = VecRecordTransitions(wrapped, record)
     wrapped = VecMonitor(wrapped)
+    if agent.config.terminal_on_life_loss:
+        wrapped = EndAtLifeLoss(wrapped)
     if _as_sb3_sees(wrapped.observation_space) != wrapped.observation_space:
         wrapped = VecTransposeImage(wrapped, skip=not transpose)  # else SB3 adds one outermost
     if agent.config.clip_rewards:
         wrapped = ClipRewards(wrapped)
-    if isinstance(agent, PPO) and agent.config.scale_rewards:
+    if isinstance(agent.config, PPOConfig) and agent.config.scale_rewards:
         wrapped = VecNormalize(wrapped, norm_obs=False, gamma=agent.config.gamma)
-        vars(wrapped.ret_rms).update(copy.deepcopy(vars(agent._return_spread)))
+        vars(wrapped.ret_rms).update(copy.deepcopy(vars(agent.return_spread)))
     return wrapped
 
 
@@ -139,13 +144,11 @@ def _check_alike(model: Any, space: gym.Space, actions: gym.Space, *owners: str)
         )
 
 
-def _new_env(agent: Agent) -> VectorEnv | None:
-    return env_for(agent, agent.config.num_envs) if agent.config.env else None
-
-
 def _build(agent: Any, env: Any) -> Any:
     config, space = agent.config, _as_sb3_sees(agent.observation_space)
-    kind, options = _dqn_options(agent) if isinstance(agent, DQN) else _ppo_options(config)
+    kind, options = (
+        _dqn_options(agent) if isinstance(agent.config, DQNConfig) else _ppo_options(config)
+    )
     rate = config.learning_rate
     options |= {
         "learning_rate": LinearSchedule(rate, rate * config.final_learning_fraction, 1.0),
@@ -162,8 +165,8 @@ def _build(agent: Any, env: Any) -> Any:
         model.observation_space, model.action_space = copy.deepcopy((space, agent.action_space))
         model.n_envs = config.num_envs
     _check_alike(model, agent.observation_space, agent.action_space, "environment", "agent")
-    model.policy_kwargs |= sb3_weights.policy_arguments(agent, model.observation_space == space)
-    if isinstance(agent, DQN):
+    model.policy_kwargs |= weights.policy_arguments(agent, model.observation_space == space)
+    if isinstance(agent.config, DQNConfig):
         updates = Fraction(model.n_envs / config.train_every)
         updates = updates.limit_denominator(max(8, math.ceil(1 / updates)))
         model.gradient_steps, model.train_freq = updates.numerator, updates.denominator
@@ -171,7 +174,7 @@ def _build(agent: Any, env: Any) -> Any:
     return model
 
 
-def _dqn_options(agent: DQN) -> tuple[Any, dict[str, Any]]:
+def _dqn_options(agent: Any) -> tuple[Any, dict[str, Any]]:
     config = agent.config
     options = {theirs: getattr(config, ours) for ours, theirs in _DQN.items()}
     options |= {
@@ -211,6 +214,7 @@ def _common_settings(model: Any) -> dict[str, Any]:
         "adam_eps": model.policy.optimizer.defaults.get("eps", 1e-8),
         "max_grad_norm": model.max_grad_norm if math.isfinite(model.max_grad_norm) else 0.0,
         "clip_rewards": bool(model.env) and _clips_rewards(model.env),
+        "terminal_on_life_loss": bool(model.env) and is_vecenv_wrapped(model.env, EndAtLifeLoss),
     }
     steps = max(model._total_timesteps, model.num_timesteps)
     return settings | ({"steps": steps} if steps else {})
@@ -228,7 +232,7 @@ def _dqn_settings(model: Any) -> dict[str, Any]:
     # A target that follows softly, at the rate tau, lags by about 1 / tau of its updates.
     lag = model.target_update_interval / max(model.tau, 1e-9) / train_every
     if isinstance(model, PrioritizedDQN):
-        options = model._buffer_options()
+        options = {"alpha": model.alpha, "beta": model.beta} | model.replay_buffer_kwargs
         settings |= {"prioritized": True, "alpha": options["alpha"], "beta": options["beta"]}
     return settings | {
         "exploration_fraction": min(model.exploration_fraction, 1.0),
@@ -281,14 +285,10 @@ def _env_id(env: VecEnv) -> str | None:
 
 
 def _spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
-    if isinstance(env, str):
-        env = make_env(env)
-        env.close()
-    if isinstance(env, VectorEnv):
-        return env.single_observation_space, env.single_action_space
-    if not isinstance(env, gym.Env):
-        raise ValueError(f"env must be an id, an Env or a VectorEnv, not {type(env).__name__}")
-    return env.observation_space, env.action_space
+    if isinstance(env, gym.Env | VectorEnv):
+        return spaces_of(as_vector(env))
+    with contextlib.closing(make_env(env) if isinstance(env, str) else call_maker(env)) as made:
+        return spaces_of(as_vector(made))
 
 
 def _as_sb3_sees(space: Any) -> gym.Space:

@@ -1,9 +1,9 @@
 """The same network, and Adam's state, in an agent and in a Stable-Baselines3 policy."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import (
@@ -14,37 +14,55 @@ from stable_baselines3.common.torch_layers import (
 )
 from torch import nn
 
-from replaykit.agents.adam import ClippedAdam
-from replaykit.agents.base import Agent
-from replaykit.agents.config import AgentConfig
-from replaykit.agents.networks.encoders import CNN, Encoder, Flatten, OneHot, leaves
+from replaykit.agents.config import DQNConfig
+from replaykit.agents.networks.cnn import CNN
+from replaykit.agents.networks.encoders import (
+    EncoderMaker,
+    Flatten,
+    OneHot,
+    OwnEncoder,
+    leaves,
+    make_encoder,
+)
+from replaykit.agents.networks.layers import hidden_layers
 from replaykit.agents.networks.models import QNetwork
 
 _ENCODER_SETTINGS = ("network", "features", "center_pixels", "precision")
+# SB3's hidden layers cannot be normalised, so with `layer_norm` the extractor holds those too.
+_NORMALISED_SETTINGS = ("layer_norm", "streams", "hidden", "activation")
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
 
 
 class AgentFeatures(BaseFeaturesExtractor):
-    """An agent's encoder, where SB3 has none like it. Saved models name it, so it never moves."""
+    """An agent's encoder, where SB3 has none like it."""
+
+    __module__ = "replaykit.agents.sb3_weights"  # the name that saved models know it by
 
     def __init__(
-        self, observation_space: gym.Space, agent_space: gym.Space, settings: dict[str, Any]
+        self,
+        observation_space: gym.Space,
+        agent_space: gym.Space,
+        settings: dict[str, Any],
+        own: EncoderMaker | None = None,
     ) -> None:
-        encoder = Encoder(agent_space, AgentConfig(**settings))
-        super().__init__(observation_space, encoder.width)
+        config = DQNConfig().replace(**{"hidden": (), **settings})
+        encoder: Any = make_encoder(agent_space, config, own)
+        hidden, width = hidden_layers(encoder.width, config)
+        super().__init__(observation_space, width)
         for index, part in enumerate(encoder.parts):
             if isinstance(part, OneHot):  # SB3 has done that already
                 encoder.parts[index] = nn.Flatten()
-        self.encoder, self.settings = encoder, settings
+        self.encoder, self.hidden, self.settings, self.own = encoder, hidden, settings, own
 
     def forward(self, observations: Any) -> torch.Tensor:
-        return self.encoder(self.as_the_agent_sees(observations))
+        return self.hidden(self.encoder(self.as_the_agent_sees(observations)))
 
     def as_the_agent_sees(self, obs: Any) -> Any:
-        """Undo `VecTransposeImage`."""
+        """Undo `VecTransposeImage` and, for a user's encoder, all of SB3's preprocessing."""
 
         def undone(x: torch.Tensor, space: gym.Space) -> torch.Tensor:
-            return x.movedim(1, 3) if x.ndim == 4 and x.shape[1:] != space.shape else x
+            x = x.movedim(1, 3) if x.ndim == 4 and x.shape[1:] != space.shape else x
+            return _unprocessed(x, space) if isinstance(self.encoder, OwnEncoder) else x
 
         space: Any = self.encoder.space
         if isinstance(obs, dict):
@@ -52,14 +70,26 @@ class AgentFeatures(BaseFeaturesExtractor):
         return undone(obs, space)
 
 
-def policy_arguments(agent: Agent, channels_first: bool) -> dict[str, Any]:
+def _unprocessed(x: torch.Tensor, space: gym.Space) -> torch.Tensor:
+    """The space's own values and dtype, from SB3's floats and one-hot rows."""
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        sizes = np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec)
+        parts = x.reshape(len(x), -1).split(sizes.tolist(), dim=1)
+        x = torch.stack([part.argmax(1) for part in parts], dim=1).view(len(x), *space.shape or ())
+    return x.to(torch.from_numpy(np.empty(0, space.dtype)).dtype)
+
+
+def policy_arguments(agent: Any, channels_first: bool) -> dict[str, Any]:
     """`policy_kwargs` for the agent's network, from SB3's own parts wherever they will do."""
     config, space = agent.config, agent.observation_space
+    normalised = isinstance(config, DQNConfig) and config.layer_norm
+    standard = map(_is_standard, agent.network.encoder.parts, leaves(space, space))
     kind: type
-    parts = agent.network.encoder.parts
-    if not (channels_first and all(map(_is_standard, parts, leaves(space, space)))):
-        settings = {name: getattr(config, name) for name in _ENCODER_SETTINGS}
+    if normalised or agent.make_encoder or not (channels_first and all(standard)):
+        names = _ENCODER_SETTINGS + (_NORMALISED_SETTINGS if normalised else ())
+        settings = {name: getattr(config, name) for name in names}
         kind, options = AgentFeatures, {"agent_space": space, "settings": settings}
+        options |= {"own": agent.make_encoder} if agent.make_encoder else {}
     elif isinstance(space, gym.spaces.Dict):
         kind, options = CombinedExtractor, {"cnn_output_dim": config.features}
     elif is_image_space(space):
@@ -70,7 +100,7 @@ def policy_arguments(agent: Agent, channels_first: bool) -> dict[str, Any]:
         "features_extractor_class": kind,
         "features_extractor_kwargs": options,
         "normalize_images": kind is not AgentFeatures,
-        "net_arch": list(config.hidden),
+        "net_arch": [] if normalised else list(config.hidden),
         "activation_fn": _ACTIVATIONS[config.activation],
         "optimizer_kwargs": {"eps": config.adam_eps},
     }
@@ -101,24 +131,24 @@ def extractors(policy: Any) -> list[Any]:
 
 
 @torch.no_grad()
-def copy_to_policy(agent: Agent, policy: Any) -> None:
+def copy_to_policy(agent: Any, policy: Any) -> None:
     for ours, theirs in _networks(agent, policy):
         if isinstance(theirs.features_extractor, AgentFeatures):
             theirs.features_extractor.encoder.load_state_dict(ours.encoder.state_dict())
         for mine, other in _pairs(ours, theirs):
             _copy(mine, agent.optimizer, other, policy.optimizer)
-        for value, head, other in _dueling_heads(ours, theirs):
-            other.copy_(value + head - head.mean(0, keepdim=True))
+        if _is_folded(ours):
+            _fold(ours, theirs.q_net[-1])
+    policy.set_training_mode(False)
 
 
 @torch.no_grad()
-def copy_from_policy(policy: Any, agent: Agent) -> None:
+def copy_from_policy(policy: Any, agent: Any) -> None:
     for ours, theirs in _networks(agent, policy):
         for mine, other in _pairs(ours, theirs):
             _copy(other, policy.optimizer, mine, agent.optimizer)
-        for value, head, other in _dueling_heads(ours, theirs):
-            head.copy_(other)
-            value.copy_(other.mean(0, keepdim=True))
+        if _is_folded(ours):
+            _unfold(theirs.q_net[-1], ours)
         if isinstance(theirs.features_extractor, AgentFeatures):
             ours.encoder.load_state_dict(theirs.features_extractor.encoder.state_dict())
         else:
@@ -129,7 +159,8 @@ def _is_standard(part: nn.Module, space: gym.Space) -> bool:
     if not isinstance(part, CNN):
         return not (is_image_space(space) or getattr(part, "is_bytes", False))
     plain = bool(part.calibrated and part.scale == 1 / 255 and not part.background.any())
-    return plain and not part.small and part.precision == "float32" and is_image_space(space)
+    alike = part.kind == "nature" and part.precision.setting == "float32"
+    return plain and alike and is_image_space(space)
 
 
 def _encoder_settings(extractor: nn.Module) -> dict[str, Any]:
@@ -152,11 +183,14 @@ def _networks(agent: Any, policy: Any) -> list[tuple[Any, Any]]:
 
 def _pairs(ours: Any, theirs: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """The parameters that correspond one to one."""
-    modules = [(ours.encoder, theirs.features_extractor)]
+    extractor = theirs.features_extractor
+    is_ours = isinstance(extractor, AgentFeatures)
+    modules = [(ours.encoder, extractor.encoder if is_ours else extractor)]
     pairs = []
     if isinstance(ours, QNetwork):
-        modules.append((ours.hidden, theirs.q_net[:-1]))
-        if ours.value is None:
+        inside = is_ours and len(extractor.hidden)
+        modules.append((ours.hidden, extractor.hidden if inside else theirs.q_net[:-1]))
+        if not _is_folded(ours):
             modules.append((ours.head, theirs.q_net[-1]))
     else:
         hidden = theirs.mlp_extractor
@@ -171,17 +205,30 @@ def _pairs(ours: Any, theirs: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     return pairs
 
 
-def _dueling_heads(ours: Any, theirs: Any) -> Iterator[tuple[torch.Tensor, ...]]:
-    """Two linear heads on the same features add up to SB3's one."""
-    if isinstance(ours, QNetwork) and ours.value is not None:
-        layers = ours.value, ours.head, theirs.q_net[-1]
-        yield from zip(*(layer.parameters() for layer in layers), strict=True)
+def _is_folded(network: Any) -> bool:
+    """Whether SB3's one linear layer stands for several: dueling heads, or quantiles."""
+    return isinstance(network, QNetwork) and (network.value is not None or network.count > 1)
+
+
+def _fold(ours: QNetwork, layer: nn.Linear) -> None:
+    # The mean of the heads is affine, so its values at zero and at the unit vectors determine it.
+    points = torch.cat([torch.zeros(1, ours.width), torch.eye(ours.width)])
+    values = ours.heads(points.to(ours.head.weight.device)).mean(1)
+    layer.bias.copy_(values[0])
+    layer.weight.copy_((values[1:] - values[0]).T)
+
+
+def _unfold(layer: nn.Linear, ours: Any) -> None:
+    """Only for plain dueling heads: SB3 is never asked to train quantiles or streams."""
+    for name, whole in layer.named_parameters():
+        getattr(ours.head, name).copy_(whole)
+        getattr(ours.value, name).copy_(whole.mean(0, keepdim=True))
 
 
 def _copy(source: torch.Tensor, source_adam: Any, target: torch.Tensor, target_adam: Any) -> None:
     target.copy_(source.reshape(target.shape))
     held = source_adam.state.get(source)
-    if held and type(source_adam) in (torch.optim.Adam, ClippedAdam):
+    if held and type(source_adam) is torch.optim.Adam:
         state = {
             name: torch.empty_like(target).copy_(held[name].reshape(target.shape))
             for name in ("exp_avg", "exp_avg_sq")

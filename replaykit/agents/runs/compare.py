@@ -1,0 +1,210 @@
+"""Several runs side by side: runs that differ only in their seed are one result, with a spread."""
+
+import json
+import math
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from replaykit._files import read_text
+from replaykit.agents.config import CONFIGS, AgentConfig, explicit
+from replaykit.agents.runs.config_file import read_settings, read_table
+from replaykit.agents.runs.folder import RunFolder
+from replaykit.agents.runs.human import RANDOM_AND_HUMAN, atari_5, human_normalised
+from replaykit.agents.runs.metrics import EVALUATIONS, METRICS, read_metrics
+from replaykit.envs.atari import is_atari
+from replaykit.envs.factory import registered, with_kwargs
+from replaykit.snapshot.errors import reading
+
+Curve = list[tuple[float, float]]  # steps, and the mean return there
+
+# Runs that differ only in these still show the same method.
+_INCIDENTAL = {
+    *("env", "env_kwargs", "seed", "device", "threads", "env_threads", "overlap", "compile"),
+    *("checkpoint_minutes", "buffer_in_folder", "eval_every", "eval_episodes"),
+}
+_LABEL_SETTINGS = 3  # with more differences, a method is named after its folder
+
+
+@dataclass
+class Run:
+    path: Path
+    config: AgentConfig
+    task: str
+    game: str | None  # ALE's name for it, if it is one of the 57 in its usual mode
+    method: dict[str, Any]
+    curves: dict[str, Curve]  # "training" and "evaluation"
+    finished: bool
+
+
+@dataclass
+class Result:
+    """The runs of one method on one task, and which of their curves scores them."""
+
+    label: str
+    runs: list[Run]
+    source: str
+
+    @property
+    def task(self) -> str:
+        return self.runs[0].task
+
+    @property
+    def curves(self) -> list[Curve]:
+        return [run.curves[self.source] for run in self.runs]
+
+    @property
+    def scores(self) -> list[float]:
+        return [curve[-1][1] for curve in self.curves]
+
+    def report(self) -> dict[str, Any]:
+        scores, game = self.scores, self.runs[0].game
+        mean = statistics.fmean(scores)
+        return {
+            "env": self.task,
+            "label": self.label,
+            "runs": [str(run.path) for run in self.runs],
+            "seeds": [run.config.seed for run in self.runs],
+            "steps": [int(curve[-1][0]) for curve in self.curves],
+            "source": self.source,
+            "returns": scores,
+            "mean_return": mean,
+            "std_return": statistics.stdev(scores) if len(scores) > 1 else None,
+            "human_normalised": human_normalised(game, mean) if game else None,
+        }
+
+
+def compare(paths: Iterable[Path]) -> tuple[list[Result], list[str]]:
+    """The results of the runs at or under `paths`, and notes on what to beware of."""
+    runs = [read_run(folder) for folder in _find_runs(paths)]
+    empty = [run for run in runs if not any(run.curves.values())]
+    if len(empty) == len(runs):
+        raise ValueError(f"no episode has ended yet in {runs[0].path}")
+    notes = [f"{run.path} is left out: no episode has ended in it" for run in empty]
+    runs = [run for run in runs if any(run.curves.values())]
+    notes += [f"{run.path} has not finished" for run in runs if not run.finished]
+    tasks = _grouped(runs, lambda run: run.task)
+    telling = _telling_settings(tasks)
+    results = []
+    for same_task in tasks:
+        # One measure for all the methods on a task, because training scores include exploration.
+        complete = [x for x in ("evaluation", "training") if all(r.curves[x] for r in same_task)]
+        labels: list[str] = []
+        for group in _grouped(same_task, lambda run: repr(run.method)):
+            group.sort(key=lambda run: run.config.seed)
+            labels.append(label := _label(group[0], telling[group[0].config.algorithm]))
+            label += f" #{labels.count(label)}" if labels.count(label) > 1 else ""
+            if len({run.config.seed for run in group}) < len(group):
+                notes.append(f"{label} on {group[0].task} has the same seed more than once")
+            if not complete:
+                raise ValueError(f"some runs on {group[0].task} have no training score: wait")
+            results.append(Result(label, group, complete[0]))
+    return results, notes
+
+
+def summaries(results: list[Result]) -> list[dict[str, Any]]:
+    """For each method, its human-normalised scores over the games that it played."""
+
+    def protocol(result: Result) -> str:
+        return repr((result.runs[0].method, explicit(result.runs[0].config)["sticky_actions"]))
+
+    found = []
+    for group in _grouped([result for result in results if result.runs[0].game], protocol):
+        by_game = defaultdict(list)
+        for result in group:
+            by_game[result.runs[0].game] += result.scores
+        scores = {game: statistics.fmean(values) for game, values in by_game.items()}
+        normalised = [human_normalised(game, score) for game, score in scores.items()]
+        found.append(
+            {
+                "label": group[0].label,
+                "sticky_actions": explicit(group[0].runs[0].config)["sticky_actions"],
+                "games": len(scores),
+                "median": statistics.median(normalised),
+                "mean": statistics.fmean(normalised),
+                "atari_5": atari_5(scores),
+            }
+        )
+    return found
+
+
+def read_run(path: Path) -> Run:
+    folder = RunFolder(path)
+    with reading(str(folder.config)):
+        kind = CONFIGS[read_table(folder.config)["algorithm"]]
+    config = kind(**read_settings(folder.config, kind))
+    with reading(str(folder.names)):
+        own = json.loads(read_text(folder.names)) if folder.names.exists() else {}
+        name, encoder = config.env or str(own.get("env", "")), str(own.get("encoder", ""))
+    words = [f"{key}={value}" for key, value in sorted(config.env_kwargs.items())]
+    task = " ".join([name, *words] if config.env else [name, "(own)"])
+    method = {x: value for x, value in vars(config).items() if x not in _INCIDENTAL}
+    method |= {"algorithm": config.algorithm, "encoder": encoder}
+    method["backend"] = "sb3" if folder.backend.exists() else "replaykit"
+    rows = read_metrics(path / METRICS)
+    evaluations = read_metrics(path / EVALUATIONS) if (path / EVALUATIONS).exists() else []
+    last = rows[-1] if rows else {}
+    out_of_time = 0 < 60 * config.minutes <= last.get("seconds", 0)
+    curves = {"training": _curve(rows), "evaluation": _curve(evaluations)}
+    finished = out_of_time or last.get("steps", 0) >= config.steps
+    return Run(path, config, task, _game(name, config.env_kwargs), method, curves, finished)
+
+
+def _find_runs(paths: Iterable[Path]) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for path in paths:
+        files = [path / METRICS] if (path / METRICS).exists() else sorted(path.rglob(METRICS))
+        folders = [file.parent for file in files if RunFolder(file.parent).config.exists()]
+        if not folders:
+            raise FileNotFoundError(f"{path} is not a run folder, and has none in it")
+        found |= {folder.resolve(): folder for folder in folders}
+    return list(found.values())
+
+
+def _curve(rows: list[dict[str, float]]) -> Curve:
+    points = [(row["steps"], row.get("mean_return", math.nan)) for row in rows]
+    return sorted(point for point in points if all(map(math.isfinite, point)))
+
+
+def _game(env_id: str, env_kwargs: dict[str, Any]) -> str | None:
+    spec = registered(env_id)
+    if spec is None or not is_atari(spec):
+        return None
+    options = with_kwargs(spec, env_kwargs).kwargs
+    usual = not (options.get("mode") or options.get("difficulty"))
+    return options["game"] if usual and options.get("game") in RANDOM_AND_HUMAN else None
+
+
+def _telling_settings(tasks: list[list[Run]]) -> dict[str, list[str]]:
+    """For each algorithm, the settings in which its runs on one task differ."""
+    telling: dict[str, list[str]] = defaultdict(list)
+    for runs in tasks:
+        for same in _grouped(runs, lambda run: run.config.algorithm):
+            names = telling[same[0].config.algorithm]
+            for name, value in same[0].method.items():
+                if name not in (*names, "encoder") and any(x.method[name] != value for x in same):
+                    names.append(name)
+    return telling
+
+
+def _label(run: Run, telling: list[str]) -> str:
+    words = [run.config.algorithm.upper(), run.method["encoder"]]
+    if len(telling) <= _LABEL_SETTINGS:
+        words += [f"{x}={run.method[x]}" for x in telling if run.method[x] != "own"]
+    else:
+        path = run.path.resolve()
+        words.append(
+            re.sub(rf"[-_]*(seed)?[-_]*{run.config.seed}$", "", path.name) or path.parent.name
+        )
+    return " ".join(filter(None, words))
+
+
+def _grouped(items: Iterable[Any], key: Any) -> list[list[Any]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
