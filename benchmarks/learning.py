@@ -61,7 +61,9 @@ def _mean_score(outcomes: list[Outcome], wanted: float) -> str:
 
 def _breakout_dqn(outcomes: list[Outcome]) -> list[str]:
     longest = max(outcome.minutes for outcome in outcomes)
-    time = f"{'met' if longest <= 30 else 'MISSED'}: the longest run took {longest:.1f} minutes of 30"
+    time = (
+        f"{'met' if longest <= 30 else 'MISSED'}: the longest run took {longest:.1f} minutes of 30"
+    )
     return [_mean_score(outcomes, 70), time]
 
 
@@ -95,7 +97,11 @@ GROUPS: dict[str, tuple[list[Run], Callable[[list[Outcome]], list[str]]]] = {
     "classic": (
         [
             *_seeds("dqn", "CartPole-v1"),
-            *(run for env in ("CartPole", "Acrobot", "Pendulum") for run in _seeds("ppo", f"{env}-v1")),
+            *(
+                run
+                for env in ("CartPole", "Acrobot", "Pendulum")
+                for run in _seeds("ppo", f"{env}-v1")
+            ),
         ],
         _no_target,
     ),

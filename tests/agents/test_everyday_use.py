@@ -6,8 +6,6 @@ import torch
 import replaykit as rk
 from replaykit import sb3, view
 from replaykit.agents import DQN, PPO, DQNConfig, evaluate, load_agent, train
-from replaykit.agents.runs import metrics
-from replaykit.agents.runs.folder import RunFolder
 from replaykit.cli import info, main
 from replaykit.envs import Corridor
 from tests.agents.helpers import CORRIDOR, QUICK, Sampled, bare_runs  # noqa: F401

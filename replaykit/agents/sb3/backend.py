@@ -63,13 +63,13 @@ def _model_for(agent: Any) -> Any:
 
     def follow_the_run(steps: int, _: int) -> None:  # SB3 would measure by one call of `learn`
         agent.num_timesteps = steps
-        model._current_progress_remaining = 1 - agent.progress
+        model._current_progress_remaining = 1 - agent.progress  # noqa: SLF001
 
     def count_update(*_: Any) -> None:
         agent.updates += 1
 
     # SB3 has no public way to say where a model stands in its schedules.
-    model._update_current_progress_remaining = follow_the_run
+    model._update_current_progress_remaining = follow_the_run  # noqa: SLF001
     model.policy.optimizer.register_step_post_hook(count_update)
     return model
 

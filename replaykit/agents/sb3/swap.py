@@ -1,6 +1,7 @@
 """Turning an agent into a Stable-Baselines3 model, and back."""
 
 # SB3 has no public name for a model's counters, its place in its schedules, or its late setup.
+# ruff: noqa: SLF001
 
 import contextlib
 import copy
