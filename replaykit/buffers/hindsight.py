@@ -163,9 +163,12 @@ class Hindsight:
 
     def _relabel(self, access: Access, batch: Batch, rows: np.ndarray, ids: np.ndarray) -> None:
         buffer, windows = access.buffer, _Windows(access, ids)
-        outcomes = np.concatenate([windows.steps, self._goal_steps(windows)])
-        reached, count = buffer.column("next_obs", outcomes, key=_ACHIEVED), len(windows.steps)
-        achieved, goals = take_rows(reached, slice(count)), take_rows(reached, slice(count, None))
+        goals = _outcomes(access, self._goal_steps(windows))
+        count = len(windows.steps)
+        if windows.single:
+            achieved = take_rows(batch.next_obs[_ACHIEVED], rows)
+        else:
+            achieved = _outcomes(access, windows.steps)
         put_rows(batch.obs[_DESIRED], rows, goals)
         desired = take_rows(batch.obs[_DESIRED], windows.repeat(rows))  # in its own dtype
         arguments = achieved, desired, self.info(buffer, windows.steps)
@@ -212,6 +215,10 @@ class _Windows:
             return rewards
         kept = self.times < self.lengths[self.owners]
         return np.bincount(self.owners, kept * self.buffer.gamma**self.times * rewards)
+
+
+def _outcomes(access: Access, ids: np.ndarray) -> Any:
+    return access.buffer.column("next_obs", ids, key=_ACHIEVED)
 
 
 def _end_windows(batch: Batch, rows: np.ndarray, windows: _Windows, endings: np.ndarray) -> None:

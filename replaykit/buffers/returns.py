@@ -1,16 +1,10 @@
-"""Discounted sums of rewards: advantages of a rollout, and returns of stored steps."""
+"""Return estimators, as plain functions of (time, env) arrays."""
 
 from typing import Any
 
 import numpy as np
-from numba import types
 
-from replaykit._jit import BYTES, FLOAT, FLOATS, INTS, kernel
-from replaykit.buffers.access import Access
-from replaykit.buffers.limits import MAX_STREAMS
 from replaykit.schema import as_array, number
-
-_CHUNK = 2**14  # steps whose rows stay in the cache while three of their fields are read
 
 
 def gae(
@@ -45,26 +39,3 @@ def gae(
     for t in range(len(advantage) - 2, -1, -1):
         advantage[t] += gamma * lam * np.where(ended[t], 0.0, advantage[t + 1])
     return advantage.astype(dtype), (advantage + value).astype(dtype)
-
-
-def returns_to_go(access: Access, gamma: float) -> np.ndarray:
-    """For each stored step, oldest first, the discounted sum of the rest of its episode."""
-    gamma, buffer = number("gamma", gamma, 0, 1), access.buffer
-    with access.lock:
-        first, count, _ = access.window()
-        returns, carried = np.empty(count, np.float32), np.zeros(MAX_STREAMS)
-        for start in reversed(range(0, count, _CHUNK)):
-            part = returns[start : start + _CHUNK]
-            ids = np.arange(first + start, first + start + len(part))
-            part[:] = buffer.column("reward", ids)
-            starts = access.marks(ids).starts.view(np.uint8)
-            _sum_backwards.run(part, buffer.column("stream", ids), starts, carried, gamma)
-        return returns
-
-
-@kernel(types.float32[::1], INTS, BYTES, FLOATS, FLOAT)
-def _sum_backwards(rewards: Any, streams: Any, starts: Any, carried: Any, gamma: float) -> None:
-    """Turn rewards into returns. `carried` holds the return of each stream's next step."""
-    for step in range(len(rewards) - 1, -1, -1):
-        total = rewards[step] + gamma * carried[streams[step]]
-        rewards[step], carried[streams[step]] = total, 0.0 if starts[step] else total

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from gymnasium import Space
 
-from replaykit.buffers import columns, epochs, returns, sequences, transfer
+from replaykit.buffers import columns, epochs, sequences, transfer
 from replaykit.buffers.access import Access
 from replaykit.buffers.base import Buffer, Prioritized
 from replaykit.buffers.inputs import BatchCheck
@@ -21,6 +21,7 @@ from replaykit.sampling.stream_index import StreamIndex
 from replaykit.schema import Field, Schema, as_ids, extra_defaults, integer, number
 from replaykit.schema.batch import Batch, SequenceBatch, map_batch
 from replaykit.schema.steps import infer_space
+from replaykit.storage import episodes
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
 from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store
@@ -348,7 +349,9 @@ class ReplayBuffer(Buffer, kind="transitions"):
 
         The sum runs to the last stored step of its episode. `gamma` is the buffer's by default.
         """
-        return returns.returns_to_go(Access(self), self._gamma if gamma is None else gamma)
+        gamma = self._gamma if gamma is None else number("gamma", gamma, 0, 1)
+        with self._lock:
+            return episodes.returns(self._store, gamma) if self._store else np.zeros(0, np.float32)
 
     def subset(self, ids: Any) -> Self:
         """A new buffer of the same kind, in memory, with these steps in stored order.

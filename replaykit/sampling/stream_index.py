@@ -17,6 +17,7 @@ import numpy as np
 from numba import types
 
 from replaykit._jit import INT, INTS, TABLE, inline, kernel
+from replaykit._jit.memory import prefetch, span_of
 
 # `state`: the ids that are indexed, the id that cells count from, and how many cells are taken.
 FIRST, END, BASE, TAKEN = range(4)
@@ -192,8 +193,11 @@ def _append(
 def _reach(
     state: Any, rings: Any, steps: Any, cells: Any, ids: Any, across: int, found: Any
 ) -> None:
+    for item in range(len(ids)):  # all rows are asked for first, so that cache misses overlap
+        found[0, item] = ids[item] % len(steps)
+        prefetch(span_of(steps), 16 * found[0, item])
     for item in range(len(ids)):
-        row = ids[item] % len(steps)
+        row = found[0, item]
         stream, rank = steps[row, STREAM], np.int64(steps[row, RANK])
         start, stop = rings[stream, LOW], rings[stream, HIGH]
         if not across:
@@ -211,4 +215,9 @@ def _move(state: Any, rings: Any, steps: Any, cells: Any, ids: Any, found: Any) 
         for column in range(found.shape[1]):
             rank = steps[row, RANK] + found[item, column]
             stored = rings[stream, LOW] <= rank < rings[stream, HIGH]
-            found[item, column] = state[BASE] + cells[_cell(rings, stream, rank)] if stored else -1
+            found[item, column] = _cell(rings, stream, rank) if stored else -1
+            prefetch(span_of(cells), 4 * found[item, column])
+    for item in range(len(ids)):
+        for column in range(found.shape[1]):
+            if found[item, column] >= 0:
+                found[item, column] = state[BASE] + cells[found[item, column]]

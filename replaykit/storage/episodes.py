@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
+from numba import types
 
-from replaykit._jit import INT, INTS, TABLE, kernel
-from replaykit._jit.memory import prefetch
+from replaykit._jit import FLOAT, FLOATS, INT, INTS, TABLE, kernel
+from replaykit._jit.memory import prefetch, read_f32, read_u16
 from replaykit.storage import rows as r
 from replaykit.storage.ring import FIRST
 from replaykit.storage.store import Store
@@ -49,6 +50,13 @@ def first_steps(store: Store, ids: np.ndarray | None) -> np.ndarray:
     every = np.empty(len(ring), np.int64)
     _pass_forward.run(ring.state, rows, every)
     return every if ids is None else every[ids - ring.first]
+
+
+def returns(store: Store, gamma: float) -> np.ndarray:
+    """For every step, the discounted sum of the rewards from it to its episode's last."""
+    found = np.empty(len(store.ring), np.float32)
+    _sum_backwards.run(store.ring.state, store.rows.table, found, np.zeros(r.MAX_STREAMS), gamma)
+    return found
 
 
 def links_agree(store: Store) -> bool:
@@ -107,3 +115,14 @@ def _pass_forward(ring: Any, rows: Any, found: Any) -> None:
     for step in range(ring[FIRST], ring[FIRST] + len(found)):
         before = r.step_before(r.row_of(rows, ring, step), ring, step)
         found[step - ring[FIRST]] = step if before < 0 else found[before - ring[FIRST]]
+
+
+@kernel(INTS, INTS, types.float32[::1], FLOATS, FLOAT)
+def _sum_backwards(ring: Any, rows: Any, found: Any, later: Any, gamma: float) -> None:
+    """`later` holds the return of each stream's next step, in full precision."""
+    for step in range(ring[FIRST] + len(found) - 1, ring[FIRST] - 1, -1):
+        row = r.row_of(rows, ring, step)
+        stream, total = read_u16(row, r.STREAM), np.float64(read_f32(row, r.REWARD))
+        if r.step_after(row, ring, step) >= 0:
+            total += gamma * later[stream]
+        found[step - ring[FIRST]] = later[stream] = total

@@ -6,7 +6,6 @@ import pytest
 from scipy.stats import chisquare
 
 import replaykit as rk
-from replaykit.buffers import returns
 from replaykit.buffers.access import Access
 from tests.scenario import Scenario
 from tests.twin import identical, same_batches
@@ -71,8 +70,7 @@ class Editing(Scenario):
 
 
 @pytest.mark.parametrize("seed", range(100, 116))
-def test_it_agrees_with_a_twin(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(returns, "_CHUNK", 7)
+def test_it_agrees_with_a_twin(seed, tmp_path):
     Editing(seed, tmp_path / "buffer.pkl").run(120)
 
 

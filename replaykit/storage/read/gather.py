@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from replaykit._jit import BYTES, FLOAT, INT, INTS, TABLE, inline, kernel
+import numpy as np
+
+from replaykit._jit import BYTES, FLOAT, FLOATS, INT, INTS, TABLE, inline, kernel
 from replaykit._jit.memory import (
     LINE,
     WIDTH,
@@ -33,8 +35,11 @@ ID, PROBABILITY, PLACES, LAST = 0, 8, 16, 32  # LAST is the id of the window's l
 REWARD, DISCOUNT, WEIGHT, TERMINATED, TRUNCATED = 40, 44, 48, 52, 53
 LEAVES = 54
 
-# A leaf's column is (source, offset, bytes, start); the source is the row or a flat observation.
-FROM_ROW, FROM_OBS, FROM_NEXT_OBS = -1, 0, 1
+# A leaf's column is (source, offset, bytes, start). The source is the row of the window's first or
+# last step, or a flat observation.
+FROM_LAST_ROW, FROM_ROW, FROM_OBS, FROM_NEXT_OBS = -2, -1, 0, 1
+
+_GROUP = 64  # steps whose memory `pick` asks for together
 
 
 @inline
@@ -58,7 +63,18 @@ def _copy_value(target: Span, source: Span, size: int) -> None:
 
 @inline
 def _source(log: Any, row: Span, side: int) -> Span:
-    return row if side == FROM_ROW else locate(log, read_i64(row, r.REFS + 8 * side))
+    return row if side <= FROM_ROW else locate(log, read_i64(row, r.REFS + 8 * side))
+
+
+@inline
+def _fetch(ring: Any, rows: Any, log: Any, ids: Any, side: int, offset: int) -> None:
+    """A step misses the cache at its row and again in the log. Side by side, the misses overlap."""
+    for step in ids:
+        if step >= 0:
+            prefetch(r.row_of(rows, ring, step), r.REFS + 8 * side)
+    for step in ids:
+        if step >= 0:
+            prefetch(_source(log, r.row_of(rows, ring, step), side), offset)
 
 
 @kernel(INTS, INTS, INTS, INTS, INT, INT, INT, BYTES)
@@ -67,6 +83,8 @@ def pick(
 ) -> None:
     """Fill `out` with one value of each of the live `ids`; an id of -1 gives zeros."""
     for item in range(len(ids)):
+        if side != FROM_ROW and item % _GROUP == 0:
+            _fetch(ring, rows, log, ids[item : item + _GROUP], side, offset)
         target = at(span_of(out), item * size)
         if ids[item] < 0:
             fill(target, 0, size)
@@ -96,21 +114,64 @@ def gather(
     n_step: int,
     gamma: float,
 ) -> None:
-    """Fill `block` for the live ids in its first column; an id of -1 gives zeros.
+    """Fill `block` for the live ids in its first column; an id of -1 gives zeros."""
+    _gather(ring, rows, log, plan, columns, block, range(count), padded, n_step, gamma)
 
-    Each pass asks for the memory that the next one reads, so that cache misses overlap.
-    """
+
+@kernel(INTS, INTS, INTS, TABLE, TABLE, BYTES, INTS, INT, INT, FLOAT, INTS, FLOATS, INT, FLOAT)
+def gather_part(
+    ring: Any,
+    rows: Any,
+    log: Any,
+    plan: Any,
+    columns: Any,
+    block: Any,
+    items: Any,
+    padded: int,
+    n_step: int,
+    gamma: float,
+    ids: Any,
+    probability: Any,
+    id_offset: int,
+    share: float,
+) -> None:
+    """Fill the `items` of a block that several buffers share, with what this one has drawn."""
+    out = span_of(block)
+    for index, item in enumerate(items):
+        write_i64(out, 8 * item, ids[index])
+    _gather(ring, rows, log, plan, columns, block, items, padded, n_step, gamma)
+    for index, item in enumerate(items):
+        write_i64(out, 8 * item, ids[index] + id_offset)
+        chance = np.float64(probability[index] * share)
+        write_i64(out, PROBABILITY * padded + 8 * item, chance.view(np.int64))
+        write_f32(out, WEIGHT * padded + 4 * item, 1.0)
+
+
+@inline
+def _gather(
+    ring: Any,
+    rows: Any,
+    log: Any,
+    plan: Any,
+    columns: Any,
+    block: Any,
+    items: Any,
+    padded: int,
+    n_step: int,
+    gamma: float,
+) -> None:
+    """Each pass asks for the memory that the next one reads, so that cache misses overlap."""
     out, row_bytes = span_of(block), plan[0, r.ROW_BYTES]
     places = at(out, PLACES * padded)
     flat_bytes = plan[1, r.NBYTES] if len(plan) > 1 and plan[1, r.LAYOUTS] == 0 else 0
-    for item in range(count):
+    for item in items:
         step = read_i64(out, 8 * item)
         place = r.row_of(rows, ring, step)[0] if step >= 0 else -1
         write_i64(places, 16 * item, place)
         prefetch((place, row_bytes), 0)
         prefetch((place, row_bytes), row_bytes - 1)
 
-    for item in range(count):
+    for item in items:
         step, first = read_i64(out, 8 * item), (read_i64(places, 16 * item), row_bytes)
         last, reward, discount, flags = first, 0.0, 0.0, 0
         if step >= 0:
@@ -138,9 +199,10 @@ def gather(
     for column in range(len(columns)):
         side, offset, size = columns[column, 0], columns[column, 1], columns[column, 2]
         targets = at(out, columns[column, 3] * padded)
-        for item in range(count):
+        is_last = (side == FROM_NEXT_OBS) | (side == FROM_LAST_ROW)
+        for item in items:
             target = at(targets, item * size)
-            place = read_i64(places, 16 * item + 8 * (side == FROM_NEXT_OBS))
+            place = read_i64(places, 16 * item + 8 * (is_last))
             if place < 0:
                 fill(target, 0, size)
                 continue
