@@ -1,6 +1,7 @@
 """Joining a Ray cluster, or starting a private one that talks to nothing but this machine."""
 
 import contextlib
+import importlib
 import logging
 import os
 import signal
@@ -17,6 +18,10 @@ from urllib.parse import urlsplit
 from replaykit._optional import require
 
 LOCAL = "local"
+
+# No public call does what these two private modules are used for, so pyproject.toml caps Ray.
+_CONSTANTS = "ray._private.ray_constants"
+_TOKENS = "ray._private.authentication.authentication_token_setup"
 
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -43,7 +48,7 @@ def connect(address: str = LOCAL, *, cpus: int = 0) -> Iterator[None]:
         if address == LOCAL:
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="replaykit-ray-"))
             # Ray reads its variable for this on import, which has happened.
-            constants = require("ray._private.ray_constants", "ray")
+            constants = require(_CONSTANTS, "ray")
             stack.enter_context(mock.patch.object(constants, "ENABLE_RAY_CLUSTER", False))
             stack.callback(ray.shutdown)
             _start(ray, Path(home), cpus)
@@ -66,8 +71,8 @@ def _start(ray: Any, home: Path, cpus: int) -> None:
     # Ray asks three cloud providers' metadata services where it is, unless its home says so.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     # Its access token stays in the real home, where workers and later starts look for it.
-    tokens = require("ray._private.authentication.authentication_token_setup", "ray")
-    tokens.ensure_token_if_auth_enabled()
+    with contextlib.suppress(ModuleNotFoundError):  # older releases have no tokens
+        importlib.import_module(_TOKENS).ensure_token_if_auth_enabled()
     with contextlib.suppress(OSError):
         (home / ".ray").symlink_to(Path.home() / ".ray", target_is_directory=True)
     variable = "USERPROFILE" if os.name == "nt" else "HOME"

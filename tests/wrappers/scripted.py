@@ -1,5 +1,6 @@
 """Environments whose transitions are known, and which keep their own list of them."""
 
+import contextlib
 import copy
 
 import gymnasium as gym
@@ -20,12 +21,15 @@ SPACES = {
     "sequence": spaces.Sequence(spaces.Discrete(9)),
     "stacked_sequence": spaces.Sequence(spaces.Box(0, 1, (2,)), stack=True),
     "graph": spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(3)),
-    "nested_graph": spaces.Graph(spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(0, 1, (2,))), None),
     "one_of": spaces.OneOf([spaces.Discrete(9), spaces.Box(0, 1, (2,))]),
     "nested": spaces.Dict(
         a=spaces.Tuple([spaces.Discrete(4), spaces.Text(3)]), b=spaces.Box(0, 1, (2,))
     ),
 }
+with contextlib.suppress(AssertionError):  # Gymnasium 1.2 allows only Box and Discrete nodes
+    SPACES["nested_graph"] = spaces.Graph(
+        spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(0, 1, (2,))), None
+    )
 
 
 class Counter(gym.Env):
