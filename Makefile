@@ -24,7 +24,7 @@ test-lowest:
 	test -x $(LOWEST)/bin/pip || $(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python tests/lowest.py > $(LOWEST)/constraints.txt
 	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt --editable ".[dev]"
-	$(LOWEST)/bin/pytest -q $(TESTS)
+	NUMBA_CACHE_DIR=$(LOWEST)/kernels $(LOWEST)/bin/pytest -q $(TESTS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks

@@ -1,5 +1,6 @@
 from collections import namedtuple
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -37,6 +38,7 @@ def test_graphs_without_edges():
     assert (alone.num_graphs, alone.edge_index.shape, alone.edge_attr.shape) == (1, (2, 0), (0,))
 
 
+@pytest.mark.skipif(gymnasium.__version__.startswith("1.2."), reason="its graphs do not nest")
 def test_nested_features():
     features = Dict(kind=Discrete(3), place=Tuple([Box(0, 1, (2,)), Discrete(2)]))
     space = Graph(features, features, seed=0)
