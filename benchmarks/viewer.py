@@ -1,23 +1,25 @@
-"""How fast `replaykit view` opens, and shows a step, with a million Atari transitions.
+"""How fast `replaykit view` opens, checks and shows a million transitions.
 
-The buffer holds 10,000 real Pong steps, added over and over, with random priorities. Times are
-taken inside headless Chromium, up to the first frame drawn with the step's images in it.
+One buffer holds 10,000 real Pong steps, added over and over, with random priorities. The other has
+17 floats beside each of those stacks, and one NaN among them that the checks must find. Times are
+taken inside headless Chromium, from the request for the page to the frame that is drawn.
 """
 
 import contextlib
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import tyro
 
 import replaykit as rk
 from benchmarks import recordings
+from benchmarks.measure import print_table
 from tests.view import chromium
+
+FIRST_STEP, CHECKS = 1.0, 10.0  # the targets, in seconds
 
 # Every new step resolves `shown` with the page's clock once it has been painted.
 WATCH = """
@@ -26,6 +28,11 @@ arm();
 new MutationObserver(() => {
   requestAnimationFrame(() => setTimeout(() => window.resolveShown(performance.now())));
 }).observe(document, { subtree: true, attributeFilter: ["data-step"] });
+window.checked = new Promise((resolve) => {
+  new MutationObserver(() => {
+    if (document.querySelector("#verdict.good, #verdict.warn")) resolve(performance.now());
+  }).observe(document, { subtree: true, attributeFilter: ["class"] });
+});
 window.timed = async (action) => {
   arm();
   const start = performance.now();
@@ -40,17 +47,34 @@ FOLLOW = "(id) => timed(() => (location.hash = `step=${id}`))"
 @dataclass
 class Options:
     transitions: int = 1_000_000
-    steps: int = 100
+    steps: int = 50
     """How many of each kind of move to time."""
 
 
-def fill(count):
-    pong = recordings.atari("pong")
-    buffer = rk.PrioritizedReplayBuffer(count, pong.observation_space, pong.action_space)
-    for step in pong.loop(count):
-        buffer.add(*step)
-    buffer.update_priorities(np.arange(count), np.random.default_rng(0).lognormal(-3, 1, count))
-    return buffer
+def pong(count):
+    return recordings.atari("pong").loop(count)
+
+
+def pong_and_floats(count):
+    state = np.random.default_rng(0).standard_normal((count + 1, 17), np.float32)
+    state[count // 2 + 55, 11] = np.nan
+    for t, (obs, action, reward, next_obs, done) in enumerate(pong(count)):
+        before, after = (
+            {"camera": obs, "state": state[t]},
+            {"camera": next_obs, "state": state[t + 1]},
+        )
+        yield before, action, reward, after, done
+
+
+def saved(steps, count):
+    path = recordings.CACHE / f"viewer-{steps.__name__}-{count}.pkl"
+    if not path.exists():
+        buffer = rk.PrioritizedReplayBuffer(count)
+        for step in steps(count):
+            buffer.add(*step)
+        buffer.update_priorities(np.arange(count), np.random.default_rng(0).lognormal(-3, 1, count))
+        buffer.save(path)
+    return path
 
 
 @contextlib.contextmanager
@@ -63,11 +87,7 @@ def viewing(path):
             process.terminate()
 
 
-def measure(page, url, options):
-    page.add_init_script(WATCH)
-    page.goto(url)
-    print(f"page opens, first step shown   {page.evaluate('shown') / 1000:.2f} s")
-    page.wait_for_selector("#verdict.good, #verdict.warn")
+def time_moves(page, options):
     ids = np.random.default_rng(0).choice(options.transitions, options.steps, replace=False)
     moves = {
         "next step": (PRESS, ["ArrowRight"] * options.steps),
@@ -77,22 +97,38 @@ def measure(page, url, options):
     }
     for name, (script, arguments) in moves.items():
         times = [page.evaluate(script, argument) for argument in arguments]
-        median, high, worst = np.percentile(times, [50, 95, 100])
-        print(f"{name:31}median {median:.0f} ms, 95% under {high:.0f} ms, worst {worst:.0f} ms")
+        yield name, *np.percentile(times, [50, 95, 100]).tolist()
+
+
+def measure(browser, steps, warnings, options):
+    """A row of the first table, and the rows of the second."""
+    path, start = saved(steps, options.transitions), time.perf_counter()
+    with viewing(path) as url:
+        loaded = time.perf_counter() - start
+        with browser.new_page(viewport={"width": 1440, "height": 900}) as page:
+            page.add_init_script(WATCH)
+            page.goto(url)
+            shown, checked = page.evaluate("shown") / 1000, page.evaluate("checked") / 1000
+            found = page.locator("#warnings li").count()
+            moves = [(steps.__name__, *row) for row in time_moves(page, options)]
+    met = shown <= FIRST_STEP and checked <= CHECKS and found == warnings
+    return (steps.__name__, loaded, shown, checked, found, "met" if met else "MISSED"), moves
 
 
 def main(options):
     if not chromium.find():
         sys.exit("this benchmark needs Chromium on PATH")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "pong.pkl")
-        fill(options.transitions).save(path)
-        print(f"{options.transitions:,} transitions, {path.stat().st_size / 1e6:.0f} MB on disk")
-        start = time.perf_counter()
-        with viewing(path) as url:
-            print(f"command starts, file loads     {time.perf_counter() - start:.2f} s")
-            with chromium.launch() as browser:
-                measure(browser.new_page(viewport={"width": 1440, "height": 900}), url, options)
+    with chromium.launch() as browser:
+        plain, plain_moves = measure(browser, pong, 0, options)
+        mixed, mixed_moves = measure(browser, pong_and_floats, 1, options)
+    print_table(
+        f"{options.transitions:,} transitions, in seconds. "
+        f"Targets: the first step within {FIRST_STEP:g}, and the checks within {CHECKS:g}.",
+        ["Buffer", "Command loads", "First step", "Checks done", "Warnings", "Targets"],
+        [plain, mixed],
+    )
+    header = ["Buffer", "Move", "Median", "95%", "Worst"]
+    print_table("Moves, in milliseconds", header, plain_moves + mixed_moves)
 
 
 if __name__ == "__main__":
