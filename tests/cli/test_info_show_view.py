@@ -54,6 +54,11 @@ def test_show(run, tmp_path):
     assert run("show cartpole --id 1599")[1] == run("show cartpole --index 1499")[1]
 
 
+def test_show_names_a_component_that_is_not_finite(run):
+    assert "first in component [1]" in run("show hostile --id 2")[1].splitlines()[-1]
+    assert "not finite" not in run("show hostile --id 1")[1]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -4,7 +4,12 @@ import contextlib
 import re
 import shutil
 
+import pytest
+
 from replaykit import view
+
+WINDOWS = {"phone": (390, 844), "tablet": (768, 1024), "desktop": (1440, 900)}
+every_window = pytest.mark.parametrize("page", WINDOWS, indirect=True)
 
 FLAGS = [
     "--disable-gpu",

@@ -2,8 +2,6 @@ import pytest
 
 from tests.view import chromium
 
-WINDOWS = {"phone": (390, 844), "tablet": (768, 1024), "desktop": (1440, 900)}
-
 
 @pytest.fixture(scope="package")
 def tab():
@@ -17,9 +15,9 @@ def tab():
         yield page
 
 
-@pytest.fixture(params=WINDOWS)
+@pytest.fixture
 def page(request, tab):
-    """The tab, at each size of window."""
-    width, height = WINDOWS[request.param]
+    """The tab, as large as a desktop's unless the test asks for `every_window`."""
+    width, height = chromium.WINDOWS[getattr(request, "param", "desktop")]
     tab.set_viewport_size({"width": width, "height": height})
     return tab

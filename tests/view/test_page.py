@@ -1,4 +1,4 @@
-"""Finding and playing steps, in headless Chromium at three sizes of window."""
+"""Finding and playing steps, in headless Chromium."""
 
 import re
 
@@ -8,7 +8,7 @@ import pytest
 import replaykit as rk
 from replaykit import view
 from tests.view import buffers
-from tests.view.chromium import opened, shows, step_of, visiting
+from tests.view.chromium import every_window, opened, shows, step_of, visiting
 from tests.view.tunnel import Tunnel
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -89,6 +89,7 @@ def test_text_stays_text_and_red_stays_red(page):
         expect(page.locator("#flags")).to_contain_text("unflagged reset")
 
 
+@every_window
 def test_the_address_keeps_up_with_play(page):
     with opened(page, buffers.cartpole()):
         page.click("#play")
@@ -103,6 +104,7 @@ def test_the_address_keeps_up_with_play(page):
         shows(page, step_of(page))
 
 
+@every_window
 def test_a_bad_id_leaves_the_address_on_the_step_that_shows(page):
     with opened(page, buffers.cartpole(), "#step=200") as viewer:
         shows(page, 200)
@@ -120,6 +122,7 @@ def test_a_bad_id_leaves_the_address_on_the_step_that_shows(page):
         shows(page, 200)
 
 
+@every_window
 def test_back_and_forward_retrace_typed_ids_and_links(page):
     buffer = buffers.cartpole()
     with opened(page, buffer):
@@ -173,6 +176,7 @@ PLAY = """async (video) => {
 }"""
 
 
+@every_window
 def test_an_mp4_plays_as_a_notebook_embeds_it(page, tmp_path):
     display = pytest.importorskip("IPython.display")
     view.write_episode(tmp_path / "a.mp4", buffers.red_then_blue(), 0, fps=20)

@@ -1,4 +1,4 @@
-"""The page of a buffer that keeps changing, in headless Chromium at three sizes of window."""
+"""The page of a buffer that keeps changing, in headless Chromium."""
 
 import itertools
 
@@ -8,7 +8,7 @@ import pytest
 import replaykit as rk
 from replaykit import view
 from tests.view import buffers
-from tests.view.chromium import opened, poll, shows, step_of, visiting
+from tests.view.chromium import every_window, opened, poll, shows, step_of, visiting
 from tests.view.tunnel import Tunnel
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -32,6 +32,7 @@ def plays_past(page, step):
     )
 
 
+@every_window
 def test_a_small_ring_opens_on_a_recent_step_and_plays_on(page):
     game, buffer = buffers.pong().episodes()[0], rk.ReplayBuffer(200)
     steps = zip(game.obs, game.action, game.reward, game.next_obs, game.terminated, strict=True)
@@ -56,6 +57,7 @@ def test_a_small_ring_opens_on_a_recent_step_and_plays_on(page):
         expect(page.locator("#gone")).to_be_hidden()
 
 
+@every_window
 def test_an_evicted_step_stays_marked(page):
     buffer = rk.ReplayBuffer(10)
     with opened(page, buffer, live=True):
@@ -81,6 +83,7 @@ def test_an_evicted_step_stays_marked(page):
         shows(page, 45)
 
 
+@every_window
 def test_the_player_comes_back_after_clear(page):
     buffer = train(rk.ReplayBuffer(100), range(8))
     with opened(page, buffer, live=True):
@@ -98,6 +101,7 @@ def test_the_player_comes_back_after_clear(page):
         expect(page.locator("#gone")).to_be_hidden()
 
 
+@every_window
 def test_it_recovers_from_a_failed_poll_and_from_a_restart(page):
     buffer = train(rk.ReplayBuffer(100), range(8))
     with view.serve(buffer) as viewer, Tunnel(viewer.url) as tunnel, visiting(page, tunnel.url):
@@ -118,19 +122,20 @@ def test_it_recovers_from_a_failed_poll_and_from_a_restart(page):
 
 
 @pytest.mark.parametrize("question", ["overview", "step", "episodes", "checks"])
-def test_a_file_opens_though_a_first_request_fails(tab, question):
+def test_a_file_opens_though_a_first_request_fails(page, question):
     failing = f"**/api/{question}?*"
-    tab.route(failing, lambda route: route.abort())
-    with opened(tab, train(rk.ReplayBuffer(100), range(8))):
-        poll(tab, 1)
-        tab.unroute(failing)
-        poll(tab, 0)
-        shows(tab, 0)
-        expect(tab.locator("#episodes tr")).to_have_count(2)
-        expect(tab.locator("#verdict")).to_have_text("nothing looks wrong")
-        expect(tab.locator("#live")).to_be_hidden()
+    page.route(failing, lambda route: route.abort())
+    with opened(page, train(rk.ReplayBuffer(100), range(8)), "#step=3"):
+        poll(page, 1)
+        page.unroute(failing)
+        poll(page, 0)
+        shows(page, 3)
+        expect(page.locator("#episodes tr")).to_have_count(2)
+        expect(page.locator("#verdict")).to_have_text("nothing looks wrong")
+        expect(page.locator("#live")).to_be_hidden()
 
 
+@every_window
 def test_the_focus_outlasts_a_poll(page):
     buffer = train(rk.ReplayBuffer(20), range(20))
     with opened(page, buffer, live=True):
@@ -161,6 +166,7 @@ def test_the_focus_outlasts_a_poll(page):
         expect(page.locator("#step-id")).to_have_value("3")
 
 
+@every_window
 def test_space_presses_the_button_that_has_the_focus(page):
     with opened(page, train(rk.ReplayBuffer(400), range(400)), "#step=0", live=True):
         shows(page, 0)

@@ -1,4 +1,4 @@
-"""What is wrong in the data can be seen, in headless Chromium at three sizes of window."""
+"""What is wrong in the data can be seen, in headless Chromium."""
 
 import functools
 import re
@@ -11,7 +11,7 @@ import replaykit as rk
 from replaykit import view
 from replaykit.view import checks
 from tests.view import buffers
-from tests.view.chromium import opened, shows
+from tests.view.chromium import every_window, opened, shows
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -30,6 +30,7 @@ def camera_and_state():
     return buffer
 
 
+@every_window
 def test_one_nan_beside_pictures_is_found_and_the_sample_is_declared(page, monkeypatch):
     monkeypatch.setattr(checks, "SCAN_BYTES", 2**20)
     buffer = camera_and_state()
@@ -63,6 +64,7 @@ def points(path):
     return [(command, float(x), float(y)) for command, x, y in found]
 
 
+@every_window
 def test_a_plot_keeps_a_spike_a_gap_and_the_last_next_obs(page):
     values = np.sin(np.arange(1001.0) / 30)[:, None].repeat(2, 1)
     values[333, 0], values[777, 0], values[1000, 1] = 500, np.nan, -9
@@ -93,7 +95,9 @@ def wide(where):
     return buffer
 
 
-@pytest.mark.parametrize("where", ["obs", "action", "q"])
+@pytest.mark.parametrize(
+    ("page", "where"), [("phone", "obs"), ("tablet", "action"), ("desktop", "q")], indirect=["page"]
+)
 def test_a_warning_leads_to_its_component(page, where):
     with opened(page, wide(where)):
         expect(page.locator("#warnings")).to_contain_text(
@@ -153,10 +157,10 @@ def long_numbers():
 
 
 @pytest.mark.parametrize("make", [buffers.cartpole, long_numbers])
-def test_plots_and_numbers_are_whole_at_every_width(tab, make):
-    with opened(tab, make()):
-        expect(tab.locator(".values path.line").first).to_be_attached()
-        expect(tab.locator("#episodes tr").first).to_be_attached()
+def test_plots_and_numbers_are_whole_at_every_width(page, make):
+    with opened(page, make()):
+        expect(page.locator(".values path.line").first).to_be_attached()
+        expect(page.locator("#episodes tr").first).to_be_attached()
         for width in [360, 390, 520, 640, 641, 650, 720, 768, 920, 1100, 1101, 1280, 1440, 1920]:
-            tab.set_viewport_size({"width": width, "height": 800})
-            assert (width, tab.evaluate(FLAWS)) == (width, [])
+            page.set_viewport_size({"width": width, "height": 800})
+            assert (width, page.evaluate(FLAWS)) == (width, [])

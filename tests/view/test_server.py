@@ -13,6 +13,7 @@ from gymnasium import spaces
 import replaykit as rk
 from replaykit import view
 from replaykit.buffers.access import Access
+from replaykit.view import plots
 from replaykit.view.browse import Browser
 from tests.view import buffers
 
@@ -113,6 +114,48 @@ def test_a_long_timeline_keeps_every_reward():
     buffer.extend(t, t % 2, (t == 1234) * 3.0 - (t == 4321), t + 1, t == 4999)
     line = Browser(buffer, None, False).timeline(0)
     assert len(line["times"]) < 500 and (max(line["highs"]), min(line["lows"])) == (3, -1)
+
+
+@pytest.mark.parametrize("count", [1, 2, 399, 400, 401, 5000])
+def test_thinned_lines_keep_what_every_stretch_holds(count):
+    generator = np.random.default_rng(count)
+    table = generator.standard_cauchy((count, 6))
+    table[generator.random(table.shape) < [0, 0.001, 0.01, 0.5, 1, 0]] = np.nan
+    table[count // 2, 5] = -np.inf
+    times, lines, gaps = plots.thin(count, lambda start, stop: table[start:stop])
+    assert len(times) <= plots.POINTS and (times[0], times[-1]) == (0, count - 1)
+    reach = 0 if count <= plots.POINTS else 2 * count / plots.POINTS + 1
+    for column, line, broken in zip(table.T, lines, gaps, strict=True):
+        finite = np.isfinite(column)
+        drawn = {y: t for t, y in zip(times, line, strict=True) if y is not None}
+        assert all(abs(np.flatnonzero(column == y)[0] - t) <= reach for y, t in drawn.items())
+        assert not finite.any() or {column[finite].min(), column[finite].max()} <= drawn.keys()
+        assert line[-1] == (column[-1] if finite[-1] else None)
+        apart = np.abs(np.subtract.outer(np.flatnonzero(~finite), np.take(times, broken)))
+        assert all((apart.min(axis, initial=count) <= reach).all() for axis in (0, 1))
+
+
+def test_a_spot_shows_what_would_be_left_out():
+    stacks = buffers.stacks(np.random.default_rng(0).random((9, 200)))
+    buffer = buffers.of([{**dict.fromkeys(map(str, range(70)), 0.5), "z": s} for s in stacks])
+    browser = Browser(buffer, None, False)
+    assert browser.step(0)["hidden_parts"] == 7
+    newest, older = (browser.step(0, leaf=70, component=at)["parts"][-1] for at in (750, 5))
+    assert (newest["indices"][0], newest["newest"], newest["later"]) == ("3, 128", True, None)
+    assert float(older["obs"][5]) == pytest.approx(stacks[0][0, 5], rel=1e-4)
+    line = browser.timeline(0, leaf=70, component=750)["series"]["obs['z']"][22]
+    assert line == [stack[3, 150] for stack in stacks]
+    with pytest.raises(LookupError, match="no component 800"):
+        browser.step(0, leaf=70, component=800)
+
+
+def test_only_the_frames_on_show_are_decoded(monkeypatch):
+    frames = buffers.noise(301, 16, 16)
+    buffer = buffers.of([{"camera": frame, "state": t} for t, frame in enumerate(frames)])
+    browser = Browser(buffer, None, False)
+    decoded = buffers.count_decoding(monkeypatch)
+    browser.overview(), browser.episodes(), browser.timeline(5), browser.step(5)
+    assert (decoded["obs['camera']"], decoded["next_obs['camera']"]) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -26,14 +26,14 @@ export function query(parameters) {
 // A connection can hang without failing, as a tunnel does when a laptop sleeps.
 const PATIENCE_MS = 60_000;
 
-// The error that this throws has `evicted` set if the step has left the buffer.
+// Its error has `refused` set if asking again would not help, and `evicted` if the step is gone.
 export async function ask(question, parameters = {}, { slow = false } = {}) {
   const signal = slow ? undefined : AbortSignal.timeout(PATIENCE_MS);
   const response = await fetch(`api/${question}?${query(parameters)}`, { signal }).catch(() => {
     throw new Error("the viewer does not answer");
   });
   const data = await response.json().catch(() => ({ error: "the viewer could not answer" }));
-  if (data.error) throw Object.assign(new Error(data.error), { evicted: data.evicted });
+  if (data.error) throw Object.assign(new Error(data.error), { refused: response.status < 500, evicted: data.evicted });
   return data;
 }
 

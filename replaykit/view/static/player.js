@@ -79,7 +79,7 @@ function fail(asked, error) {
   pause();
   if (evicted) markGone(true);
   if (step) showPlace();
-  else if (Object.values(asked).some((value) => value !== undefined)) wishes.push({ request: () => ({}) });
+  else if (error.refused && (asked.id ?? asked.leaf) !== undefined) wishes.push({ request: () => ({}) }); // a bad link
 }
 
 function show(next, remember) {
