@@ -44,6 +44,17 @@ class Kernel:
 
     @lazy
     def run(self) -> Callable[..., Any]:
+        return self._compiled.entry_point
+
+    @lazy
+    def address(self) -> int:
+        """For other kernels, which call it through `calls.kernel_caller`. It must return an int."""
+        result = self._compiled
+        assert isinstance(result.signature.return_type, types.Integer)
+        return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+
+    @lazy
+    def _compiled(self) -> Any:
         return compiled(self._function, self._arguments, _OPTIONS | {"nogil": True})
 
 

@@ -38,7 +38,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def compiled(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """The function as machine code, from the cache if that holds exactly this code."""
+    """Numba's result for the function, from the cache if that holds exactly this code."""
     versions = numba.__version__, llvmlite.__version__, np.__version__
     with global_compiler_lock:
         code = fingerprint(function, options, versions)
@@ -55,7 +55,7 @@ def compiled(function: Any, arguments: tuple[Any, ...], options: dict[str, Any])
             if entry:
                 entry.save(result)
         _RESULTS.append(result)
-        return result.entry_point
+        return result
 
 
 class _Entry:

@@ -19,29 +19,29 @@ LINE = 64  # in a cache line
 PIECE = 16  # in the smallest vector that can bypass the cache
 PAD = 64  # spare bytes after any data, since vectors read past its end
 
-_SPAN = types.UniTuple(types.int64, 2)
-_INT = types.int64
-_I1, _I8, _I32, _I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
-_VECTOR = ir.VectorType(_I8, WIDTH)
+SPAN = types.UniTuple(types.int64, 2)
+INT = types.int64
+I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+VECTOR = ir.VectorType(I8, WIDTH)
 
 
-class _Code:
+class Code:
     """An LLVM builder, with the few idioms that the operations below share."""
 
     def __init__(self, context: Any, builder: Any) -> None:
         self.context, self.builder = context, builder
 
-    def pointer(self, span: Any, offset: Any, size: Any, pointee: Any = _I8) -> Any:
+    def pointer(self, span: Any, offset: Any, size: Any, pointee: Any = I8) -> Any:
         b = self.builder
         if self.context.enable_boundscheck:
-            size = _I64(size) if isinstance(size, int) else size
-            negative = b.icmp_signed("<", b.or_(offset, size), _I64(0))
+            size = I64(size) if isinstance(size, int) else size
+            negative = b.icmp_signed("<", b.or_(offset, size), I64(0))
             beyond = b.icmp_signed(">", b.add(offset, size), b.extract_value(span, 1))
             with cgutils.if_unlikely(b, b.or_(negative, beyond)):
                 self.context.call_conv.return_user_exc(b, IndexError, ("outside the span",))
         return b.inttoptr(b.add(b.extract_value(span, 0), offset), pointee.as_pointer())
 
-    def load(self, span: Any, offset: Any, vector: Any = _VECTOR) -> Any:
+    def load(self, span: Any, offset: Any, vector: Any = VECTOR) -> Any:
         return self.builder.load(self.pointer(span, offset, vector.count, vector), align=1)
 
     def store(self, value: Any, span: Any, offset: Any) -> None:
@@ -49,15 +49,15 @@ class _Code:
 
     def shuffle(self, left: Any, right: Any, order: Any) -> Any:
         order = list(order)
-        return self.builder.shuffle_vector(left, right, ir.VectorType(_I32, len(order))(order))
+        return self.builder.shuffle_vector(left, right, ir.VectorType(I32, len(order))(order))
 
     def splat(self, byte: Any) -> Any:
-        single = self.builder.insert_element(_VECTOR(None), byte, _I32(0))
+        single = self.builder.insert_element(VECTOR(None), byte, I32(0))
         return self.shuffle(single, single, [0] * WIDTH)
 
     def unequal(self, left: Any, right: Any) -> Any:
         b = self.builder
-        return b.zext(b.bitcast(b.icmp_unsigned("!=", left, right), _I32), _I64)
+        return b.zext(b.bitcast(b.icmp_unsigned("!=", left, right), I32), I64)
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -65,12 +65,12 @@ class _Code:
         return self.builder.call(function, arguments)
 
 
-def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+def operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
     """Make an intrinsic of `emit(code, *values)`."""
 
     def define(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            value = emit(_Code(context, builder), *values)
+            value = emit(Code(context, builder), *values)
             return context.get_dummy_value() if value is None else value
 
         typed = result(*arguments), generate
@@ -83,6 +83,8 @@ def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], A
             4: lambda _, a, b, c, d: typed,
             5: lambda _, a, b, c, d, e: typed,
             6: lambda _, a, b, c, d, e, f: typed,
+            7: lambda _, a, b, c, d, e, f, g: typed,
+            8: lambda _, a, b, c, d, e, f, g, h: typed,
         }[len(arguments)]
         return intrinsic(typer)
 
@@ -92,139 +94,130 @@ def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], A
 def _scalar(kind: Any, size: int) -> tuple[Any, Any]:
     """`read(span, offset)` and `write(span, offset, value)`; integers widen to int64."""
     integer = isinstance(kind, ir.IntType)
-    value_type = _INT if integer else types.float64
+    value_type = INT if integer else types.float64
 
-    def read(code: _Code, span: Any, offset: Any) -> Any:
+    def read(code: Code, span: Any, offset: Any) -> Any:
         value = code.builder.load(code.pointer(span, offset, size, kind), align=1)
         if integer:
-            return code.builder.zext(value, _I64)
+            return code.builder.zext(value, I64)
         return code.builder.fpext(value, ir.DoubleType())
 
-    def write(code: _Code, span: Any, offset: Any, value: Any) -> None:
+    def write(code: Code, span: Any, offset: Any, value: Any) -> None:
         narrow = code.builder.trunc if integer else code.builder.fptrunc
         code.builder.store(narrow(value, kind), code.pointer(span, offset, size, kind), align=1)
 
     return (
-        _operation(value_type, _SPAN, _INT)(read),
-        _operation(types.void, _SPAN, _INT, value_type)(write),
+        operation(value_type, SPAN, INT)(read),
+        operation(types.void, SPAN, INT, value_type)(write),
     )
 
 
-read_u8, write_u8 = _scalar(_I8, 1)
+read_u8, write_u8 = _scalar(I8, 1)
 read_u16, write_u16 = _scalar(ir.IntType(16), 2)
-read_u32, write_u32 = _scalar(_I32, 4)
-read_i64, write_i64 = _scalar(_I64, 8)
+read_u32, write_u32 = _scalar(I32, 4)
+read_i64, write_i64 = _scalar(I64, 8)
 read_f32, write_f32 = _scalar(ir.FloatType(), 4)
 
 
 def _span_of(_: Any, array: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         view = context.make_array(signature.args[0])(context, builder, values[0])
-        pair = builder.ptrtoint(view.data, _I64), builder.mul(view.nitems, view.itemsize)
-        return context.make_tuple(builder, _SPAN, pair)
+        pair = builder.ptrtoint(view.data, I64), builder.mul(view.nitems, view.itemsize)
+        return context.make_tuple(builder, SPAN, pair)
 
-    return _SPAN(array), generate
+    return SPAN(array), generate
 
 
 span_of: Any = intrinsic(_span_of)
 
 
-@_operation(_SPAN, _SPAN, _INT)
-def at(code: _Code, span: Any, offset: Any) -> Any:
+@operation(SPAN, SPAN, INT)
+def at(code: Code, span: Any, offset: Any) -> Any:
     """The part of `span` from `offset` on."""
     b = code.builder
-    address = b.ptrtoint(code.pointer(span, offset, 0), _I64)
-    return code.context.make_tuple(b, _SPAN, (address, b.sub(b.extract_value(span, 1), offset)))
+    address = b.ptrtoint(code.pointer(span, offset, 0), I64)
+    return code.context.make_tuple(b, SPAN, (address, b.sub(b.extract_value(span, 1), offset)))
 
 
-@_operation(types.void, _SPAN, _SPAN, _INT)
-def copy(code: _Code, target: Any, source: Any, size: Any) -> None:
-    to, start = (code.pointer(span, _I64(0), size) for span in (target, source))
+@operation(types.void, SPAN, SPAN, INT)
+def copy(code: Code, target: Any, source: Any, size: Any) -> None:
+    to, start = (code.pointer(span, I64(0), size) for span in (target, source))
     cgutils.raw_memcpy(code.builder, to, start, size, 1)
 
 
-@_operation(types.void, _SPAN, _INT, _INT)
-def fill(code: _Code, target: Any, byte: Any, size: Any) -> None:
-    pointer = code.pointer(target, _I64(0), size)
-    cgutils.memset(code.builder, pointer, size, code.builder.trunc(byte, _I8))
+@operation(types.void, SPAN, INT, INT)
+def fill(code: Code, target: Any, byte: Any, size: Any) -> None:
+    pointer = code.pointer(target, I64(0), size)
+    cgutils.memset(code.builder, pointer, size, code.builder.trunc(byte, I8))
 
 
-@_operation(types.boolean, _SPAN, _SPAN, _INT)
-def same(code: _Code, left: Any, right: Any, size: Any) -> Any:
-    pointers = [code.pointer(span, _I64(0), size) for span in (left, right)]
-    return code.builder.icmp_signed("==", code.call("memcmp", _I32, *pointers, size), _I32(0))
+@operation(types.boolean, SPAN, SPAN, INT)
+def same(code: Code, left: Any, right: Any, size: Any) -> Any:
+    pointers = [code.pointer(span, I64(0), size) for span in (left, right)]
+    return code.builder.icmp_signed("==", code.call("memcmp", I32, *pointers, size), I32(0))
 
 
-@_operation(types.void, _SPAN, _INT)
-def prefetch(code: _Code, span: Any, offset: Any) -> None:
+@operation(types.void, SPAN, INT)
+def prefetch(code: Code, span: Any, offset: Any) -> None:
     """Start loading a cache line. A hint cannot fault, so it is never checked."""
     b = code.builder
-    pointer = b.inttoptr(b.add(b.extract_value(span, 0), offset), _I8.as_pointer())
-    code.call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+    pointer = b.inttoptr(b.add(b.extract_value(span, 0), offset), I8.as_pointer())
+    code.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
-@_operation(_INT, _INT)
-def lowest_bit(code: _Code, bits: Any) -> Any:
+@operation(INT, INT)
+def lowest_bit(code: Code, bits: Any) -> Any:
     """The position of the lowest set bit, or 64."""
-    return code.builder.cttz(bits, _I1(0))
+    return code.builder.cttz(bits, I1(0))
 
 
-@_operation(_INT, _SPAN, _INT, _SPAN, _INT)
-def differences(code: _Code, left: Any, left_at: Any, right: Any, right_at: Any) -> Any:
+@operation(INT, SPAN, INT, SPAN, INT)
+def differences(code: Code, left: Any, left_at: Any, right: Any, right_at: Any) -> Any:
     """One bit for each of the next WIDTH bytes, set where the two sides differ."""
     return code.unequal(code.load(left, left_at), code.load(right, right_at))
 
 
-@_operation(types.void, _SPAN, _INT, _SPAN, _INT)
-def copy_vector(code: _Code, target: Any, target_at: Any, source: Any, source_at: Any) -> None:
+@operation(types.void, SPAN, INT, SPAN, INT)
+def copy_vector(code: Code, target: Any, target_at: Any, source: Any, source_at: Any) -> None:
     code.store(code.load(source, source_at), target, target_at)
 
 
-@_operation(types.void, _SPAN, _INT, _SPAN, _INT, _INT, _INT)
+@operation(types.void, SPAN, INT, SPAN, INT, INT, INT)
 def paint(
-    code: _Code, target: Any, target_at: Any, source: Any, source_at: Any, size: Any, repeat: Any
+    code: Code, target: Any, target_at: Any, source: Any, source_at: Any, size: Any, repeat: Any
 ) -> None:
     """Write `size` <= WIDTH bytes with no branch: the source's, or its first byte repeated."""
     b = code.builder
     literal = code.load(source, source_at)
     # A lane-wise choice, because LLVM turns a scalar one into a branch that mispredicts.
-    repeated = b.icmp_unsigned("!=", code.splat(b.trunc(repeat, _I8)), _VECTOR(None))
+    repeated = b.icmp_unsigned("!=", code.splat(b.trunc(repeat, I8)), VECTOR(None))
     value = b.select(repeated, code.shuffle(literal, literal, [0] * WIDTH), literal)
-    mask = b.icmp_signed("<", _VECTOR(list(range(WIDTH))), code.splat(b.trunc(size, _I8)))
+    mask = b.icmp_signed("<", VECTOR(list(range(WIDTH))), code.splat(b.trunc(size, I8)))
     if "+avx512bw" in code.context.codegen().magic_tuple()[2]:
-        pointer = code.pointer(target, target_at, WIDTH, _VECTOR)
-        code.call("llvm.masked.store.v32i8.p0", ir.VoidType(), value, pointer, _I32(1), mask)
+        pointer = code.pointer(target, target_at, WIDTH, VECTOR)
+        code.call("llvm.masked.store.v32i8.p0", ir.VoidType(), value, pointer, I32(1), mask)
     else:  # other processors have no masked byte store, and LLVM would emit one branch a byte
         code.store(b.select(mask, value, code.load(target, target_at)), target, target_at)
 
 
-@_operation(types.void, _SPAN, _SPAN, _INT)
-def interleave_four(code: _Code, target: Any, planes: Any, stride: Any) -> None:
-    """Weave WIDTH bytes from each of four planes, `stride` apart, into 4 * WIDTH bytes."""
-    parts = [code.load(planes, code.builder.mul(stride, _I64(i))) for i in range(4)]
-    halves = [code.shuffle(parts[i], parts[i + 1], range(2 * WIDTH)) for i in (0, 2)]
-    order = (plane * WIDTH + i for i in range(WIDTH) for plane in range(4))
-    code.store(code.shuffle(halves[0], halves[1], order), target, _I64(0))
-
-
-@_operation(types.void, _SPAN, _SPAN)
-def every_fourth(code: _Code, target: Any, source: Any) -> None:
+@operation(types.void, SPAN, SPAN)
+def every_fourth(code: Code, target: Any, source: Any) -> None:
     """Write WIDTH bytes: every fourth one of the source."""
-    wide = code.load(source, _I64(0), ir.VectorType(_I8, 4 * WIDTH))
-    code.store(code.shuffle(wide, wide, range(0, 4 * WIDTH, 4)), target, _I64(0))
+    wide = code.load(source, I64(0), ir.VectorType(I8, 4 * WIDTH))
+    code.store(code.shuffle(wide, wide, range(0, 4 * WIDTH, 4)), target, I64(0))
 
 
 def _mover(size: int, streaming: bool) -> Any:
     """`move(target, source, offset)`: copy `size` bytes at the same offset of both."""
 
-    def move(code: _Code, target: Any, source: Any, offset: Any) -> None:
-        value = code.load(source, offset, ir.VectorType(_I8, size))
+    def move(code: Code, target: Any, source: Any, offset: Any) -> None:
+        value = code.load(source, offset, ir.VectorType(I8, size))
         store = code.builder.store(value, code.pointer(target, offset, size, value.type), align=1)
         if streaming:
             store.align = size
-            store.set_metadata("nontemporal", code.builder.module.add_metadata([_I32(1)]))
+            store.set_metadata("nontemporal", code.builder.module.add_metadata([I32(1)]))
 
-    return _operation(types.void, _SPAN, _SPAN, _INT)(move)
+    return operation(types.void, SPAN, SPAN, INT)(move)
 
 
 move_word = _mover(8, streaming=False)
@@ -235,6 +228,6 @@ stream_line = _mover(LINE, streaming=True)
 stream_piece = _mover(PIECE, streaming=True)
 
 
-@_operation(types.void)
-def fence(code: _Code) -> None:
+@operation(types.void)
+def fence(code: Code) -> None:
     code.builder.fence("seq_cst")

@@ -171,6 +171,11 @@ class Access:
         """About how many bytes one decoded step takes."""
         return self._store.plan.staged_bytes
 
+    @property
+    def row_bytes(self) -> int:
+        """The bytes that one stored step takes besides its observations."""
+        return self._store.plan.row_bytes
+
     def chunks(self, count: int) -> Iterator[slice]:
         """Slices of `count` steps, each small enough to decode at once."""
         return self._store.plan.chunks(count)

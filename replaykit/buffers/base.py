@@ -17,10 +17,10 @@ from replaykit.schema import as_ids, integer, number
 from replaykit.snapshot import file
 from replaykit.snapshot.errors import FormatError, reading
 from replaykit.snapshot.plain import expect, pack_bytes, unpack_bytes
-from replaykit.snapshot.versions import Format
+from replaykit.snapshot.versions import Format, unchanged
 from replaykit.storage.ring import MAX_CAPACITY, MAX_ID, Ring
 
-FORMAT = Format("buffer")
+FORMAT = Format("buffer", 2, (unchanged,))  # version 2 adds the dense codec
 
 KINDS: dict[str, type["Buffer"]] = {}
 
@@ -83,7 +83,13 @@ class Buffer:
     def _state(self, detached: bool) -> dict[str, Any]:
         """Plain data. Unless `detached`, it views memory that the next change overwrites."""
         state = {"kind": self._kind, "capacity": self.capacity, "window": self._ring.window()}
-        return FORMAT.stamp(state | {"generator": self._sampler.generator.tobytes()})
+        return FORMAT.stamp(
+            state | {"generator": self._sampler.generator.tobytes()}, self._version()
+        )
+
+    def _version(self) -> int:
+        """The lowest format version that can hold this buffer, so that older releases open it."""
+        return 1
 
     @classmethod
     def _from_state(cls, state: Any, stored: Ring, ring: Ring, allow: Any) -> Self:

@@ -11,6 +11,7 @@ from replaykit.buffers.inputs import BatchCheck
 from replaykit.buffers.returns import gae
 from replaykit.schema import ArrayLeaf, Field, Schema, as_array, integer, steps
 from replaykit.schema.batch import Arrays, map_leaves
+from replaykit.storage.codecs import Codec, check_codec
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
 from replaykit.storage.ring import MAX_CAPACITY, Ring
 from replaykit.storage.rows import MAX_STREAMS
@@ -52,6 +53,7 @@ class RolloutBuffer:
         action_space: Space,
         *,
         frames: Frames = "auto",
+        codec: Codec = "fast",
         seed: int | None = None,
     ) -> None:
         self.num_envs = integer("num_envs", num_envs, 1, MAX_STREAMS)
@@ -59,7 +61,9 @@ class RolloutBuffer:
         self.observation_space, self.action_space = observation_space, action_space
         # The log holds each observation as the `next_obs` of a step from the one before.
         schema = Schema(observation_space, spaces.Tuple([]), {})
-        self._plan = Plan(schema, choose_stackings(schema, check_frames(frames)))
+        self._plan = Plan(
+            schema, choose_stackings(schema, check_frames(frames)), check_codec(codec)
+        )
         self._action = Field("action", action_space)
         shape = self.horizon, self.num_envs
         self._actions = []

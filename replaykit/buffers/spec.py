@@ -8,9 +8,10 @@ from replaykit.buffers import actions
 from replaykit.schema import Field
 from replaykit.schema.steps import infer_space
 from replaykit.snapshot.plain import Unpacker, expect, pack_array, pack_metadata, pack_space
+from replaykit.storage.codecs import Codec, check_codec
 from replaykit.storage.plan import Frames
 
-__all__ = ["Frames", "Spec"]
+__all__ = ["Codec", "Frames", "Spec"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class Spec:
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     n_step: int = 1
     gamma: float = 0.99
+    codec: Codec = "fast"
 
     def but(self, **changes: Any) -> Self:
         """A copy with these fields changed. A stated stacking goes with its observation space."""
@@ -73,6 +75,7 @@ class Spec:
             "gamma": self.gamma,
             "action_scale": self.action_scale,
             "metadata": pack_metadata(self.metadata),
+            **({} if self.codec == "fast" else {"codec": self.codec}),  # not in version 1
         }
 
     @classmethod
@@ -97,6 +100,7 @@ class Spec:
             expect("the metadata", json.loads(state["metadata"]), dict),
             state["n_step"],
             state["gamma"],
+            check_codec(state.get("codec", "fast")),
         )
 
 

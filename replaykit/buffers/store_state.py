@@ -10,7 +10,7 @@ from replaykit.snapshot.errors import FormatError
 from replaykit.snapshot.plain import expect, pack_bytes, unpack_bytes
 from replaykit.storage import episodes
 from replaykit.storage import rows as r
-from replaykit.storage.codecs import layouts
+from replaykit.storage.codecs import Codec, layouts
 from replaykit.storage.log.audit import SOUND, audit
 from replaykit.storage.log.blocks import MAX_POSITION, MAX_SHIFT, Log
 from replaykit.storage.plan import Plan
@@ -38,8 +38,8 @@ def pack_store(store: Store, detached: bool) -> dict[str, Any]:
     }
 
 
-def unpack_store(state: Any, schema: Schema, stored: Ring, ring: Ring) -> Store:
-    plan = Plan(schema, _stackings(state["stackings"], schema))
+def unpack_store(state: Any, schema: Schema, stored: Ring, ring: Ring, codec: Codec) -> Store:
+    plan = Plan(schema, _stackings(state["stackings"], schema), codec)
     rows = unpack_bytes("the rows", state["rows"])
     if rows.size != len(stored) * plan.row_bytes:
         raise FormatError(f"it should hold {len(stored)} steps of {plan.row_bytes} bytes")
@@ -58,6 +58,7 @@ def unpack_store(state: Any, schema: Schema, stored: Ring, ring: Ring) -> Store:
     if store.blobs:
         store.blobs.steps = _blobs(state, plan, stored, ring.first)
     check_values(store, ring.ids())
+    check_packed_frames(store, ring.ids())
     open_steps = unpack_bytes("a list", state["open_steps"], np.int64)
     store.streams.dormant = _open_streams(store, open_steps)
     return store
@@ -104,6 +105,16 @@ def check_values(store: Store, ids: np.ndarray) -> None:
             size = max(1, _CHECK_BYTES // max(leaf.nbytes, 1))
             for part in (ids[start : start + size] for start in range(0, len(ids), size)):
                 leaf.check(store.leaf(index, part), len(part))
+
+
+def check_packed_frames(store: Store, ids: np.ndarray) -> None:
+    """Only unpacking shows whether a dense record is sound. Do it now, rather than in training."""
+    if store.plan.is_dense:
+        # One stream's steps in a row share their frames, which are then unpacked once.
+        ids = ids[np.argsort(store.field("stream", ids), kind="stable")]
+        size = max(1, 8 * _CHECK_BYTES // store.plan.staged_bytes)
+        for start in range(0, len(ids), size):
+            store.read(ids[start : start + size], 1, 1.0)
 
 
 def _blobs(state: Any, plan: Plan, stored: Ring, first: int) -> dict[int, tuple[bytes, ...]]:

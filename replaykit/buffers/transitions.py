@@ -22,6 +22,7 @@ from replaykit.schema import Field, Schema, as_ids, extra_defaults, integer, num
 from replaykit.schema.batch import Batch, SequenceBatch, map_batch
 from replaykit.schema.steps import infer_space
 from replaykit.storage import episodes
+from replaykit.storage.codecs import Codec, check_codec
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
 from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store
@@ -40,6 +41,8 @@ class ReplayBuffer(Buffer, kind="transitions"):
         extras: Names of further per-step values, with defaults that fix dtype and shape.
         frames: How observations stack frames: "auto", `(axis, depth)`, or None for no stack.
             It affects only size and speed, never what comes back.
+        codec: How pictures are compressed. "fast" suits a camera that stands still. "dense" is
+            several times smaller where the camera moves, and slower. Both are lossless.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
         gamma: float = 0.99,
         extras: Mapping[str, Any] | None = None,
         frames: Frames = "auto",
+        codec: Codec = "fast",
         seed: int | None = None,
     ) -> None:
         super().__init__(capacity, seed)
@@ -59,7 +63,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
         self.metadata: dict[str, Any] = {}  # saved with the buffer, as JSON
         self._action_scale = "env"
         self._extras = extra_defaults(extras)
-        self._frames = check_frames(frames)
+        self._frames, self._codec = check_frames(frames), check_codec(codec)
         self._spaces: tuple[Any, ...] = observation_space, action_space
         self._inferred: tuple[bool, ...] = False, False
         self._store: Store | None = None
@@ -111,6 +115,11 @@ class ReplayBuffer(Buffer, kind="transitions"):
         return self._action_scale
 
     @property
+    def codec(self) -> Codec:
+        """How pictures are compressed: "fast" or "dense"."""
+        return self._codec
+
+    @property
     def nbytes(self) -> int:
         """The memory held, including what is kept for the next batches."""
         with self._lock:
@@ -134,6 +143,8 @@ class ReplayBuffer(Buffer, kind="transitions"):
             parts += [f"obs={self.observation_space}", f"action={self.action_space}"]
         if self.n_step > 1:
             parts.append(f"n_step={self.n_step}")
+        if self._codec != "fast":
+            parts.append(f"codec={self._codec!r}")
         if self._extras:
             parts.append(f"extras={list(self._extras)}")
         return f"{type(self).__name__}({', '.join(' '.join(part.split()) for part in parts)})"
@@ -422,7 +433,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
 
     def _new_store(self, observation_space: Any, action_space: Any) -> Store:
         schema = Schema(observation_space, action_space, self._extras)
-        return Store(Plan(schema, choose_stackings(schema, self._frames)), self._ring)
+        return Store(Plan(schema, choose_stackings(schema, self._frames), self._codec), self._ring)
 
     def _bind(self, spaces: Any, inferred: Any) -> Store:
         """Take `spaces` for those that are missing."""
@@ -459,12 +470,13 @@ class ReplayBuffer(Buffer, kind="transitions"):
         inferred: Any = tuple(self._inferred)
         return Spec(
             spaces, inferred, self.extras, self._frames, self._action_scale,
-            self.metadata, self._n_step, self._gamma,
+            self.metadata, self._n_step, self._gamma, self._codec,
         )  # fmt: skip
 
     @classmethod
     def _from_spec(cls, spec: Spec, capacity: int, like: Any, options: dict[str, Any]) -> Self:
-        settings = {name: getattr(spec, name) for name in ("n_step", "gamma", "extras", "frames")}
+        names = "n_step", "gamma", "extras", "frames", "codec"
+        settings = {name: getattr(spec, name) for name in names}
         buffer = cls(capacity, *spec.spaces, **settings | options)
         buffer._inferred, buffer._action_scale = spec.inferred, spec.action_scale
         buffer.metadata = copy.deepcopy(spec.metadata)
@@ -472,6 +484,9 @@ class ReplayBuffer(Buffer, kind="transitions"):
             with like._lock:
                 buffer._sample_like(like)
         return buffer
+
+    def _version(self) -> int:
+        return 1 if self._codec == "fast" else 2
 
     def _state(self, detached: bool) -> dict[str, Any]:
         store = pack_store(self._store, detached) if self._store else None
@@ -487,7 +502,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
         buffer._ring, buffer._spaces = ring, spec.spaces
         if state["store"] is not None or len(stored):
             schema = Schema(*spec.spaces, buffer._extras)
-            buffer._store = unpack_store(state["store"], schema, stored, ring)
+            buffer._store = unpack_store(state["store"], schema, stored, ring, spec.codec)
         return buffer
 
 
@@ -508,6 +523,7 @@ class PrioritizedReplayBuffer(Prioritized, ReplayBuffer, kind="prioritized trans
         gamma: float = 0.99,
         extras: Mapping[str, Any] | None = None,
         frames: Frames = "auto",
+        codec: Codec = "fast",
         seed: int | None = None,
         alpha: float = 0.6,
         beta: float = 0.4,
@@ -516,7 +532,7 @@ class PrioritizedReplayBuffer(Prioritized, ReplayBuffer, kind="prioritized trans
     ) -> None:
         ReplayBuffer.__init__(
             self, capacity, observation_space, action_space,
-            n_step=n_step, gamma=gamma, extras=extras, frames=frames, seed=seed,
+            n_step=n_step, gamma=gamma, extras=extras, frames=frames, codec=codec, seed=seed,
         )  # fmt: skip
         self._prioritize(alpha, beta, beta_steps, eps)
 

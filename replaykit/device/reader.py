@@ -66,7 +66,7 @@ class Reader:
     def _plan_decode(self, index: int) -> _Launch:
         plan = self._plan
         channel = plan.table[plan.channel_of[index]].tolist()
-        layouts = plan.layouts[channel[r.FIRST_LAYOUT] :][: channel[r.LAYOUTS]]
+        layouts = plan.layouts[channel[r.FIRST_LAYOUT] :][: channel[r.LAYOUTS], :3]
         lanes = min(int(layouts[:, 1].max()), _LANES)
         tile = min(triton.next_power_of_2(channel[r.NBYTES]), _FRAME_TILE)
         sizes = channel[r.REFS_AT], channel[r.NBYTES], lanes, tile

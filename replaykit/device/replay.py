@@ -135,6 +135,8 @@ def _device_obstacle(bus: Bus) -> str | None:
 
 
 def _store_obstacle(store: Store) -> str | None:
+    if store.plan.is_dense:
+        return "the dense codec is decoded only on the host"
     for leaf in store.plan.blobs.values():
         return f"{leaf.name} is a {type(leaf.space).__name__} value, which has no fixed size"
     return None

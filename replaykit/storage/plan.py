@@ -9,7 +9,7 @@ import numpy as np
 from replaykit._jit.memory import PAD
 from replaykit.schema import ArrayLeaf, BlobLeaf, Schema, integer
 from replaykit.storage import rows as r
-from replaykit.storage.codecs import layouts
+from replaykit.storage.codecs import CODECS, Codec, layouts, pictures
 from replaykit.storage.codecs.layouts import Stacking
 from replaykit.storage.log import records
 from replaykit.storage.log.blocks import MAX_SHIFT
@@ -59,8 +59,10 @@ def choose_stackings(schema: Schema, frames: Frames) -> list[list[Stacking]]:
 class Plan:
     """Leaves are numbered as in `schema.leaves`, so `next_obs` leaf i is `obs` leaf i + `width`."""
 
-    def __init__(self, schema: Schema, stackings: list[list[Stacking]]) -> None:
-        self.schema, self.stackings = schema, stackings
+    def __init__(
+        self, schema: Schema, stackings: list[list[Stacking]], codec: Codec = "fast"
+    ) -> None:
+        self.schema, self.stackings, self.codec = schema, stackings, codec
         self.width = len(schema.obs.leaves)
         leaves = dict(enumerate(schema.leaves))
         self.arrays = {i: leaf for i, leaf in leaves.items() if isinstance(leaf, ArrayLeaf)}
@@ -82,12 +84,17 @@ class Plan:
         self.staged_next = self.staged_obs + aligned(self.obs_bytes)
         self.staged_bytes = self.staged_next + aligned(self.obs_bytes)
         largest = max((self.arrays[i].nbytes for i in self.images), default=0)
+        self.largest_image, self.is_dense = largest, codec == "dense" and bool(self.images)
         self.largest_record = max(largest + records.KEY_HEADER, self.flat_bytes) + PAD
-        self.work_bytes = records.WORK_HEADER + 3 * (largest + PAD) + 2 * PAD
+        self.work_bytes = aligned(records.WORK_HEADER + 3 * (largest + PAD) + 2 * PAD)
         headers = len(self.images) * layouts.MAX_DEPTH * records.KEY_HEADER
         # Two whole observations, and the end of a block that a record did not fit.
         self.worst_step = 3 * (self.obs_bytes + headers) + self.largest_record
         self.table, self.layouts = self._tables()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled rollout holds its plan, whose tables must be those of this version."""
+        Plan.__init__(self, state["schema"], state["stackings"], state.get("codec", "fast"))
 
     def block_shift(self, capacity: int) -> int:
         """Blocks hold many records, yet one block is a small part of a full buffer."""
@@ -120,9 +127,15 @@ class Plan:
         )  # fmt: skip
         table[1:, r.REFS_AT] = r.REFS + 16 * np.arange(self.channels)
         table[1 : self.first_image, r.NBYTES] = self.flat_bytes
-        found: list[layouts.Layout] = []
+        found: list[tuple[int, ...]] = []
         for index, channel in self.channel_of.items():
             leaf, options = self.arrays[index], self.stackings[index]
             table[channel, : r.REFS_AT] = self.offsets[index], leaf.nbytes, len(found), len(options)
-            found += [layouts.layout_of(leaf.shape, leaf.nbytes, option) for option in options]
-        return table, np.array(found, np.int64).reshape(-1, 3)
+            found += [self._layout_row(leaf, option) for option in options]
+        return table, np.array(found, np.int64).reshape(-1, layouts.ROW_WIDTH)
+
+    def _layout_row(self, leaf: ArrayLeaf, stacking: Stacking) -> tuple[int, ...]:
+        layout = layouts.layout_of(leaf.shape, leaf.nbytes, stacking)
+        frame = layouts.frame_shape(leaf.shape, stacking)
+        picture = pictures.picture_of(frame, leaf.dtype.itemsize)
+        return *layout, CODECS.index(self.codec), self.work_bytes, *picture

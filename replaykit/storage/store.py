@@ -17,6 +17,7 @@ from replaykit.storage.log.blocks import Log
 from replaykit.storage.plan import Plan
 from replaykit.storage.read.reader import Reader
 from replaykit.storage.ring import Ring
+from replaykit.storage.write import dense
 from replaykit.storage.write.append import NEEDS_ROOM, append
 from replaykit.storage.write.edit import Edits
 from replaykit.storage.write.stage import Stage, batch_writer, single_writer
@@ -241,10 +242,14 @@ class Store:
         return first
 
     def _kernel(self, stage: Stage, count: int) -> Callable[[], int]:
-        return functools.partial(
-            append.run, self.ring.state, self.rows.table, self.log.table, self.plan.table,
-            self.plan.layouts, self.streams.lanes, stage.memory, self.reader.work, count,
+        plan = self.plan
+        run = functools.partial(
+            append.run, self.ring.state, self.rows.table, self.log.table, plan.table,
+            plan.layouts, self.streams.lanes, stage.memory,
         )  # fmt: skip
+        if plan.is_dense:
+            return lambda: run(dense.work_for(plan), count)
+        return functools.partial(run, self.reader.work, count)
 
     def _unbind(self) -> None:
         self._append_single = self._append_few = None

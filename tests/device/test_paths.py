@@ -29,6 +29,14 @@ def test_by_default_a_gpu_is_resident_where_it_can_be(device):
     assert_follows(replay, buffer)
 
 
+def test_the_dense_codec_takes_the_host_path(device):
+    buffer = fill(rk.ReplayBuffer(9, codec="dense"), 12)
+    with pytest.raises(ValueError, match="dense codec"):
+        buffer.on(device, resident=True)
+    assert not (replay := buffer.on(device)).resident
+    assert_follows(replay, buffer)
+
+
 def test_resident_says_why_it_cannot_be(device, monkeypatch):
     with pytest.raises(ValueError, match=r"extras\['note'\] is a Text"):
         with_text().on(device, resident=True)

@@ -130,8 +130,8 @@ def test_a_crafted_pickle_is_refused(path, bomb, where):
 
 def test_the_cause_is_named(path):
     buffer = fill(rk.ReplayBuffer(9), 2)
-    file.write(path, restore, buffer._detached_state() | {"version": 2})
-    with pytest.raises(rk.FormatError, match=r"buffer\.pkl.*version 2.*upgrade"):
+    file.write(path, restore, buffer._detached_state() | {"version": 3})
+    with pytest.raises(rk.FormatError, match=r"buffer\.pkl.*version 3.*upgrade"):
         rk.load(path)
     path.write_bytes(pickle.dumps(buffer))
     with pytest.raises(rk.FormatError, match=r"pickle\.dump"):

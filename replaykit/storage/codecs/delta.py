@@ -100,3 +100,24 @@ def is_sound(delta: Span, available: int, tokens: int, size: int) -> bool:
         position += skip + length
         source += stored
     return position <= size and source <= available
+
+
+@inline
+def length_of(delta: Span, tokens: int) -> int:
+    """The bytes in a sound delta."""
+    length = 2 * tokens
+    for index in range(tokens):
+        length += _unpack(read_u16(delta, 2 * index))[2]
+    return length
+
+
+@inline
+def count_tokens(delta: Span, length: int, size: int) -> int:
+    """The tokens in a delta of exactly `length` bytes, or -1 if it is not sound."""
+    tokens = used = position = 0
+    while used + 3 <= length:
+        skip, painted, stored, _ = _unpack(read_u16(delta, 2 * tokens))
+        tokens += 1
+        used += 2 + stored
+        position += skip + painted
+    return tokens if used == length and position <= size else -1

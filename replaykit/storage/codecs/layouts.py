@@ -14,14 +14,17 @@ from replaykit._jit.memory import (
     copy,
     differences,
     every_fourth,
-    interleave_four,
     read_i64,
     same,
     write_i64,
 )
+from replaykit._jit.vectors import weave_four
 
 Stacking = tuple[int, int]  # (axis, depth)
 Layout = tuple[int, int, int]
+
+# A row of a plan's table of layouts: a `Layout`, the codec, where its desk is, and a `Picture`.
+CODEC, DESK, PICTURE, ROW_WIDTH = 3, 4, 5, 10
 
 WHOLE: Stacking = (0, 1)
 MAX_DEPTH = 64
@@ -51,6 +54,11 @@ def layout_of(shape: tuple[int, ...], nbytes: int, stacking: Stacking) -> Layout
     axis, depth = stacking
     outer = math.prod(shape[:axis]) if depth > 1 else 1
     return outer, depth, nbytes // (outer * depth)
+
+
+def frame_shape(shape: tuple[int, ...], stacking: Stacking) -> tuple[int, ...]:
+    axis, depth = stacking
+    return *shape[:axis], shape[axis] // depth, *shape[axis + 1 :]
 
 
 @helper
@@ -105,9 +113,15 @@ def interleave(stack: Span, frames: Span, layout: Layout) -> None:
     done = 0
     if depth == 4 and inner == 1:
         while done + WIDTH <= outer:
-            interleave_four(at(stack, 4 * done), at(frames, done), outer)
+            weave_four(at(stack, 4 * done), at(frames, done), outer)
             done += WIDTH
-    for piece in range(done, outer):
+    # The last pieces must not overshoot: another thread may have written the next stack already.
+    last = max(done, outer - 4)
+    for piece in range(done, last):
         for index in range(depth):
             target = at(stack, (piece * depth + index) * inner)
             _copy_piece(target, at(frames, (index * outer + piece) * inner), inner)
+    for piece in range(last, outer):
+        for index in range(depth):
+            target = at(stack, (piece * depth + index) * inner)
+            copy(target, at(frames, (index * outer + piece) * inner), inner)

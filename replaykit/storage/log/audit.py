@@ -1,14 +1,19 @@
-"""The kernel that proves a loaded log safe to decode, trusting none of it."""
+"""The kernel that proves a loaded log safe to decode, trusting none of it.
+
+Of a body that zstd packed, it proves only that it lies in the log. Decoding checks the rest.
+"""
 
 from typing import Any
 
-from replaykit._jit import INT, INTS, TABLE, helper, kernel
+from replaykit._jit import INT, INTS, TABLE, helper, inline, kernel
 from replaykit._jit.memory import at, read_i64, read_u32
 from replaykit.storage import rows as r
-from replaykit.storage.codecs import delta
+from replaykit.storage.codecs import DENSE, delta
+from replaykit.storage.codecs.layouts import CODEC
 from replaykit.storage.log.blocks import available, locate, pin
 from replaykit.storage.log.records import (
     DELTA,
+    FILL,
     HEADER,
     KEY,
     KEY_HEADER,
@@ -19,10 +24,26 @@ from replaykit.storage.log.records import (
     base_of,
     header_of,
     layout_at,
+    method_of,
 )
 from replaykit.storage.ring import COUNT, FIRST
 
 SOUND = -1
+
+
+@inline
+def _packed_bytes(count: int, is_dense: bool) -> int:
+    """The bytes of a body that zstd packed, or -1 for a body of the fast codec."""
+    method, amount = method_of(count)
+    return amount if is_dense and method else -1
+
+
+@inline
+def _is_base(log: Any, position: int, size: int, is_dense: bool) -> bool:
+    if available(log, position) < HEADER:
+        return False
+    packed = _packed_bytes(header_of(locate(log, position))[2], is_dense)
+    return available(log, position) >= HEADER + (size if packed < 0 else packed)
 
 
 @helper
@@ -32,6 +53,7 @@ def _check_stack(log: Any, layouts: Any, ref: int, known: int) -> tuple[int, int
         return -1, 0
     outer, depth, inner = layout_at(layouts, ref & LAYOUT_MASK)
     size, position = outer * inner, ref >> LAYOUT_BITS
+    is_dense = layouts[ref & LAYOUT_MASK, CODEC] == DENSE
     oldest, tokens, seen = position, 0, False
     for length in range(1, depth + MAX_DELTAS + 1):
         room = available(log, position)
@@ -41,14 +63,15 @@ def _check_stack(log: Any, layouts: Any, ref: int, known: int) -> tuple[int, int
         record = locate(log, position)
         back, kind, count = header_of(record)
         body = KEY_HEADER if kind == KEY else HEADER
-        if room < body + size * (kind == RAW):
+        packed = _packed_bytes(count, is_dense and kind != FILL)
+        if room < body + (size * (kind == RAW) if packed < 0 else packed):
             break
         oldest = min(oldest, position)
         if kind == KEY:
-            if available(log, base_of(record, position)) < HEADER + size:
+            if not _is_base(log, base_of(record, position), size, is_dense):
                 break
             oldest = min(oldest, base_of(record, position))
-        if kind >= KEY and not seen:
+        if kind >= KEY and packed < 0 and not seen:
             tokens += count
             if not delta.is_sound(at(record, body), room - body, count, size):
                 break

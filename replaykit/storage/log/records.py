@@ -7,7 +7,11 @@
     KEY    u32 distance back to a RAW base, then a delta of `count` tokens from that base
     DELTA  a delta of `count` tokens from the frame before
 
-A stack is a reference, position << 8 | layout, to the record of its newest frame.
+A stack is a reference, position << 8 | layout, to the record of its newest frame. The layout is a
+row of the plan's table, which also names the codec. The above is the fast codec. In the dense one,
+a kind says only what the frame depends on, and but for FILL the count is method << 27 | amount.
+With method 0 the record is the fast codec's. Any other has a body of `amount` bytes, which
+codecs/dense.py describes.
 """
 
 from typing import Any
@@ -29,6 +33,8 @@ CHAIN_BYTES = 8 * MAX_CHAIN
 GROUP = 16  # steps whose records are fetched together
 WORK_HEADER = 2 * CHAIN_BYTES + 2 * 16 * GROUP
 
+METHOD_SHIFT = 27
+
 LAYOUT_BITS = 8
 LAYOUT_MASK = (1 << LAYOUT_BITS) - 1
 
@@ -38,6 +44,12 @@ def header_of(record: Span) -> tuple[int, int, int]:
     """(distance back, kind, count)."""
     word = read_u32(record, 4)
     return read_u32(record, 0), word & 3, word >> 2
+
+
+@inline
+def method_of(count: int) -> tuple[int, int]:
+    """(method, amount) in a record of the dense codec."""
+    return count >> METHOD_SHIFT, count & ((1 << METHOD_SHIFT) - 1)
 
 
 @inline

@@ -20,6 +20,7 @@ from replaykit._jit.memory import (
     write_i64,
 )
 from replaykit.storage.codecs import delta
+from replaykit.storage.codecs.desk import ADVANCE, END_ITEM, FIRST_ITEM, call_advance, desk_for
 from replaykit.storage.codecs.layouts import MAX_DEPTH, Layout, interleave
 from replaykit.storage.log.blocks import locate
 from replaykit.storage.log.records import (
@@ -41,6 +42,7 @@ from replaykit.storage.log.records import (
 from replaykit.storage.rows import FIRST_LAYOUT, NBYTES, REFS_AT, ROW_BYTES
 
 OBS, NEXT_OBS, BOTH = range(3)
+SKIP = -2  # in place of a row's address: another buffer fills that part of the batch
 # A batch this large would not stay in the cache, so reading its old lines in is only a cost.
 STREAM_FROM = 2**22
 
@@ -147,6 +149,7 @@ def _play(
     later: Span,
     shift: int,
     streaming: bool,
+    desk: Span,
 ) -> None:
     """Write a stack's frames from `start` on, and those from `shift` on to the stack `later` too.
 
@@ -156,7 +159,11 @@ def _play(
     size = outer * inner
     for index in range(min(depth - length, start), depth):
         if index >= depth - length:
-            _advance(log, read_i64(chain, 8 * (depth - 1 - index)), canvas, size)
+            position = read_i64(chain, 8 * (depth - 1 - index))
+            if desk[0]:
+                call_advance(read_i64(desk, ADVANCE), log, position, canvas, desk)
+            else:
+                _advance(log, position, canvas, size)
             source = canvas
         else:
             source = at(prior, (index + length) * size)
@@ -180,25 +187,30 @@ def decode(
     """Fill `out` with the stacks of `obs`, of `next_obs`, or of BOTH in two equal parts.
 
     `places` has the addresses of two rows a step, the first and the last of its window; -1 gives
-    zeros.
+    zeros. Threads share a batch of the dense codec, so its desk says which steps to decode.
     """
     nbytes, own = plan[channel, NBYTES], layouts[plan[channel, FIRST_LAYOUT] :]
     # One side alone is always decoded as side 1.
     first_side, refs_at = int(sides != BOTH), plan[channel, REFS_AT]
     refs = refs_at, refs_at + 8 * (sides != OBS), plan[0, ROW_BYTES]
-    count, side_bytes = len(places) // 2, len(out) // (2 - first_side)
+    begin, end, side_bytes = 0, len(places) // 2, len(out) // (2 - first_side)
     chains = span_of(work)
+    desk = desk_for(chains, own, 0)
+    if desk[0]:
+        begin, end = read_i64(desk, FIRST_ITEM), read_i64(desk, END_ITEM)
     # Each frame is built on one canvas, which stays in the first-level cache, and copied out.
     canvas = at(chains, WORK_HEADER + (-(chains[0] + WORK_HEADER) & (LINE - 1)))
     planes = at(canvas, nbytes + PAD)  # for two stacks whose frames have yet to be interleaved
     bypass = len(out) >= STREAM_FROM and span_of(out)[0] % PIECE == 0
     known, prior = -1, planes
-    for item in range(count):
+    for item in range(begin, end):
         if item % GROUP == 0:
             group = places[2 * item : 2 * (item + GROUP)]
             _fetch(log, own, refs, group, first_side, at(chains, 2 * CHAIN_BYTES))
         stacks = at(span_of(out), item * nbytes)
         last = at(stacks, (1 - first_side) * side_bytes)
+        if places[2 * item] == SKIP:
+            continue
         if places[2 * item] < 0:
             fill(stacks, 0, nbytes)
             fill(last, 0, nbytes)
@@ -221,7 +233,22 @@ def decode(
             elif first_side == 0:
                 start = max(depth - newer, 0)
             streaming = bypass and outer == 1 and inner % PIECE == 0
-            _play(log, chain, length, canvas, layout, frames, prior, start, later, shift, streaming)
+            if desk[0]:
+                desk_for(chains, own, pair[side] & LAYOUT_MASK)
+            _play(
+                log,
+                chain,
+                length,
+                canvas,
+                layout,
+                frames,
+                prior,
+                start,
+                later,
+                shift,
+                streaming,
+                desk,
+            )
             if outer > 1:
                 interleave(stack, frames, layout)
             known, prior = pair[side], frames

@@ -14,6 +14,7 @@ from replaykit.schema.batch import Batch
 from replaykit.storage.blobs import Blobs
 from replaykit.storage.log.blocks import Log
 from replaykit.storage.plan import Plan, aligned
+from replaykit.storage.read import dense
 from replaykit.storage.read import gather as g
 from replaykit.storage.read.decode import BOTH, decode
 from replaykit.storage.read.pool import Pool
@@ -166,6 +167,16 @@ class Reader:
             g.pick.run(*tables, ids, side, offset, size, out)
         return np.ndarray((len(ids), *shape), dtype, out)
 
+    def decode_into(
+        self, source: Source, index: int, places: np.ndarray, sides: int, out: np.ndarray
+    ) -> None:
+        """Run the `decode` kernel on one image leaf."""
+        plan, log, channel = self._plan, source.log.table, self._plan.channel_of[index]
+        if plan.is_dense:
+            dense.decode(plan, log, channel, places, sides, out)
+        else:
+            decode.run(log, plan.table, plan.layouts, channel, places, sides, out, self.work)
+
     def _decode(
         self, source: Source, index: int, places: np.ndarray, sides: int, reuse: bool
     ) -> list[np.ndarray]:
@@ -175,9 +186,7 @@ class Reader:
         size = side * (1 + (sides == BOTH))
         take = self.lender or (self._pools[channel].take if reuse else None)
         out = take(size) if take else np.empty(size, np.uint8)
-        decode.run(
-            source.log.table, plan.table, plan.layouts, channel, places, sides, out, self.work
-        )
+        self.decode_into(source, index, places, sides, out)
         shape = (count, *leaf.shape)
         return [np.ndarray(shape, leaf.dtype, out, start) for start in range(0, size, side)]
 

@@ -21,7 +21,8 @@ from replaykit.storage import rows as r
 from replaykit.storage.log.blocks import END, SHIFT, TAIL, can_trim, commit, locate, pin, reserve
 from replaykit.storage.log.records import LAYOUT_BITS, LAYOUT_MASK, oldest_needed
 from replaykit.storage.ring import CAPACITY, COUNT, FIRST, push
-from replaykit.storage.write.frames import BASE, CURSOR, NEWEST, NONE, write_step
+from replaykit.storage.write.cursor import BASE, CURSOR, NEWEST, NONE
+from replaykit.storage.write.frames import write_step
 
 # A lane is the write state of one stream: these cells, a cursor a channel, its last `next_obs`.
 LAST_STEP, IS_OPEN, IS_WARM, CURSORS = range(4)  # a warm lane's cursors point into this log

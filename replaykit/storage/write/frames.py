@@ -8,11 +8,13 @@ from replaykit._jit.memory import (
     Span,
     at,
     copy,
+    read_i64,
     read_u8,
     same,
     write_u32,
 )
 from replaykit.storage.codecs import delta
+from replaykit.storage.codecs.desk import WRITE, call_write, desk_for
 from replaykit.storage.codecs.layouts import Layout, frame_of, is_shift
 from replaykit.storage.log.blocks import TAIL, commit, locate, reserve
 from replaykit.storage.log.records import (
@@ -22,37 +24,39 @@ from replaykit.storage.log.records import (
     KEY,
     KEY_HEADER,
     LAYOUT_BITS,
+    MAX_DELTAS,
     RAW,
+    header_of,
     layout_at,
 )
+from replaykit.storage.write.cursor import (
+    BASE,
+    BASE_FRAMES,
+    BASE_STEP,
+    DELTAS,
+    KEY_BYTES,
+    KEY_EVERY,
+    KEYS,
+    LAYOUT,
+    MISSES,
+    NEWEST,
+    NONE,
+    base_is_worn,
+)
 
-# A cursor is a stream's place in the log, for one leaf.
-NEWEST, LAYOUT, MISSES, DELTAS, BASE, BASE_STEP, BASE_FRAMES, KEYS, KEY_BYTES = range(9)
-CURSOR = 9
-NONE = -1
-
-_KEY_EVERY = 8  # fewer would decode faster; more would be smaller
 _BASE_FRAMES = 2048  # an old base keeps every block after it from being freed
 _PATIENCE = 8  # steps that try to find a layout, before trying only now and then
 _RETRY_EVERY = 64
 
 
 @inline
-def _base_is_worn(cursor: Any, key_bytes: int, size: int) -> bool:
-    """A new base pays once a key frame costs well over the mean so far, the old base included."""
-    return 4 * key_bytes * cursor[KEYS] > 5 * (size + cursor[KEY_BYTES])
-
-
-@inline
 def _write_body(
     log: Any, cursor: Any, position: int, frame: Span, before: Span, size: int, scratch: Span
 ) -> tuple[int, int, int]:
-    """Write the cheapest body at hand. Returns (kind, count, bytes with the header)."""
+    """Write the fast codec's cheapest body. Returns (kind, count, bytes with the header)."""
     record, limit = locate(log, position), size - size // 4
-    if same(frame, at(frame, 1), size - 1):
-        return FILL, read_u8(frame, 0), HEADER
     tried_base = False
-    if cursor[NEWEST] != NONE and cursor[DELTAS] < _KEY_EVERY - 1:
+    if cursor[NEWEST] != NONE and cursor[DELTAS] < KEY_EVERY - 1:
         tokens, used = delta.encode(at(record, HEADER), frame, before, size, limit, scratch)
         if used >= 0:
             return DELTA, tokens, HEADER + used
@@ -60,7 +64,7 @@ def _write_body(
     if cursor[BASE] != NONE and not tried_base:
         base = at(locate(log, cursor[BASE]), HEADER)
         tokens, used = delta.encode(at(record, KEY_HEADER), frame, base, size, limit, scratch)
-        if used >= 0 and not _base_is_worn(cursor, used, size):
+        if used >= 0 and not base_is_worn(cursor, used, size):
             write_u32(record, HEADER, position - cursor[BASE])
             cursor[KEYS] += 1
             cursor[KEY_BYTES] += used
@@ -79,6 +83,7 @@ def _write_frames(
     prior: Span,
     step: int,
     work: Span,
+    desk: Span,
 ) -> None:
     """Append the frames of `stack` from `skip` on. `prior` is the stack that the cursor ends on."""
     outer, depth, inner = layout
@@ -88,9 +93,14 @@ def _write_frames(
     for index in range(skip, depth):
         frame = frame_of(stack, layout, index, at(work, room * (index & 1)))
         position = reserve(log, KEY_HEADER + size)
-        kind, count, used = _write_body(
-            log, cursor, position, frame, before, size, at(work, 2 * room)
-        )
+        if same(frame, at(frame, 1), size - 1):
+            kind, count, used = FILL, read_u8(frame, 0), HEADER
+        elif desk[0]:
+            used = call_write(read_i64(desk, WRITE), log, cursor, position, frame, before, desk)
+            _, kind, count = header_of(locate(log, position))
+        else:
+            scratch = at(work, 2 * room)
+            kind, count, used = _write_body(log, cursor, position, frame, before, size, scratch)
         record = locate(log, position)
         write_u32(record, 0, 0 if cursor[NEWEST] == NONE else position - cursor[NEWEST])
         write_u32(record, 4, count << 2 | kind)
@@ -98,7 +108,7 @@ def _write_frames(
         cursor[NEWEST] = position
         cursor[BASE_FRAMES] += 1
         # After padding, the base is a far better reference than the frame before.
-        cursor[DELTAS] = cursor[DELTAS] + 1 if kind == DELTA else _KEY_EVERY * (kind == FILL)
+        cursor[DELTAS] = cursor[DELTAS] + 1 if kind == DELTA else MAX_DELTAS * (kind == FILL)
         if kind == RAW:
             cursor[BASE], cursor[BASE_STEP] = position, step
             cursor[BASE_FRAMES] = cursor[KEYS] = cursor[KEY_BYTES] = 0
@@ -152,8 +162,8 @@ def write_step(
     if cursor[BASE_STEP] < oldest_base or cursor[BASE_FRAMES] > _BASE_FRAMES:
         cursor[BASE] = NONE
     layout = layout_at(layouts, index)
-    first = NONE
+    first, desk = NONE, desk_for(work, layouts, index)
     for side in range(0 if cursor[NEWEST] == NONE else 1, 2):
         first, skip = cursor[NEWEST], (layout[1] - 1) if side and shifted else 0
-        _write_frames(log, cursor, next_obs if side else obs, layout, skip, obs, step, work)
+        _write_frames(log, cursor, next_obs if side else obs, layout, skip, obs, step, work, desk)
     return first << LAYOUT_BITS | index, cursor[NEWEST] << LAYOUT_BITS | index, shifted

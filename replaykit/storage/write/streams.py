@@ -8,7 +8,7 @@ from replaykit._atomic import forget, lazy
 from replaykit._jit.region import Region
 from replaykit.storage.plan import Plan, aligned
 from replaykit.storage.write.append import CURSORS, IS_OPEN, LAST_STEP
-from replaykit.storage.write.frames import CURSOR
+from replaykit.storage.write.cursor import CURSOR
 
 
 class Streams:

@@ -1,0 +1,85 @@
+"""The dense codec's working memory, and the door through which the shared kernels reach it.
+
+One pair of kernels stores and decodes for every codec. The dense one's own kernels are compiled
+apart, and only if it is used: their addresses lie on the *desk*, which follows the shared kernels'
+scratch memory. A desk holds zstd's context, the cells below, a chain's history, and some slots.
+"""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from replaykit._jit import INT, INTS, Kernel, inline
+from replaykit._jit.calls import kernel_caller
+from replaykit._jit.memory import PAD, SPAN, Span, at, read_i64, write_i64
+from replaykit.storage.codecs import DENSE, zstd
+from replaykit.storage.codecs.layouts import CODEC, DESK, PICTURE
+
+# Cells, by byte offset. The first five hold the addresses of kernels.
+WRITE, ADVANCE, SMALLEST, PACK, UNPACK, FIRST_ITEM, END_ITEM, FAILED, HELD, _ROOM, _PICTURE = range(
+    zstd.CONTEXT_BYTES, zstd.CONTEXT_BYTES + 88, 8
+)
+_HEADER = 256
+HISTORY_BYTES = 2**14  # part of the format: a chain's deltas are forgotten when they pass this
+_SLOTS = 10
+
+# (log, cursor, position, frame, the frame before, desk) and (log, position, canvas, desk)
+WRITE_ARGUMENTS = INTS, INTS, INT, SPAN, SPAN, SPAN
+ADVANCE_ARGUMENTS = INTS, INT, SPAN, SPAN
+call_write, call_advance = kernel_caller(*WRITE_ARGUMENTS), kernel_caller(*ADVANCE_ARGUMENTS)
+
+
+class _Own(threading.local):
+    """A thread's memory, which all buffers share: nothing in it lasts from one call to the next."""
+
+    context: zstd.Context | None = None
+    memory = np.zeros(0, np.uint8)
+
+
+_own = _Own()
+
+
+def lay(start: int, frame_bytes: int, kernels: dict[int, Kernel]) -> tuple[np.ndarray, np.ndarray]:
+    """Scratch memory with a desk at `start`, for the calling thread; and the desk's cells."""
+    room = (2 * frame_bytes + 3 * PAD) & -PAD  # a frame, and a mode for each of its rows
+    size = start + _HEADER + HISTORY_BYTES + _SLOTS * room
+    if _own.memory.size < size:
+        _own.memory = np.zeros(size, np.uint8)
+    context = _own.context = _own.context or zstd.Context()
+    memory = _own.memory[:size]
+    cells = memory[start : start + _HEADER].view(np.int64)
+    cells[: len(context.cells)] = context.cells
+    cells[_ROOM // 8], cells[FAILED // 8] = room, 0
+    for cell, kernel in kernels.items():
+        cells[cell // 8] = kernel.address
+    return memory, cells
+
+
+@inline
+def desk_for(work: Span, layouts: Any, index: int) -> Span:
+    """The desk, made ready for the frames of one layout. Its address is 0 for the fast codec."""
+    if layouts[index, CODEC] != DENSE:
+        return 0, 0
+    desk = at(work, layouts[index, DESK])
+    for part in range(5):
+        write_i64(desk, _PICTURE + 8 * part, layouts[index, PICTURE + part])
+    return desk
+
+
+@inline
+def picture_on(desk: Span) -> tuple[int, int, int, int, int]:
+    cells = at(desk, _PICTURE)
+    size, height, width = read_i64(cells, 0), read_i64(cells, 8), read_i64(cells, 16)
+    return size, height, width, read_i64(cells, 24), read_i64(cells, 32)
+
+
+@inline
+def history_on(desk: Span) -> Span:
+    """Its newest delta may reach into slot 0."""
+    return at(desk, _HEADER)
+
+
+@inline
+def slot(desk: Span, number: int) -> Span:
+    return at(desk, _HEADER + HISTORY_BYTES + number * read_i64(desk, _ROOM))

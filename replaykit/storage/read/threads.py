@@ -1,0 +1,65 @@
+"""Sharing one job with idle cores. The caller works too, so a busy core delays it very little."""
+
+import collections
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+
+_MAX_THREADS = 8  # beyond this, writing the batch to memory takes most of the time
+
+
+def thread_count() -> int:
+    """Numba counts the cores that this process may use, unless NUMBA_NUM_THREADS says fewer."""
+    return min(numba.config.NUMBA_NUM_THREADS, _MAX_THREADS)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """A forked process inherits no threads, so it gets a pool of its own."""
+    return ThreadPoolExecutor(_MAX_THREADS - 1, "replaykit-decode")
+
+
+def share(work: Callable[[Any], None], parts: Sequence[Any]) -> None:
+    """Call `work` on each part. However this ends, no call is still running or will begin."""
+    waiting = collections.deque((work, part) for part in parts)
+    errors: list[Exception] = []
+    busy = [threading.Lock() for _ in range(min(thread_count(), len(parts)) - 1)]
+
+    def take_parts() -> None:
+        while True:
+            try:
+                function, part = waiting.popleft()
+            except IndexError:
+                return
+            function(part)
+
+    def assist(lock: threading.Lock) -> None:
+        with lock:
+            try:
+                take_parts()
+            except Exception as error:
+                errors.append(error)
+
+    def finish() -> None:
+        waiting.clear()
+        for lock in busy:
+            with lock:
+                pass
+
+    try:
+        with contextlib.suppress(RuntimeError):  # no thread can start, as when Python is exiting
+            for lock in busy:
+                _pool(os.getpid()).submit(assist, lock)
+        take_parts()
+        finish()
+    except BaseException:
+        finish()  # the caller is about to let go of the memory that the other threads read
+        raise
+    if errors:
+        raise errors[0]
