@@ -33,7 +33,8 @@ def test_the_dense_codec_takes_the_host_path(device):
     buffer = fill(rk.ReplayBuffer(9, codec="dense"), 12)
     with pytest.raises(ValueError, match="dense codec"):
         buffer.on(device, resident=True)
-    assert not (replay := buffer.on(device)).resident
+    replay = buffer.on(device)
+    assert not replay.resident
     assert_follows(replay, buffer)
 
 
