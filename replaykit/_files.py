@@ -102,7 +102,7 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
         raise kind(f"cannot write {path}: it is not a regular file")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _temporary(target) as temporary:
+        with temporary_path(target) as temporary:
             yield temporary
             _sync_file(temporary)
             with contextlib.suppress(OSError):  # a new file, or a folder that keeps no modes
@@ -137,10 +137,11 @@ def _sync_file(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _temporary(target: Path) -> Iterator[Path]:
+def temporary_path(target: Path) -> Iterator[Path]:
     """A new name beside `target`, with a lock that tells others that its writer is alive.
 
     A process id could not tell them: it means nothing in another container or on another machine.
+    The file or folder that has the name at the end is removed.
     """
     start = f".{target.name[:40]}.part-"  # shortened, since a name has at most 255 bytes
     own = f"{start}{zlib.crc32(os.fsencode(target.name)):08x}-"
@@ -157,7 +158,7 @@ def _temporary(target: Path) -> Iterator[Path]:
             yield temporary
         finally:
             with contextlib.suppress(OSError):
-                temporary.unlink()
+                _remove(temporary)
 
 
 def _remove_abandoned(folder: Path, start: str, own: str) -> None:
@@ -170,6 +171,13 @@ def _remove_abandoned(folder: Path, start: str, own: str) -> None:
                     stem = leftover.name.removesuffix("-lock")
                     for part in found:
                         if held and part != leftover and part.name.startswith(stem):
-                            part.unlink()
+                            _remove(part)
             elif time.time() - leftover.stat().st_mtime > _STALE_SECONDS:
                 leftover.unlink()  # where there are no locks, only its age can tell
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()

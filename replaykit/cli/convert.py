@@ -8,6 +8,7 @@ from typing import Any
 
 import tyro
 
+from replaykit.buffers.spec import Codec
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.io import convert
@@ -27,6 +28,8 @@ class Options:
     """NAME.pkl for a replaykit file, or NAME.npz, NAME.hdf5 or minari:ID."""
     format: Format | None = None
     """The format to write, where the name does not tell; minari makes --out a folder."""
+    codec: Codec | None = None
+    """How frames are compressed. By default dense if a source is, and otherwise fast."""
     capacity: int | None = None
     """By default the sum of the sources'. A smaller one keeps the newest steps."""
     env: str | None = None
@@ -44,11 +47,12 @@ def main(argv: Sequence[str]) -> None:
     if options.stack is not None and options.env is None:
         raise ValueError("--stack needs --env")
     sources = [paths.source(name) for name in options.sources]
-    paths.target(options.out, options.format)
+    paths.target(options.out, options.format, options.codec)
     result = convert(
         sources,
         options.out,
         format=options.format,
+        codec=options.codec,
         capacity=options.capacity,
         keys=_keys(options.keys),
         order=" ".join(options.order) if options.order else None,

@@ -61,11 +61,11 @@ def source(text: str) -> str:
     return text
 
 
-def target(text: str, format: Any = None) -> "Target":
+def target(text: str, format: Any = None, codec: Any = None) -> "Target":
     """Where steps are to be written, in `format` or in the format that the name asks for."""
     from replaykit.io.target import Target
 
-    found = Target.named(text, format)
+    found = Target.named(text, format, codec)
     (new_folder if found.is_folder else new_file)(str(found.path))
     return found
 

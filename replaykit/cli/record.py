@@ -15,6 +15,7 @@ from replaykit.agents.runs.progress import Progress, show_progress
 from replaykit.agents.runs.signals import deferring_signals
 from replaykit.agents.scores import OpenEpisodes, Scores, first_real
 from replaykit.buffers import ReplayBuffer
+from replaykit.buffers.spec import Codec
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.cli.convert import print_lines
@@ -33,6 +34,8 @@ class Options:
     """NAME.pkl for a replaykit file, or NAME.npz, NAME.hdf5 or minari:ID."""
     format: Format | None = None
     """The format to write, where the name does not tell."""
+    codec: Codec | None = None
+    """How frames are compressed: fast by default, or dense for camera and rendered pictures."""
     steps: int = 10_000
     """Transitions over all environments."""
     agent: paths.Existing | None = None
@@ -51,12 +54,14 @@ def main(argv: Sequence[str]) -> None:
     options = parse(Options, argv, "record")
     if options.steps < 1:
         raise ValueError(f"steps must be at least 1, not {options.steps}")
-    target = paths.target(options.out, options.format)
+    target = paths.target(options.out, options.format, options.codec)
     agent = load_agent(options.agent) if options.agent else None
     stack = (agent.config.stack or None) if agent and options.stack is None else options.stack
     with contextlib.closing(make_env(options.env, options.num_envs, stack=stack)) as env:
         spaces = env.single_observation_space, env.single_action_space
-        buffer = ReplayBuffer(options.steps, *spaces, seed=options.seed)
+        buffer = ReplayBuffer(
+            options.steps, *spaces, seed=options.seed, codec=options.codec or "fast"
+        )
         target.check_holds(buffer)
         describe(buffer.metadata, env)
         with (

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from gymnasium import Space
 from replaykit._files import StrPath
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
 from replaykit.buffers.limits import MAX_CAPACITY
+from replaykit.buffers.spec import Codec
 from replaykit.buffers.transfer import make
 from replaykit.io import merging
 from replaykit.io.common.naming import Naming
@@ -50,6 +52,7 @@ def convert(
     keys: Mapping[str, str] | None = None,
     order: str | Sequence[str] | None = None,
     metadata: Mapping[str, Any] | None = None,
+    codec: Codec | None = None,
 ) -> Conversion:
     """Merge `sources` in order into one buffer, and write it to `out` if that is given.
 
@@ -68,6 +71,7 @@ def convert(
         keys: The array that holds a field, where it has another name: {"obs": "states"}.
         order: The fields of a pickled step, such as ["obs", "action", "next_obs", "reward"].
         metadata: Entries to set in the result's `metadata`.
+        codec: How the result compresses frames. By default "dense" if a source does, else "fast".
     """
     single = str | bytes | os.PathLike | Mapping | ReplayBuffer | ObjectBuffer
     given: list[Any] = [sources]
@@ -77,10 +81,12 @@ def convert(
         raise ValueError("convert needs at least one source")
     if capacity is not None:
         capacity = integer("capacity", capacity, 1, MAX_CAPACITY)
+    if codec not in (None, *typing.get_args(Codec)):
+        raise ValueError(f"codec must be one of {typing.get_args(Codec)}, got {codec!r}")
     if out is None and format is not None:
         raise ValueError("format needs out, the file to write")
-    target = None if out is None else Target.named(os.fspath(out), format)
-    wishes = _Wishes(capacity, (observation_space, action_space), dict(metadata or {}))
+    target = None if out is None else Target.named(os.fspath(out), format, codec)
+    wishes = _Wishes(capacity, (observation_space, action_space), dict(metadata or {}), codec)
     buffer, found = _merged(given, Naming(keys, order), wishes)
     lines = [f"{x.name}: {x.kind}, {counted(x.count, 'step')}" for x in found]
     notes = [f"{source.name}: {note}" for source in found for note in source.notes]
@@ -96,17 +102,22 @@ class _Wishes:
     capacity: int | None
     spaces: merging.Spaces
     metadata: dict[str, Any]
+    codec: Codec | None
 
     def are_met_by(self, buffer: ReplayBuffer) -> bool:
         unchanged = self.spaces == (None, None) and not self.metadata
-        return unchanged and self.capacity in (None, buffer.capacity)
+        return (
+            unchanged
+            and self.capacity in (None, buffer.capacity)
+            and self.codec in (None, buffer.codec)
+        )
 
     def new_buffer(self, sources: list[Source]) -> ReplayBuffer:
         spec, like = merging.merged_spec(sources, self.spaces)
         metadata = dict(spec.metadata)
         if self.metadata.get("env_id", metadata.get("env_id")) != metadata.get("env_id"):
             metadata.pop("env_spec", None)  # it is that of another environment
-        spec = spec.but(metadata=metadata | self.metadata)
+        spec = spec.but(metadata=metadata | self.metadata, codec=self.codec or spec.codec)
         total = sum(source.capacity for source in sources if merging.is_bound(source.spec))
         capacity = self.capacity or min(total or sources[0].capacity, MAX_CAPACITY)
         return make(spec, capacity, like=like)

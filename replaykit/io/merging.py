@@ -39,8 +39,13 @@ def merged_spec(sources: list[Source], given: Spaces) -> tuple[Spec, ReplayBuffe
         extras |= spec.extras | extras
     model = next((x for x in bound if isinstance(x.content, PrioritizedReplayBuffer)), bound[0])
     scale = "unit" if all(spec.action_scale == "unit" for spec in specs) else "env"
+    codec = "dense" if any(spec.codec == "dense" for spec in specs) else "fast"
     spec = model.spec.but(
-        spaces=tuple(spaces), inferred=tuple(inferred), extras=extras, action_scale=scale
+        spaces=tuple(spaces),
+        inferred=tuple(inferred),
+        extras=extras,
+        action_scale=scale,
+        codec=codec,
     )
     fitted = [_fitted(source, spec)[0] for source in bound]
     like = model.content if isinstance(model.content, ReplayBuffer) else None

@@ -9,6 +9,7 @@ from typing import Literal
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.access import Access
+from replaykit.buffers.spec import Codec
 from replaykit.io.common import folders
 from replaykit.io.common.export import check_leaves
 from replaykit.io.common.hdf5 import load_h5py
@@ -39,13 +40,15 @@ class Target:
     format: Format
 
     @classmethod
-    def named(cls, name: str, format: Format | None = None) -> "Target":
+    def named(cls, name: str, format: Format | None = None, codec: Codec | None = None) -> "Target":
         """Refuses a target that cannot be written, before minutes go into reading or playing."""
         format = format or _format_of(name)
         if format not in (formats := typing.get_args(Format)):
             raise ValueError(f"format must be one of {', '.join(formats)}, got {format!r}")
         if name.startswith(minari.PREFIX) and format != "minari":
             raise ValueError(f"{name} names a Minari dataset, but the format is {format}")
+        if codec is not None and format != "replaykit":
+            raise ValueError(f"a codec is for replaykit's own files, and {name} is {format}")
         if not name.strip():
             raise FileNotFoundError("the name to write is empty")
         target = cls(name, minari.folder_of(name), format)

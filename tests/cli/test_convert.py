@@ -84,3 +84,15 @@ def test_minari_recovers_what_record_played(tmp_path, monkeypatch, env_id):
 def test_a_bad_output_is_refused_before_any_work(tmp_path, capsys, command, out, cause):
     assert main([*command, "--out", str(tmp_path / out)]) == 1
     assert cause in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_the_codec_is_chosen_kept_and_changed(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["record", "ALE/Pong-v5", "--steps", "5", "--codec", "dense", "--out", "a"]) == 0
+    assert main(["convert", "a", "--capacity", "9", "--out", "b"]) == 0
+    assert main(["convert", "a", "--codec", "fast", "--out", "c"]) == 0
+    buffers = [rk.load(name) for name in "abc"]
+    assert [buffer.codec for buffer in buffers] == ["dense", "dense", "fast"]
+    assert all((buffer[:].next_obs == buffers[0][:].next_obs).all() for buffer in buffers)
+    assert main(["convert", "a", "--codec", "dense", "--out", "d.npz"]) == 1
+    assert "a codec is for replaykit's own" in capsys.readouterr().err

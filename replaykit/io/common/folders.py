@@ -2,12 +2,10 @@
 
 import contextlib
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from replaykit._files import sync_folder
+from replaykit._files import sync_folder, temporary_path
 
 
 def check_new(folder: Path, what: str) -> None:
@@ -15,23 +13,23 @@ def check_new(folder: Path, what: str) -> None:
         raise FileExistsError(f"{folder} exists, and {what} is never overwritten")
 
 
-def scratch_beside(path: Path) -> Path:
-    """A new hidden folder, on the same disk as `path`. The caller removes it."""
+@contextlib.contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A new hidden folder on the same disk as `path`, which is removed at the end."""
+    path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    return Path(tempfile.mkdtemp(prefix=".part-", dir=path.parent))
+    with temporary_path(path) as scratch:
+        scratch.mkdir()
+        yield scratch
 
 
 @contextlib.contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, which then takes the name `folder`. After an error it is gone."""
     folder = Path(os.path.realpath(folder))
-    scratch = scratch_beside(folder)
-    try:
-        (scratch / "new").mkdir()  # `scratch` itself is open to its owner only
-        yield scratch / "new"
+    with scratch_beside(folder) as scratch:
+        yield scratch
         if folder.is_dir():
             folder.rmdir()
-        (scratch / "new").rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.rename(folder)
     sync_folder(folder.parent)
