@@ -164,7 +164,6 @@ class Hindsight:
     def _relabel(self, access: Access, batch: Batch, rows: np.ndarray, ids: np.ndarray) -> None:
         buffer, windows = access.buffer, _Windows(access, ids)
         goals = _outcomes(access, self._goal_steps(windows))
-        count = len(windows.steps)
         if windows.single:
             achieved = take_rows(batch.next_obs[_ACHIEVED], rows)
         else:
@@ -172,6 +171,7 @@ class Hindsight:
         put_rows(batch.obs[_DESIRED], rows, goals)
         desired = take_rows(batch.obs[_DESIRED], windows.repeat(rows))  # in its own dtype
         arguments = achieved, desired, self.info(buffer, windows.steps)
+        count = len(windows.steps)
         rewards = _rewards(self.compute_reward, arguments, count)
         if self.transform_reward:
             rewards = self.transform_reward(rewards)

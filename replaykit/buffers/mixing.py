@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
 from replaykit._jit import FLOATS, INT, INTS, kernel
 from replaykit.sampling.generator import uniform
@@ -15,6 +16,8 @@ from replaykit.schema.batch import Batch, concatenate
 # An id is the source's own id, with the number of the source in the bits above.
 ID_BITS = 44
 MAX_SOURCES = 2 ** (63 - ID_BITS)
+
+_ALIKE = np.zeros(0)
 
 
 class Part(NamedTuple):
@@ -31,37 +34,52 @@ def split_ids(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ids >> ID_BITS, ids & (2**ID_BITS - 1)
 
 
-def deal(generator: np.ndarray, shares: np.ndarray, count: int, *, exact: bool) -> list[np.ndarray]:
-    """For each source, the rows of a batch that it fills. `shares` add up to 1.
+class Dealer:
+    """Shares the `count` rows of a batch out among sources."""
 
-    Each row picks its source by itself. With `exact`, each source instead gets its share of the
-    rows, rounded up or down at random so that it is right on average.
-    """
-    sources = len(shares)
-    table = np.empty(2 * count + sources + 1, np.int64)
-    _deal.run(generator, shares, count, exact, table)
-    bounds = table[2 * count :].tolist()
-    return [table[bounds[source] : bounds[source + 1]] for source in range(sources)]
+    def __init__(self, count: int, sources: int) -> None:
+        self.count, self._table = count, np.empty(2 * count + sources + 1, np.int64)
+        self.rows, self._bounds = self._table[:count], self._table[2 * count :]
+
+    def deal(self, generator: np.ndarray, shares: np.ndarray, exact: bool) -> list[int]:
+        """Returns `bounds`: source k gets `rows[bounds[k] : bounds[k + 1]]`. `shares` add up to 1.
+
+        Each row picks its source by itself. With `exact`, each source instead gets its share of
+        the rows, rounded up or down at random so that it is right on average.
+        """
+        _deal.run(generator, shares, self.count, exact, self._table)
+        return self._bounds.tolist()
 
 
 def assemble(parts: Sequence[Part]) -> Batch:
-    """One batch, with the ids and probabilities of the whole. Its weights are left to `weigh`."""
+    """One batch, with the ids and probabilities of the whole. Its weights are 1, until `weigh`."""
     for source, share, _, batch in parts:
         batch.id = batch.id + (source << ID_BITS)
-        batch.probability = batch.probability * share
+        batch.probability, batch.weight = batch.probability * share, np.ones_like(batch.weight)
     order = np.argsort(np.concatenate([part.rows for part in parts]))
     return concatenate([part.batch for part in parts])[order]
 
 
-def weigh(batch: Batch, beta: float, fair: Any = 1.0) -> None:
+def weigh(batch: Batch, beta: float, fair: np.ndarray = _ALIKE) -> None:
     """Set importance weights, the largest being 1.
 
-    `fair` is in proportion to the chance that each row would have without priorities.
+    `fair` has, for each source, the chance that a step of it would have without priorities. By
+    default that is the same for all.
     """
-    excess = batch.probability / fair
-    if (drawable := excess > 0).any():
-        smallest = excess[drawable].min()
-        batch.weight[:] = (smallest / np.maximum(excess, smallest)) ** beta
+    _compare.run(batch.id, batch.probability, fair, batch.weight)
+    np.power(batch.weight, beta, out=batch.weight)
+
+
+@kernel(INTS, FLOATS, FLOATS, types.float32[::1])
+def _compare(ids: Any, probability: Any, fair: Any, ratios: Any) -> None:
+    """How much likelier than is fair the least favoured row is, over the same for each row."""
+    least = np.inf
+    for row in range(len(ids)):
+        if probability[row] > 0:
+            least = min(least, probability[row] / (fair[ids[row] >> ID_BITS] if len(fair) else 1))
+    for row in range(len(ids)):
+        scaled = least * (fair[ids[row] >> ID_BITS] if len(fair) else 1)
+        ratios[row] = min(scaled / probability[row], 1) if probability[row] > 0 else 1
 
 
 @kernel(INTS, FLOATS, INT, INT, INTS)

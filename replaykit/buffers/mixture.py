@@ -9,6 +9,7 @@ import numpy as np
 from replaykit.buffers import mixing
 from replaykit.buffers.access import Access
 from replaykit.buffers.base import Prioritized, as_ids
+from replaykit.buffers.joint import JointDraw
 from replaykit.buffers.limits import MAX_BATCH
 from replaykit.buffers.mixing import Part, split_ids
 from replaykit.buffers.spec import Spec
@@ -41,6 +42,9 @@ class Mixture:
         self._members: list[Access] = []
         self._spec: Spec | None = None  # that all members must match, once one has its spaces
         self._unchecked: list[int] = []  # members that had no spaces when last seen
+        self._ranked: list[Access] = []  # the members that have priorities
+        self._idle: list[JointDraw] = []  # a thread takes one out; new members void them all
+        self._shares: np.ndarray | None = None
         self._generator = generator.seeded(seed)
         for buffer in buffers:
             self._join(buffer)
@@ -118,27 +122,29 @@ class Mixture:
 
     def sample(self, batch_size: int) -> Batch:
         """Draw a batch, whose rows come from the buffers in a random order."""
-        count, members = integer("batch_size", batch_size, 1, MAX_BATCH), self._present()
-        shares = self._chances(members)
-        if not shares.any():
-            raise ValueError("cannot sample from a mixture whose buffers have nothing to draw")
-        dealt = mixing.deal(self._generator, shares, count, exact=self._shares is not None)
-        parts = []
-        for source, (member, rows) in enumerate(zip(members, dealt, strict=True)):
-            if len(rows):
-                with member.lock:
-                    batch = member.read(member.draw(len(rows))[0], member.buffer.n_step)
-                parts.append(Part(source, shares[source], rows, batch))
-        batch = mixing.assemble(parts)
-        self._weigh(batch)
-        for member in self._prioritized():
-            member.advance()
+        if not (type(batch_size) is int and 0 < batch_size <= MAX_BATCH):
+            batch_size = integer("batch_size", batch_size, 1, MAX_BATCH)
+        self._present()
+        idle, shares = self._idle, self._shares
+        try:
+            joint = idle.pop()
+        except IndexError:
+            joint = JointDraw(self._members, self._unchecked)
+        batch = joint.sample(self._generator, batch_size, shares)
+        if self._ranked:
+            self._weigh(batch, shares, joint.sizes)
+            for member in self._ranked:
+                member.buffer._sampler.advance()
+        idle.append(joint)
         return batch
 
     def get(self, ids: Any) -> Batch:
         """The batch that `sample` would give for `ids`. `KeyError` for an evicted one."""
         members, (sources, own) = self._present(), self._split(ids)
-        shares = self._chances(members) if self._shares is None else self._shares
+        shares = self._shares
+        if shares is None:
+            masses = np.array([member.mass() for member in members])
+            shares = masses / (masses.sum() or 1)
         parts = []
         for source, member in enumerate(members):
             rows = np.flatnonzero(sources == source)
@@ -147,7 +153,8 @@ class Mixture:
         if not parts:
             raise ValueError("the buffers are empty and have no spaces yet")
         batch = mixing.assemble(parts)
-        self._weigh(batch)
+        if self._ranked:
+            self._weigh(batch, self._shares, np.maximum([len(x.buffer) for x in members], 1))
         return batch if np.ndim(ids) else batch[0]
 
     def on(self, device: Any, *, resident: bool | None = None) -> "DeviceReplay":
@@ -181,7 +188,7 @@ class Mixture:
     # Members
 
     def _join(self, buffer: ReplayBuffer) -> None:
-        """Add a buffer after the others. The ids that were handed out stay valid."""
+        """Add a buffer after the others. Ids stay valid, and if there are shares, its own is 0."""
         source = len(self._members)
         if not isinstance(buffer, ReplayBuffer):
             got = type(buffer).__name__
@@ -191,12 +198,18 @@ class Mixture:
             raise ValueError(f"buffers[{source}] has no room among a mixture's 63-bit ids")
         if not self._check(source, member):
             self._unchecked.append(source)
-        self._members = [*self._members, member]
+        if self._shares is not None:
+            self._shares = np.append(self._shares, 0)
+        if isinstance(buffer, Prioritized):
+            self._ranked = [*self._ranked, member]
+        self._members, self._idle = [*self._members, member], []
 
     def _present(self) -> list[Access]:
         """The members. A subclass that finds more of them calls `_join` here."""
         if self._unchecked:
-            self._unchecked = [i for i in self._unchecked if not self._check(i, self._members[i])]
+            waiting = [i for i in self._unchecked if not self._check(i, self._members[i])]
+            if waiting != self._unchecked:
+                self._unchecked, self._idle = waiting, []
         return self._members
 
     def _check(self, source: int, member: Access) -> bool:
@@ -213,7 +226,8 @@ class Mixture:
         return True
 
     def _prioritized(self) -> list[Access]:
-        return [member for member in self._present() if isinstance(member.buffer, Prioritized)]
+        self._present()
+        return self._ranked
 
     def _split(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
         ids = as_ids(ids)
@@ -222,30 +236,21 @@ class Mixture:
             raise KeyError(f"id {foreign[0]} was never issued by this mixture")
         return sources, own
 
-    def _chances(self, members: list[Access]) -> np.ndarray:
-        """How likely a row is to come from each member."""
-        masses = np.array([member.mass() for member in members])
-        if self._shares is None:
-            return masses / (masses.sum() or 1)
-        if (lacking := np.flatnonzero((self._shares > 0) & (masses == 0))).size:
-            raise ValueError(f"buffers[{lacking[0]}] has a share, but is empty or has no priority")
-        return self._shares
-
-    def _weigh(self, batch: Batch) -> None:
+    def _weigh(self, batch: Batch, shares: np.ndarray | None, sizes: np.ndarray) -> None:
         """Weights undo priorities, but not shares, which the user has asked for."""
-        if not self._prioritized():
-            return
-        fair: Any = 1.0
-        if self._shares is not None:
-            sizes = [max(len(member.buffer), 1) for member in self._members]
-            fair = (np.where(self._shares, self._shares, 1) / sizes)[batch.id >> mixing.ID_BITS]
-        mixing.weigh(batch, self.beta, fair)
+        beta = self._ranked[0].buffer.beta
+        if shares is None:
+            mixing.weigh(batch, beta)
+        else:
+            mixing.weigh(batch, beta, shares / sizes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_members": [member.buffer for member in self._members]}
+        buffers = [member.buffer for member in self._members]
+        return vars(self) | {"_members": buffers, "_ranked": [], "_idle": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _members=[*map(Access, state["_members"])])
+        self._ranked = [x for x in self._members if isinstance(x.buffer, Prioritized)]
         self._generator = self._generator.copy()  # a pickle may hand over read-only memory
 
 

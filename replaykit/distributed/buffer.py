@@ -280,7 +280,8 @@ class ShardedReplayBuffer:
         """A shard in proportion to its mass, then a step within it. None if a shard went away."""
         shares = np.array([status.mass for status in statuses.values()])
         shares /= shares.sum()
-        dealt = mixing.deal(self._generator, shares, count, exact=False)
+        dealer = mixing.Dealer(count, len(shares))
+        dealt = np.split(dealer.rows, dealer.deal(self._generator, shares, exact=False)[1:-1])
         asked = [
             (self._shards[index].draw.remote(status.life, len(rows)), status.life, share, rows)
             for (index, status), share, rows in zip(statuses.items(), shares, dealt, strict=True)

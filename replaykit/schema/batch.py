@@ -23,8 +23,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 def take_rows(value: Any, index: Any) -> Any:
     """`array[index]` for each array, tensor or list inside dicts and plain tuples."""
-    if type(value) is np.ndarray and isinstance(index, np.ndarray | slice | int):
-        return value[index]
+    if type(value) is type(index) is np.ndarray and index.dtype == np.int64:
+        return value.take(index, axis=0)  # several times as fast as indexing, for short rows
     return map_leaves(functools.partial(_take, index), value)
 
 
@@ -71,6 +71,8 @@ class Arrays:
         from_numpy, stays = torch.from_numpy, str(device) == "cpu"
 
         def convert(value: Any) -> Any:
+            if stays and type(value) is np.ndarray:
+                return from_numpy(value)
             if isinstance(value, np.ndarray | np.number | np.bool_):
                 value = from_numpy(np.asarray(value))
             if not isinstance(value, torch.Tensor):

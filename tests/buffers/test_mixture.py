@@ -1,5 +1,6 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from scipy.stats import chisquare
 import replaykit as rk
 from replaykit.buffers.access import Access
 from tests.scenario import Scenario, in_memory
-from tests.twin import identical, same_batches
+from tests.twin import LAYOUTS, fill, identical, same_batches
 
 SPACES = spaces.Discrete(10**6), spaces.Discrete(2)
 
@@ -112,6 +113,38 @@ def test_each_row_is_what_its_own_buffers_twin_gives(seed, tmp_path):
             scenario.twin.check(part, scenario.buffer.n_step, 0.5)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_buffers_of_either_codec_decode_into_one_batch(layout):
+    buffers = [
+        fill(
+            rk.ReplayBuffer(40, n_step=1 + seed, **options), 60, seed, layout=layout, size=(17, 19)
+        )
+        for seed, options in enumerate([{}, {"codec": "dense"}, {"frames": None}])
+    ]
+    mixture = rk.Mixture(buffers, seed=0)
+    held = [mixture.sample(size) for size in (1, 50, 50, 7)]
+    assert mixture._idle[0]._in_place
+    for batch in held:
+        expected = mixture.get(batch.id)
+        expected.probability = batch.probability
+        assert same_batches(batch, expected)
+
+
+def test_threads_share_a_mixture_whose_buffers_are_being_filled():
+    buffers = [counting(0, 20), ranked(0, [1] * 20)]
+    mixture = rk.Mixture(buffers, [1, 1])
+
+    def work(source):
+        for step in range(20, 400):
+            buffers[source % 2].add(step, step % 2, step, step + 1, False, stream=source)
+            batch = mixture.sample(3000 if step % 50 == 0 else 8)
+            assert (batch.reward == batch.obs).all() and (batch.next_obs == batch.obs + 1).all()
+            assert mixture.source(batch.id).mean() == 0.5
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
+
+
 def test_keys_and_extras_may_be_in_another_order():
     buffers = []
     for order, base in (slice(None), 0), (slice(None, None, -1), 100):
@@ -134,6 +167,9 @@ def test_ids_stay_valid_when_a_buffer_joins_or_gets_its_spaces():
     assert identical(mixture.get(before.id).obs, before.obs)
     assert mixture.get(before.id[0]).obs == before.obs[0] and len(mixture.get([])) == 0
     assert set(mixture.sample(500).obs) == set(range(11))
+    mixture.shares = [0, 0, 1]
+    mixture._join(ranked(11, [1]))
+    assert set(mixture.sample(100).obs) == set(range(5, 10))
 
 
 def test_copies_draw_alike_until_they_are_reseeded():

@@ -1,0 +1,95 @@
+"""Several buffers reading into one batch, each into rows of its own.
+
+Reading a batch from each and joining them would copy every frame a second time.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaykit._jit.memory import PAD
+from replaykit.schema.batch import Batch
+from replaykit.storage.plan import Plan, aligned
+from replaykit.storage.read import gather as g
+from replaykit.storage.read.decode import BOTH, SKIP
+from replaykit.storage.read.reader import Reader
+
+
+@dataclasses.dataclass(slots=True)
+class Output:
+    """A batch whose rows have yet to be filled, and the memory under it."""
+
+    batch: Batch
+    block: np.ndarray
+    padded: int
+    pictures: list[np.ndarray]  # for each image leaf, `obs` and then `next_obs`
+
+
+class Route(NamedTuple):
+    """Where one buffer's leaves go. Buffers may list the keys of a Dict in different orders."""
+
+    columns: np.ndarray  # as `gather` takes them
+    images: list[int]  # its number for each image leaf of the output
+
+
+class JointReader(Reader):
+    """Its batches are laid out for one `plan`. They also have columns for `next_extras`."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self._starts = {
+            plan.arrays[index].name: self._views[position][2]
+            for index, position in self.positions.items()
+            if position < len(self._views)
+        }
+        self._later_starts, self._later_from = {}, len(self._views)
+        for leaf in (plan.arrays[index] for index in self._extra_leaves if index in plan.arrays):
+            self._later_starts[leaf.name] = self._item_bytes
+            self._views.append((leaf.dtype, leaf.shape, self._item_bytes))
+            self._item_bytes += leaf.nbytes
+        later = range(self._later_from, self._later_from + len(self._extra_leaves))
+        self._later_extras = plan.schema.extras.builder(iter(later))
+
+    def route(self, store: Any) -> Route | None:
+        """For a buffer with the same spaces. None if it stores them in a way that does not fit."""
+        plan, reader = store.plan, store.reader
+        images = {plan.arrays[index].name: index for index in plan.images}
+        wanted = [self._plan.arrays[index].name for index in self._plan.images]
+        if plan.blobs or images.keys() != set(wanted):
+            return None
+        columns = []
+        for index, leaf in plan.arrays.items():
+            if leaf.nbytes and leaf.name in self._starts:
+                side, offset = reader._source_of(index)
+                columns.append((side, offset, leaf.nbytes, self._starts[leaf.name]))
+                if start := self._later_starts.get(leaf.name):
+                    columns.append((g.FROM_LAST_ROW, offset, leaf.nbytes, start))
+        return Route(np.array(columns, np.int64).reshape(-1, 4), [images[name] for name in wanted])
+
+    def output(self, count: int) -> Output:
+        plan, (block, values), pictures = self._plan, self.allocate(count, True), []
+        next_extras = self._later_extras(values)
+        del values[self._later_from :]
+        for index in plan.images:
+            leaf = plan.arrays[index]
+            side = aligned(count * leaf.nbytes + PAD)
+            pictures.append(out := self._pools[plan.channel_of[index]].take(2 * side))
+            values += (np.ndarray((count, *leaf.shape), leaf.dtype, out, at) for at in (0, side))
+        batch = Batch(*self._batch_fields(values), self.extras(values), next_extras)
+        return Output(batch, block, count + 15 & -16, pictures)
+
+
+def fill_rows(store: Any, route: Route, output: Output, rows: np.ndarray, *arguments: Any) -> None:
+    """Fill these `rows` from `store`. `arguments` are those of `gather_part` from `n_step` on."""
+    block, padded, pictures = output.block, output.padded, output.pictures
+    if pictures:
+        places = np.ndarray((2 * len(output.batch),), np.int64, block, g.PLACES * padded)
+        places[:] = SKIP
+    g.gather_part.run(
+        store.ring.state, store.rows.table, store.log.table, store.plan.table, route.columns,
+        block, rows, padded, *arguments,
+    )  # fmt: skip
+    if pictures:
+        for index, out in zip(route.images, pictures, strict=True):
+            store.reader.decode_into(store, index, places, BOTH, out)
