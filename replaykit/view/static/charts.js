@@ -17,17 +17,21 @@ function plot(colour, ...shapes) {
 // Halved, so that the distance between two huge numbers is still finite.
 const scale = (low, high) => (value) => (high > low ? 100 * ((value / 2 - low / 2) / (high / 2 - low / 2)) : 50);
 
+const round = (value) => Math.round(100 * value) / 100;
+
 // The line breaks at a null in `ys`, and on both sides of the points whose indices are in `gaps`.
 function trace(xs, ys, toX, toY, gaps = []) {
   const apart = new Set(gaps);
   const pieces = ys.map((y, i) => {
     if (y === null) return "";
-    const point = `${toX(xs[i])},${100 - toY(y)}`;
+    const point = `${round(toX(xs[i]))},${round(100 - toY(y))}`;
     const joined = i && ys[i - 1] !== null && !apart.has(i) && !apart.has(i - 1);
     return joined ? `L${point}` : `M${point}h0`;
   });
   return pieces.join("");
 }
+
+const traces = new WeakMap(); // by `ys`: from step to step only the cursor moves
 
 const rules = (name, xs) => shape("path", { class: name, d: xs.map((x) => `M${x},0V100`).join("") });
 
@@ -38,7 +42,8 @@ export function lineChart(xs, ys, { from = xs[0], to = xs.at(-1), cursor, gaps =
   const known = (band ? [...band.lows, ...band.highs] : ys).filter((y) => y !== null);
   const [low, high] = [Math.min(...known), Math.max(...known)];
   const [toX, toY] = [scale(from, to), scale(low, high)];
-  const shapes = [shape("path", { class: "line", d: trace(xs, ys, toX, toY, gaps) })];
+  if (!traces.has(ys)) traces.set(ys, trace(xs, ys, toX, toY, gaps));
+  const shapes = [shape("path", { class: "line", d: traces.get(ys) })];
   if (band) {
     const outline = trace([...xs, ...xs.toReversed()], [...band.highs, ...band.lows.toReversed()], toX, toY);
     shapes.unshift(shape("path", { class: "band", d: outline }));
