@@ -15,6 +15,7 @@ from replaykit.view.catalog import Catalog
 
 _MAX_ACTIONS = 32
 _BINS = 24
+_WORTHWHILE_GAIN = 1.5
 
 
 def overview(buffer: ReplayBuffer | ObjectBuffer, catalog: Catalog | None) -> dict[str, Any]:
@@ -34,6 +35,7 @@ def overview(buffer: ReplayBuffer | ObjectBuffer, catalog: Catalog | None) -> di
     assert catalog is not None
     return common | {
         "compression": buffer.compression,
+        "codec": buffer.codec,
         "env_id": labels.env_id(buffer),
         "observation_space": _space(buffer.observation_space),
         "action_space": _space(buffer.action_space),
@@ -70,6 +72,7 @@ def facts(data: dict[str, Any]) -> list[tuple[str, str]]:
             ("environment", data["env_id"]),
             ("transitions", size),
             ("memory", memory),
+            ("codec", _codec(data["codec"], data.get("dense_gain"))),
             ("observations", data["observation_space"]),
             ("action space", data["action_space"]),
             ("extras", ", ".join(data["extras"])),
@@ -83,6 +86,15 @@ def facts(data: dict[str, Any]) -> list[tuple[str, str]]:
         ]
     rows.append(("priorities", _range(data["priorities"] and data["priorities"]["values"])))
     return [(name, text) for name, text in rows if text]
+
+
+def _codec(name: str, dense_gain: float | None) -> str:
+    if dense_gain is None or dense_gain < _WORTHWHILE_GAIN:
+        return name
+    return (
+        f'{name}; judging by a small sample, codec="dense" would be about {dense_gain:.1f}x '
+        "smaller (replaykit convert FILE --out NEW --codec dense)"
+    )
 
 
 def _counts(pairs: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
 from replaykit.buffers.access import Access
+from replaykit.buffers.estimate import dense_gain
 from replaykit.view import checks, drawing
 from replaykit.view.catalog import Catalog
 from replaykit.view.images import data_url
@@ -65,11 +66,11 @@ def summary(buffer: ReplayBuffer | ObjectBuffer, *, thorough: bool = False) -> S
 
     Vectors, actions, extras, rewards, flags and priorities are checked on every step. In a large
     buffer, pictures and graphs are checked on a sample, and the summary says so. With `thorough`,
-    those that could hold a NaN are read in full too.
+    those that could hold a NaN are read in full too, and the dense codec is tried on a few steps.
     """
     if isinstance(buffer, ReplayBuffer):
         data = overview(buffer, Catalog(buffer)) | checks.check(buffer, thorough=thorough)
-        return Summary(data, buffer)
+        return Summary(data | {"dense_gain": dense_gain(buffer) if thorough else None}, buffer)
     if not isinstance(buffer, ObjectBuffer):
         raise ValueError(f"this needs a replay or object buffer, got {kind_of(buffer)}")
     access = Access(buffer)

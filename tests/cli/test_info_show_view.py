@@ -9,6 +9,7 @@ from PIL import Image
 
 import replaykit as rk
 from replaykit.cli import main
+from tests.camera import film
 from tests.view import buffers
 
 
@@ -36,6 +37,18 @@ def test_info(run):
     assert data["reward_counts"] == {"positive": 1500, "neutral": 0, "negative": 0}
     assert "int: 2, str: 1" in run("info objects")[1]
     assert json.loads(run("info objects --json")[1])["size"] == 3
+
+
+def test_info_says_when_the_dense_codec_would_be_much_smaller(run, tmp_path):
+    def codec_line(path):
+        return next(line for line in run(f"info {path}")[1].splitlines() if line[:5] == "codec")
+
+    for codec in ("fast", "dense"):
+        buffer = rk.ReplayBuffer(200, codec=codec)
+        film(buffer, 200, layout="planes", size=(40, 40), style="tiles").save(tmp_path / codec)
+    assert 'codec="dense" would be about' in codec_line(tmp_path / "fast")
+    assert codec_line(tmp_path / "dense").split() == ["codec", "dense"]
+    assert codec_line("cartpole").split() == ["codec", "fast"]
 
 
 def test_info_warns_and_keeps_text_harmless(run):

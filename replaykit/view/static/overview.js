@@ -28,7 +28,7 @@ function showStorage(data) {
   patchList($("storage"), [
     ["Memory", data.memory],
     ["Per transition", data.size ? `${short(data.nbytes / data.size, 3)} B` : "–"],
-    ["Compression", data.size ? `${short(data.compression, 3)}×` : "–"],
+    ["Compression", data.size ? `${short(data.compression, 3)}×, ${data.codec}` : "–"],
   ]);
 }
 
