@@ -77,13 +77,13 @@ class Lives:
 
     def lost(self, step: VectorStep) -> np.ndarray:
         """The rows that lost a life and play on. Call it for every step."""
-        playing = np.flatnonzero(~(step.terminated | step.truncated))
-        infos, lives = self.tracker.infos(step, ("lives",)), np.zeros_like(self.before)
-        if not all(infos[row] for row in playing):
+        playing = ~(step.terminated | step.truncated)
+        found = [info.get("lives", -1) for info in self.tracker.infos(step, ("lives",))]
+        lives = np.where(playing, found, 0)
+        if (lives < 0)[step.real].any():
             raise ValueError("terminal_on_life_loss needs an environment that gives info['lives']")
-        lives[playing] = [infos[row]["lives"] for row in playing]
-        lost, self.before = (lives < self.before) & step.real, lives
-        return lost & ~(step.terminated | step.truncated)
+        lost, self.before = playing & step.real & (lives < self.before), lives
+        return lost
 
     def as_ends(self, step: VectorStep) -> VectorStep:
         return step._replace(terminated=step.terminated | self.lost(step))

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -5,7 +7,8 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from replaykit.agents import DQN, PPO, evaluate
+from replaykit.agents import DQN, PPO, DQNConfig, evaluate
+from replaykit.agents.replay import replay_for
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.envs import Corridor
 from tests.agents.helpers import CORRIDOR, QUICK, Sampled, same_weights
@@ -19,7 +22,12 @@ def quick(kind, env=CORRIDOR, **settings):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"double": False, "dueling": False}, {"double": True, "prioritized": True}]
+    "settings",
+    [
+        {"double": False, "dueling": False},
+        {"double": True, "prioritized": True},
+        {"quantiles": 4, "layer_norm": True},
+    ],
 )
 def test_dqn_learns_the_known_values(settings):
     fast = {"learning_rate": 1e-2, "target_every": 20, "train_every": 4, "batch_size": 32}
@@ -158,6 +166,33 @@ def test_dqn_starts_from_a_recording_and_leaves_it_alone():
     assert (len(recorded), set(recorded[:].reward)) == (20, {5})
     with pytest.raises(ValueError, match="buffer's observation space"):
         DQN("Acrobot-v1", buffer=recorded)
+
+
+def test_a_recordings_priorities_and_metadata_go_along():
+    recorded = PrioritizedReplayBuffer(9, extras={"lives": 0})
+    recorded.metadata["by"] = "an expert"
+    for priority in (5, 6, 7):
+        recorded.add(
+            np.zeros(4, np.float32), 0, 1.0, np.zeros(4, np.float32), False, priority=priority
+        )
+    buffer = quick(DQN, buffer=recorded, prioritized=True).buffer
+    assert buffer.priorities(buffer[:].id).tolist() == [5, 6, 7]
+    assert buffer.metadata == {"by": "an expert"}
+
+
+def test_a_long_recorded_episode_is_never_decoded_whole():
+    space, count = spaces.Box(0, 255, (4, 84, 84), np.uint8), 4000
+    recorded = ReplayBuffer(count, space, spaces.Discrete(2), extras={"lives": 0})
+    blank = np.zeros(space.shape, np.uint8)
+    for _ in range(count):
+        recorded.add(blank, 0, 5.0, blank, False)
+    tracemalloc.start()
+    try:
+        copy = replay_for(DQNConfig(clip_rewards=True), space, spaces.Discrete(2), recorded)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(copy.episodes()) == 1 and peak < count * blank.nbytes  # half of both stacks
 
 
 @both

@@ -19,7 +19,7 @@ def test_shrink_matches_its_naive_twin(shape):
         assert shrink(images)[0, 1, 0, 0] == images[0, 0, :2, 2:4].sum() // 4
 
 
-@pytest.mark.parametrize("network", ["small", "nature"])
+@pytest.mark.parametrize("network", ["small", "residual", "nature", "impala"])
 def test_channels_first_and_last_give_the_same_features(network):
     def features(images):
         torch.manual_seed(0)

@@ -14,7 +14,7 @@ from replaykit.agents.base import from_sb3
 from replaykit.agents.networks.inputs import to_tensors
 from replaykit.agents.sb3.env import VectorAsVecEnv
 from replaykit.sb3 import PrioritizedDQN
-from tests.agents.helpers import QUICK, Sampled, same_weights
+from tests.agents.helpers import QUICK, Noisy, Sampled, same_weights
 from tests.sb3.conftest import one_thread  # noqa: F401
 from tests.sb3.helpers import breakout
 
@@ -24,6 +24,7 @@ TINY, BYTES = spaces.Box(0, 255, (5, 4, 3), np.uint8), spaces.Box(0, 255, (6,), 
 MIXED = spaces.Dict(
     [("view", LAST), ("room", THREE), ("bits", spaces.MultiBinary(2)), ("ram", BYTES)]
 )
+STRONG = {"quantiles": 4, "munchausen": True, "layer_norm": True, "features": 8}
 NATURE = {"network": "nature", "center_pixels": False, "precision": "float32", "features": 8}
 
 
@@ -31,6 +32,7 @@ def assert_same_outputs(agent, model):
     space = gym.vector.utils.batch_space(agent.observation_space, 6)
     space.seed(0)
     obs = space.sample()
+    model.policy.set_training_mode(False)
     with torch.no_grad():
         ours, theirs = to_tensors(obs, agent.device), model.policy.obs_to_tensor(obs)[0]
         if isinstance(agent, DQN):
@@ -55,6 +57,11 @@ def assert_same_outputs(agent, model):
         (DQN, LAST, THREE, {"features": 8, "hidden": ()}, "AgentFeatures"),
         (DQN, FIRST, THREE, NATURE, "NatureCNN"),
         (DQN, MIXED, THREE, {"features": 8, "n_step": 1}, "AgentFeatures"),
+        (DQN, VECTOR, THREE, {"quantiles": 3, "dueling": False}, "FlattenExtractor"),
+        (DQN, VECTOR, THREE, STRONG | {"streams": True, "hidden": (8, 6)}, "AgentFeatures"),
+        (DQN, LAST, THREE, STRONG | {"network": "residual", "hidden": ()}, "AgentFeatures"),
+        (DQN, VECTOR, THREE, {"encoder": Noisy}, "AgentFeatures"),
+        (PPO, THREE, THREE, {"encoder": lambda space: torch.nn.Embedding(3, 4)}, "AgentFeatures"),
         (PPO, VECTOR, spaces.Box(-1, 1, (2, 2)), {}, "FlattenExtractor"),
         (PPO, FIRST, THREE, {"features": 8, "hidden": ()}, "AgentFeatures"),
         (PPO, TINY, spaces.MultiDiscrete([2, 4]), {}, "AgentFeatures"),
@@ -163,6 +170,21 @@ def test_a_vector_environment_steps_as_sb3s_own(mode):
             np.testing.assert_equal(mine, {key: other[key] for key in mine})
             ends.add(mine.get("TimeLimit.truncated"))
     assert ends == {None, False, True}
+
+
+@pytest.mark.parametrize("mode", ["vector_entry_point", "sync"])
+def test_an_ending_leaves_the_other_episodes_alone(mode):
+    wrappers = gym.wrappers.vector
+    counted = wrappers.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", 8, mode), 1000)
+    env = DQN(wrappers.NormalizeReward(wrappers.NormalizeObservation(counted))).to_sb3().env
+    env.reset()
+    lengths = [
+        info["episode"]["l"]
+        for actions in np.random.default_rng(0).integers(2, size=(400, 8))
+        for info in env.step(actions)[3]
+        if "episode" in info
+    ]
+    assert 19 < np.mean(lengths) < 26 and lengths == list(counted.length_queue)
 
 
 def test_what_cannot_be_swapped_is_named():

@@ -128,7 +128,7 @@ def test_bad_checkpoints_are_refused(tmp_path):
             DQN.load(path)
     for change, message in (
         ({"rng": Trap(tmp_path / "ran")}, "damaged"),
-        ({"version": 2}, "version 2"),
+        ({"version": 99}, "version 99"),
         ({"format": "other"}, "not a replaykit checkpoint"),
         ({"network": {}}, "Missing key"),
     ):

@@ -1,7 +1,7 @@
-"""Turning an agent into a Stable-Baselines3 model, and back."""
+"""Turning an agent into a Stable-Baselines3 model, and back.
 
-# SB3 has no public name for a model's counters, its place in its schedules, or its late setup.
-# ruff: noqa: SLF001
+SB3 has no public name for a model's counters, its place in its schedules, or its late setup.
+"""
 
 import contextlib
 import copy
@@ -66,10 +66,11 @@ def to_sb3(agent: Any, env: Any = None) -> BaseAlgorithm:
         env = as_vec_env(agent, env)
     model = _build(agent, env)
     weights.copy_to_policy(agent, model.policy)
-    model.num_timesteps, model._current_progress_remaining = agent.num_timesteps, 1 - agent.progress
+    model.num_timesteps = agent.num_timesteps
+    model._current_progress_remaining = 1 - agent.progress  # noqa: SLF001
     if isinstance(agent.config, DQNConfig):
-        model.exploration_rate, model._n_updates = agent.epsilon, agent.updates
-        model._n_calls = agent.num_timesteps // model.n_envs
+        model.exploration_rate, model._n_updates = agent.epsilon, agent.updates  # noqa: SLF001
+        model._n_calls = agent.num_timesteps // model.n_envs  # noqa: SLF001
         model.replay_buffer.merge(agent.buffer)
     return model
 
@@ -91,7 +92,8 @@ def from_sb3(model: Any, env: AnyEnv | None, kinds: dict[str, Any]) -> Any:
     take_state(model, agent)
     if isinstance(model, sb3.DQN) and isinstance(model.replay_buffer, Adapter):
         agent.buffer.merge(fitted(model.replay_buffer.buffer, agent.buffer))
-    if model._n_updates:  # the weights were learnt on pixels as they are scaled now
+    # Weights that were trained need the pixels scaled as they are now.
+    if model._n_updates:  # noqa: SLF001
         for part in agent.network.encoder.parts:
             if isinstance(part, CNN):
                 part.calibrated.fill_(True)
@@ -171,7 +173,7 @@ def _build(agent: Any, env: Any) -> Any:
         updates = Fraction(model.n_envs / config.train_every)
         updates = updates.limit_denominator(max(8, math.ceil(1 / updates)))
         model.gradient_steps, model.train_freq = updates.numerator, updates.denominator
-    model._setup_model()
+    model._setup_model()  # noqa: SLF001
     return model
 
 
@@ -217,7 +219,7 @@ def _common_settings(model: Any) -> dict[str, Any]:
         "clip_rewards": bool(model.env) and _clips_rewards(model.env),
         "terminal_on_life_loss": bool(model.env) and is_vecenv_wrapped(model.env, EndAtLifeLoss),
     }
-    steps = max(model._total_timesteps, model.num_timesteps)
+    steps = max(model._total_timesteps, model.num_timesteps)  # noqa: SLF001
     return settings | ({"steps": steps} if steps else {})
 
 

@@ -1,0 +1,84 @@
+"""`learn` goes on after an interrupt at any moment."""
+
+import signal
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from replaykit.agents import DQN, PPO
+from replaykit.envs import Corridor
+from tests.agents.helpers import CORRIDOR, QUICK, Noisy, same_weights
+
+
+def interrupt(*_, **__):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no interval timer")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (DQN, {"overlap": True, "train_every": 2, "prioritized": True}),
+        (DQN, {"encoder": Noisy, "precision": "bfloat16", "train_every": 2}),
+        (PPO, {"horizon": 2, "num_envs": 4, "batch_size": 64}),
+    ],
+)
+def test_real_signals_at_seeded_moments(kind, settings):
+    agent = kind(CORRIDOR, **QUICK[kind.config_class.algorithm] | settings).learn(40)
+    usual = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        for delay in np.random.default_rng(0).uniform(1e-4, 6e-3, 60):
+            with pytest.raises(KeyboardInterrupt):
+                # It rings again, because Python drops an exception that a finalizer raises.
+                signal.setitimer(signal.ITIMER_REAL, delay, 1)
+                agent.learn(10**6)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, usual)
+    before, updates = agent.network.value.weight.clone(), agent.updates
+    assert agent.learn(40).updates > updates
+    assert not torch.equal(before, agent.network.value.weight)
+
+
+def test_an_interrupt_inside_a_switch_of_torchs_modes_is_undone(monkeypatch):
+    agent = DQN(Corridor(pixels=True), features=4, precision="bfloat16", **QUICK["dqn"])
+    for switch in (torch.no_grad, torch.autocast):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(switch, "__exit__", interrupt)
+            agent.learn(40)
+        assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    assert agent.learn(40).updates
+
+
+def test_adam_recovers_from_an_interrupt_in_its_first_step(monkeypatch):
+    agent = DQN(CORRIDOR, **QUICK["dqn"])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch, "zeros_like", interrupt)
+        agent.learn(40)
+    assert not agent.updates and agent.learn(40).updates
+
+
+def test_ctrl_c_waits_for_the_step_to_end_and_leaves_no_thread():
+    class Pressed(Corridor):
+        count = 0
+
+        def step(self, action):
+            self.count += 1
+            if self.count == 30:
+                signal.raise_signal(signal.SIGINT)
+            return super().step(action)
+
+    threads, options = threading.active_count(), QUICK["dqn"] | {"steps": 100}
+    agent = DQN(Pressed(), **options)
+    with pytest.raises(KeyboardInterrupt):
+        agent.learn()
+    assert len(agent.buffer) == agent.num_timesteps == 30
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    twin = DQN(Corridor(), overlap=True, **options).learn(callback=lambda a: a.num_timesteps < 30)
+    assert same_weights(agent, twin) and threading.active_count() == threads

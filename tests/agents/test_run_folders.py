@@ -1,0 +1,69 @@
+import builtins
+import os
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from replaykit.agents import DQNConfig, load_agent, train
+from replaykit.agents.runs.config_file import read_settings, write_config
+from replaykit.agents.runs.metrics import read_metrics
+from replaykit.agents.training import AGENTS
+from replaykit.buffers import load
+from replaykit.cli import main
+from tests.agents.helpers import CORRIDOR, QUICK, bare_runs  # noqa: F401
+
+HERE = Path(__file__).parent
+
+
+def settings(folder):
+    return tomllib.loads(Path(folder, "config.toml").read_text())
+
+
+@pytest.mark.parametrize(("algorithm", "total"), [("dqn", 14.072881), ("ppo", 25.906004)])
+def test_a_version_1_run_resumes_as_that_release_did(algorithm, total):
+    shutil.copytree(HERE / "runs-v1" / algorithm, "run")
+    before, rows = settings("run"), read_metrics("run/metrics.csv")
+    assert main(["train", algorithm, "--resume", "--out", "run", "--steps", "400"]) == 0
+    agent, defaults = load_agent("run"), AGENTS[algorithm].config_class()
+    assert agent.config == defaults.replace(**read_settings("run/config.toml", type(defaults)))
+    assert settings("run").items() >= (before | {"steps": 400}).items()
+    assert read_metrics("run/metrics.csv")[: len(rows)] == rows
+    assert agent.num_timesteps == 400 and len(load("run/buffer.pkl")) == 100
+    # What the first release reached from the same folder.
+    found = sum(weight.abs().sum().item() for weight in agent.network.parameters())
+    assert found == pytest.approx(total, rel=1e-5)
+
+
+def test_a_preset_adds_nothing_to_an_old_runs_config():
+    text = (HERE / "runs-v1/dqn/config.toml").read_text().replace(CORRIDOR, "ALE/Pong-v5")
+    Path("old.toml").write_text(text)
+    config = DQNConfig.for_env("ALE/Pong-v5", preset="cpu", **read_settings("old.toml", DQNConfig))
+    assert not (config.quantiles or config.munchausen or config.layer_norm or config.eval_epsilon)
+
+
+def test_the_protocol_is_written_out_and_follows_a_new_id():
+    write_config(DQNConfig(env="ALE/Pong-v5", max_frames=50), "config.toml")
+    stated = {"sticky_actions": 0.25, "max_frames": 50, "noops": 30, "fire_reset": True}
+    assert settings(".").items() >= (stated | {"terminal_on_life_loss": False}).items()
+    config = DQNConfig(**read_settings("config.toml", DQNConfig))
+    write_config(config.replace(env="PongNoFrameskip-v4"), "config.toml")
+    assert settings(".").items() >= (stated | {"sticky_actions": 0}).items()
+
+
+@pytest.mark.parametrize("until", [40, 1000])
+def test_a_run_goes_on_while_its_metrics_are_locked(until, monkeypatch, caplog):
+    steps, real_open, real_replace = [0], builtins.open, os.replace
+
+    def refuse(path):
+        if str(path).endswith("metrics.csv") and 20 <= steps[-1] < until:
+            raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(builtins, "open", lambda p, *a, **k: refuse(p) or real_open(p, *a, **k))
+    monkeypatch.setattr(os, "replace", lambda a, b: refuse(b) or real_replace(a, b))
+    config = DQNConfig(env=CORRIDOR, steps=60, **QUICK["dqn"])
+    train(config, "run", callback=lambda now: steps.append(now.steps))
+    written = "run/metrics.csv" if until < 60 else "run/metrics-complete.csv"
+    assert [row["steps"] for row in read_metrics(written)] == steps[1:]
+    assert load_agent("run").num_timesteps == 60 and caplog.text.count("goes on") == 1

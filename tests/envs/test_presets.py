@@ -1,0 +1,56 @@
+import gymnasium as gym
+import pytest
+import torch
+
+from replaykit.agents import DQN, DQNConfig, PPOConfig
+from replaykit.envs import Corridor, make_env, preset
+
+
+@pytest.fixture(scope="module")
+def games():
+    return make_env("ALE/Breakout-v5"), make_env("QbertNoFrameskip-v4")
+
+
+@pytest.mark.parametrize("kind", [DQNConfig, PPOConfig])
+@pytest.mark.parametrize("name", ["auto", "quick", "cpu", "gpu", "paper"])
+def test_no_preset_looks_at_the_game(kind, name, games):
+    first, second = (kind.for_env(game, preset=name) for game in games)
+    assert first == second and first.clip_rewards
+    assert first.terminal_on_life_loss == (name == "paper")
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "settings", "network"),
+    [
+        (False, {}, "residual"),
+        (False, {"minutes": 5}, "auto"),
+        (False, {"steps": 1000}, "auto"),
+        (True, {"minutes": 5}, "impala"),
+        (True, {"device": "cpu"}, "residual"),
+    ],
+)
+def test_auto_follows_the_hardware_and_the_budget(has_gpu, settings, network, games, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    assert DQNConfig.for_env(games[0], **settings).network == network
+
+
+def test_other_environments_follow_their_spaces(games):
+    quick = preset("dqn", games[0], name="quick")
+    assert preset("dqn", Corridor(pixels=True)) == quick | {"clip_rewards": False}
+    assert preset("ppo", gym.make("CartPole-v1")) == preset("ppo", Corridor(), name="gpu")
+
+
+def test_paper_has_the_nature_network(games):
+    network = DQN(games[0], preset="paper", buffer_size=10).network
+    layers = 4 * 8 * 8 * 32 + 32, 32 * 4 * 4 * 64 + 64, 64 * 3 * 3 * 64 + 64, 3137 * 512, 513 * 4
+    assert sum(weight.numel() for weight in network.parameters()) == sum(layers)
+
+
+def test_mistakes_are_named():
+    for message, options in {
+        "one of auto": {"preset": "tpu"},
+        "is for pictures": {"preset": "paper"},
+        "not both": {"preset": "cpu", "config": DQNConfig()},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            DQN(Corridor(), **options)
