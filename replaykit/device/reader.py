@@ -2,13 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 
 from replaykit.device.bus import Bus, dtype_of
-from replaykit.device.kernels import EXACT
 from replaykit.device.kernels import gather as g
 from replaykit.device.kernels.decode import decode
+from replaykit.device.kernels.launcher import Launcher
 from replaykit.device.sampler import Uniform
 from replaykit.schema.batch import Batch
 from replaykit.storage import rows as r
@@ -21,8 +22,9 @@ _LEAF_TILE = 1024
 
 
 class _Launch(NamedTuple):
-    """The part of a kernel's arguments that the plan fixes."""
+    """A kernel, and the part of its arguments that the plan fixes."""
 
+    kernel: Launcher
     leaves: list[int]
     table: torch.Tensor
     sizes: tuple[int, ...]
@@ -61,7 +63,8 @@ class Reader:
         widest = max((nbytes for _, _, nbytes in columns.values()), default=1)
         tile = min(max(triton.next_power_of_2(widest), 8), _LEAF_TILE)
         table = self._bus.constant([*columns.values()] or [(0, 0, 0)])
-        return _Launch([*columns], table, (min(2 * _LEAF_TILE // tile, 32), tile))
+        items = min(2 * _LEAF_TILE // tile, 32)
+        return _Launch(Launcher(g.gather), [*columns], table, (items, tile))
 
     def _plan_decode(self, index: int) -> _Launch:
         plan = self._plan
@@ -70,10 +73,11 @@ class Reader:
         lanes = min(int(layouts[:, 1].max()), _LANES)
         tile = min(triton.next_power_of_2(channel[r.NBYTES]), _FRAME_TILE)
         sizes = channel[r.REFS_AT], channel[r.NBYTES], lanes, tile
-        return _Launch([index, plan.width + index], self._bus.constant(layouts[:, :3], "i4"), sizes)
+        table = self._bus.constant(layouts[:, :3], np.int32)
+        return _Launch(Launcher(decode), [index, plan.width + index], table, sizes)
 
     def read(self, sampler: Uniform, rows: torch.Tensor, ids: torch.Tensor, drawn: bool) -> Batch:
-        """The batch of `ids`, which becomes its `id`. A batch that was `drawn` is counted."""
+        """The batch of `ids`, a fresh tensor that becomes its `id`. If `drawn`, it is counted."""
         count, new = len(ids), ids.new_empty
         # Tensors of their own cost no more than views of one, and are safe to change in place.
         leaves = [new((count, *shape), dtype=dtype) for shape, dtype in self._kinds]
@@ -81,19 +85,18 @@ class Reader:
         terminated, truncated = new(count, dtype=torch.bool), new(count, dtype=torch.bool)
         places, probability = new(2 * count), new(count, dtype=torch.float64)
         weighing = 1  # an extra program, in the first launch only
-        for numbers, columns, (items, tile) in self._gathers if count else ():
-            g.gather[(-(-count // items) + weighing,)](
+        for launch, numbers, columns, (items, tile) in self._gathers if count else ():
+            launch(
+                -(-count // items) + weighing,
                 *sampler.cells, rows, sampler.nodes, sampler.levels, columns, ids, places,
                 reward, discount, terminated, truncated, probability, weight,
                 tuple([leaves[number] for number in numbers] or [places]), count, int(drawn),
                 self._plan.row_bytes, self._plan.flat_bytes > 0, sampler.depth, items, tile,
-                **EXACT,
             )  # fmt: skip
             weighing = 0
-        for (obs, next_obs), layouts, sizes in self._decodes if count else ():
-            stacks = leaves[obs], leaves[next_obs]
-            grid = (2 * count * sizes[2],)
-            decode[grid](sampler.cells[0], rows, places, layouts, *stacks, *sizes, **EXACT)
+        for launch, (obs, next_obs), layouts, sizes in self._decodes if count else ():
+            stacks, programs = (leaves[obs], leaves[next_obs]), 2 * count * sizes[2]
+            launch(programs, sampler.cells[0], rows, places, layouts, *stacks, *sizes)
         fields: list[Any] = [build(leaves) for build in self._builders]
         return Batch(
             fields[0], fields[2], reward, fields[1], terminated, truncated, discount,

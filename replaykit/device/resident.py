@@ -156,9 +156,9 @@ class Resident:
     def _rehearse(self) -> None:
         """Run the kernels on an empty buffer, so that they are compiled before any capture."""
         self._write_settings(0, 0)
-        ids = self._sampler.draw(1)
-        self._read(ids, drawn=True)
-        self._sampler.rehearse(ids)
+        for _ in range(2 if self._bus.is_cuda else 1):  # a first launch is unlike later ones
+            self._read(ids := self._sampler.draw(1), drawn=True)
+            self._sampler.rehearse(ids)
         self._bus.wait()
         self._faults.forget()
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from replaykit.device.bus import Bus
-from replaykit.device.kernels import EXACT, sampling
 from replaykit.device.kernels import cells as c
+from replaykit.device.kernels import sampling
+from replaykit.device.kernels.launcher import Launcher
 from replaykit.sampling import PrioritizedSampler, UniformSampler
 from replaykit.sampling.uniform import Window
 
@@ -32,6 +33,7 @@ class Uniform:
         self._number, host.offspring = host.offspring, host.offspring + 1
         self._generator: np.ndarray | None = None
         self._seed = 0
+        self._draw = Launcher(sampling.draw)
 
     def settings(self) -> dict[str, Any]:
         """This sampler's part of `cells.Settings`."""
@@ -57,9 +59,8 @@ class Uniform:
 
     def draw(self, count: int) -> torch.Tensor:
         ids = torch.empty(count, dtype=torch.int64, device=self._bus.device)
-        grid = (-(-count // _ITEMS),)
-        tree = self.nodes, self.levels
-        sampling.draw[grid](*self.cells, *tree, ids, count, self.depth, _ITEMS, **EXACT)
+        programs = -(-count // _ITEMS)
+        self._draw(programs, *self.cells, self.nodes, self.levels, ids, count, self.depth, _ITEMS)
         return ids
 
     def count_batch(self) -> None:
@@ -101,6 +102,7 @@ class Prioritized(Uniform):
         self._priorities = bus.keep(host.capacity, torch.float64)
         self._stamps = bus.keep(host.capacity, torch.int64)
         self._largest = bus.keep(1, torch.float64)
+        self._set = Launcher(sampling.assign, num_warps=8)
 
         self.retired = False
         self._pid = os.getpid()
@@ -201,9 +203,9 @@ class Prioritized(Uniform):
         self._first, self._end = first, end
 
     def _assign(self, ids: torch.Tensor, values: torch.Tensor) -> None:
-        sampling.assign[(1,)](
-            *self.cells, self.nodes, self.levels, self._priorities, self._stamps, self._largest,
-            ids, values, values.ndim, len(ids), self.depth, num_warps=8, **EXACT,
+        self._set(
+            1, *self.cells, self.nodes, self.levels, self._priorities, self._stamps, self._largest,
+            ids, values, values.ndim, len(ids), self.depth,
         )  # fmt: skip
 
     # From the device to the host

@@ -4,6 +4,7 @@ Run as a program, without Triton's interpreter. Each launch is turned into a com
 Triton specializes the kernels just as it would on a GPU. It prints one line of JSON a build.
 """
 
+import collections
 import json
 import sys
 import types
@@ -26,8 +27,14 @@ def compile_instead_of_launching():
     built, run = {}, triton.JITFunction.run
 
     def build(kernel, *arguments, grid, warmup, **options):
-        machine_code = run(kernel, *arguments, grid=grid, warmup=True, **options)
-        built[machine_code.hash] = machine_code
+        code = run(kernel, *arguments, grid=grid, warmup=True, **options)
+        built[code.hash] = code
+
+        def launch_again(*later):
+            suited = run(kernel, *later, grid=grid, warmup=True, **options)
+            assert suited.hash == code.hash, f"{code.name} got arguments that do not suit its build"
+
+        return collections.defaultdict(lambda: launch_again)
 
     triton.JITFunction.run = build
     replay._device_obstacle = lambda bus: None
@@ -53,6 +60,9 @@ def use(buffer):
         batch = follower.sample(count)
         if hasattr(buffer, "priorities"):
             follower.update_priorities(batch.id, torch.ones(count))
+            follower.update_priorities(batch.id[1:], batch.probability[1:])  # not aligned
+            follower.update_priorities(batch.id, torch.tensor(1.0))
+        follower.get([0] * count)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,3 @@ races out. Programs of one launch never read what another writes. Within a progr
 stands between two accesses to one place, unless both only read. And a barrier is reached only
 under conditions on scalars, which every thread of the program sees alike.
 """
-
-# A launch option: round each product before adding it, as the host does, to get the same bits.
-EXACT = {"enable_fp_fusion": False}

@@ -158,7 +158,7 @@ def _mass(settings, priority):
     return tl.where(base > 0, power, tl.where(alpha == 0, 1.0, 0.0).to(tl.float64))
 
 
-@triton.jit(do_not_specialize=["stride", "count"])
+@triton.jit(do_not_specialize=["ids", "values", "stride", "count"])
 def assign(
     settings,
     counters,
