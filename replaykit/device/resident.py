@@ -121,7 +121,7 @@ class Resident:
         if self._bus.is_capturing():
             return False
         self._faults.raise_any()
-        if self._sent != self._followed() or self._sampler.is_behind(self._store.ring.window()):
+        if self._sampler.is_behind(self._store.ring.window()) or self._sent != self._followed():
             self._send()
         if self._steps_sent > _CHECK_GROWTH * self._steps_checked and len(self._store.ring):
             self._check()

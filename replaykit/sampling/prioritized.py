@@ -38,6 +38,11 @@ class PrioritizedSampler(UniformSampler):
     sees from the window how much of that came true, so an interrupt at any moment does no harm.
     """
 
+    known: int  # ids below this are in the tree
+    largest: np.ndarray  # the largest priority seen; an array, so that a kernel can raise it
+    _tree: SumTree
+    _promised: tuple[int, np.ndarray | None] | None
+
     def __init__(
         self,
         seed: int | None,
@@ -191,8 +196,6 @@ class PrioritizedSampler(UniformSampler):
     def _reset(self, known: int) -> None:
         for follower in self.followers:
             follower.cleared()
-        self._promised: tuple[int, np.ndarray | None] | None
-        # Ids below `known` are in the tree. `largest` is an array so that a kernel can raise it.
         self._tree, self.largest, self.known, self._promised = SumTree(1), np.zeros(1), known, None
 
     def _synced(self, window: Window) -> SumTree:

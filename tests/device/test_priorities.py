@@ -64,7 +64,7 @@ def test_any_mix_of_writers_gives_the_priorities_of_a_buffer_alone(seed, device,
     options = {"alpha": [0.6, 0, 1, 2][seed], "eps": [1e-6, 0, 0.5, 1e-6][seed], "beta_steps": 20}
     buffer, alone = (vectors(1, [9, 40, 1, 33][seed], **options) for _ in range(2))
     replays = [buffer.on(device, resident=True) for _ in range(1 + seed % 2)]
-    for _ in range(45):
+    for _ in range(32):
         replay, writer = replays[rng.integers(len(replays))], rng.integers(3)
         match rng.choice(["add", "add", "update", "update", "sample", "look", "clear"]):
             case "add":

@@ -4,6 +4,9 @@ A CUDA graph freezes the arguments of a launch. So whatever can change between t
 not an argument: it lies in one of these arrays, whose addresses never change.
 """
 
+# Triton gives annotations a meaning of its own, so kernels have only the ones that it needs.
+# mypy: allow-untyped-defs
+
 import struct
 from typing import NamedTuple
 

@@ -4,6 +4,9 @@
 Nothing in the log is aligned, so everything in it is read byte by byte.
 """
 
+# Triton gives annotations a meaning of its own, so kernels have only the ones that it needs.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

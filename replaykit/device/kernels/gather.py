@@ -1,5 +1,8 @@
 """The kernel that walks n-step windows and copies out everything but the frames."""
 
+# Triton gives annotations a meaning of its own, so kernels have only the ones that it needs.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -6,6 +6,9 @@ of 0 means uniform draws. A step's leaf is its id modulo the capacity. As on the
 always summed afresh and in one order, so rounding cannot drift and one seed gives one result.
 """
 
+# Triton gives annotations a meaning of its own, so kernels have only the ones that it needs.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
