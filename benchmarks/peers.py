@@ -121,6 +121,7 @@ class Cpprb(Contender):
         if not self.next_of:
             fields["next_obs"] = fields["obs"]
         kind = cpprb.PrioritizedReplayBuffer if prioritized else cpprb.ReplayBuffer
+        self.fields = fields
         self.buffer = kind(capacity, fields, next_of=self.next_of)
 
     def add(self, obs, action, reward, next_obs, done):

@@ -10,6 +10,7 @@ from replaykit.buffers import (
     ReplayBuffer,
     RolloutBuffer,
     concatenate,
+    follow,
     gae,
     load,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "RolloutBuffer",
     "concatenate",
     "debug_image",
+    "follow",
     "gae",
     "load",
     "record",

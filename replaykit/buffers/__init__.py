@@ -1,7 +1,8 @@
 """Transition, object and rollout buffers."""
 
-from replaykit.buffers.base import load
+from replaykit.buffers.follow import follow
 from replaykit.buffers.hindsight import Hindsight
+from replaykit.buffers.loading import load
 from replaykit.buffers.mixture import Mixture
 from replaykit.buffers.objects import ObjectBatch, ObjectBuffer, PrioritizedObjectBuffer
 from replaykit.buffers.returns import gae
@@ -22,6 +23,7 @@ __all__ = [
     "RolloutBuffer",
     "SequenceBatch",
     "concatenate",
+    "follow",
     "gae",
     "load",
 ]

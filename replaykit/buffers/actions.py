@@ -33,6 +33,3 @@ def rescale(space: Any, action: Any, source: str, target: str) -> Any:
     if source == target:
         return action
     return to_unit(space, action) if target == "unit" else from_unit(space, action)
-
-
-_scales = scales  # TEMPORARY

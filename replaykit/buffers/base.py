@@ -4,12 +4,11 @@ import multiprocessing
 import os
 import threading
 import warnings
-from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from replaykit._files import StrPath, expanded
+from replaykit._files import StrPath
 from replaykit.buffers import forks
 from replaykit.buffers.limits import MAX_BATCH
 from replaykit.sampling import PrioritizedSampler, UniformSampler, generator
@@ -97,6 +96,9 @@ class Buffer:
         raise NotImplementedError
 
     def _restore_sampler(self, state: Any, stored: Ring) -> None:
+        self._restore_generator(state)
+
+    def _restore_generator(self, state: Any) -> None:
         words = unpack_bytes("the generator", state["generator"], np.int64).reshape(4)
         if not words.any():
             raise FormatError("the generator's state is zero")
@@ -117,9 +119,6 @@ class Buffer:
                 stacklevel=3,
             )
         self._sampler.promise(self._ring.window(), priorities)
-
-    def _admit(self, priorities: Any) -> None:  # TEMPORARY
-        pass
 
     def _forked(self) -> None:
         """Called in the child after a fork."""
@@ -217,21 +216,21 @@ class Prioritized(Buffer):
     def _check_priority(self, priority: Any, count: int) -> np.ndarray:
         return self._sampler.check(priority, count)
 
-    def _admit(self, priorities: Any) -> None:  # TEMPORARY
-        if priorities is not None:
-            self._sampler._promised = self._ring.end - len(priorities), priorities
-            self._sampler._synced(self._ring.window())
-
     def _sample_like(self, model: Buffer) -> None:
         super()._sample_like(model)
         if isinstance(model, Prioritized):
             self._restore_schedule(model._schedule())
 
-    def _schedule(self) -> dict[str, Any]:
-        """All that the sampler keeps, apart from its generator and each item's priority."""
+    def _schedule(self, waiting: bool = True) -> dict[str, Any]:
+        """All that the sampler keeps, apart from its generator and each item's priority.
+
+        Unless `waiting`, what a device has yet to report is left out.
+        """
         sampler = self._sampler
+        if waiting:
+            sampler.raise_largest(self._ring.window(), 0)
         return {
-            "largest": sampler.raise_largest(self._ring.window(), 0),
+            "largest": float(sampler.largest[0]),
             "alpha": sampler.alpha,
             "eps": sampler.eps,
             "beta": sampler.first_beta,
@@ -265,35 +264,25 @@ class Prioritized(Buffer):
 def restore(state: Any) -> Any:
     """What a pickled buffer calls. Files name this function, so it never moves."""
     with reading("cannot restore the buffer"):
-        return _rebuild(state, None, None)
+        return rebuild(state, None, None)
 
 
-def load(path: StrPath, *, capacity: int | None = None, allow: Iterable[type] | type = ()) -> Any:
-    """Open a saved buffer without running any code from the file.
-
-    A smaller `capacity` keeps the newest items. Objects of your own classes load only if `allow`
-    lists those classes. A damaged, foreign or newer file raises `FormatError`.
-    """
-    allow = [allow] if isinstance(allow, type) else list(allow)
-    source = expanded(path)
-    if capacity is not None:
-        capacity = integer("capacity", capacity, 1, MAX_CAPACITY)
-    if not all(isinstance(allowed, type) for allowed in allow):
-        raise ValueError(f"allow must list classes, got {allow}")
-    with reading(f"cannot load {path}"):
-        return _rebuild(file.read(source), capacity, allow)
-
-
-def _rebuild(state: Any, capacity: int | None, allow: list[type] | None) -> Buffer:
+def rebuild(state: Any, capacity: int | None, allow: list[type] | None) -> Buffer:
+    """The buffer that untrusted `state` describes."""
     state = FORMAT.upgrade(state)
     if expect("the kind", state["kind"], str) not in KINDS:
         raise FormatError("it holds an unknown kind of buffer")
-    size = integer("the capacity", state["capacity"], 1, MAX_CAPACITY)
-    first, count, head = state["window"]
-    count = integer("the length", count, 0, size)
-    head = integer("the oldest slot", head, 0, size - 1 if count == size else 0)
-    stored = Ring(size, integer("the first id", first, 0, MAX_ID), count, head)
+    stored = stored_ring(state)
+    size = stored.capacity
     ring = stored if capacity in (None, size) else stored.resized(capacity or size)
     buffer = KINDS[state["kind"]]._from_state(state, stored, ring, allow)
     buffer._restore_sampler(state, stored)
     return buffer
+
+
+def stored_ring(state: Any) -> Ring:
+    size = integer("the capacity", state["capacity"], 1, MAX_CAPACITY)
+    first, count, head = state["window"]
+    count = integer("the length", count, 0, size)
+    head = integer("the oldest slot", head, 0, size - 1 if count == size else 0)
+    return Ring(size, integer("the first id", first, 0, MAX_ID), count, head)

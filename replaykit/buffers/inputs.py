@@ -88,10 +88,6 @@ class BatchCheck:
         }
 
 
-Rows = BatchCheck  # TEMPORARY
-Rows.check_steps, Rows.check_field = Rows.steps, Rows.field  # TEMPORARY
-
-
 def _flat(name: str, values: Any) -> np.ndarray:
     """(N, 1) as (N,), since many programs keep rewards and flags as columns."""
     if type(values) is not np.ndarray or values.dtype == object:

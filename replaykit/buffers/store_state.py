@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from replaykit._jit.memory import PAD
-from replaykit.schema import ArrayLeaf, Schema, integer, steps
+from replaykit.schema import ArrayLeaf, Schema, integer
 from replaykit.snapshot.errors import FormatError
 from replaykit.snapshot.plain import expect, pack_bytes, unpack_bytes
-from replaykit.storage import episodes
+from replaykit.storage import episodes, soundness
 from replaykit.storage import rows as r
 from replaykit.storage.codecs import Codec, layouts
 from replaykit.storage.log.audit import SOUND, audit
@@ -17,15 +17,14 @@ from replaykit.storage.plan import Plan
 from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store
 
-_CHECK_BYTES = 2**22
-
 
 def pack_store(store: Store, detached: bool) -> dict[str, Any]:
     ring = store.ring
+    rows = store.saved_rows()
     store.log.trim(ring.first)
-    rows = store.rows.in_slots(ring)
-    blobs = store.blobs.steps if store.blobs else {}
-    kept = [blob for step in range(ring.first, ring.end) for blob in blobs[step]] if blobs else []
+    kept = []
+    if blobs := store.blobs:
+        kept = [blob for step in range(ring.first, ring.end) for blob in blobs.steps[step]]
     return {
         "stackings": [[list(option) for option in options] for options in store.plan.stackings],
         "rows": pack_bytes(rows.copy() if detached else rows),
@@ -39,7 +38,7 @@ def pack_store(store: Store, detached: bool) -> dict[str, Any]:
 
 
 def unpack_store(state: Any, schema: Schema, stored: Ring, ring: Ring, codec: Codec) -> Store:
-    plan = Plan(schema, _stackings(state["stackings"], schema), codec)
+    plan = unpack_plan(state, schema, codec)
     rows = unpack_bytes("the rows", state["rows"])
     if rows.size != len(stored) * plan.row_bytes:
         raise FormatError(f"it should hold {len(stored)} steps of {plan.row_bytes} bytes")
@@ -57,11 +56,16 @@ def unpack_store(state: Any, schema: Schema, stored: Ring, ring: Ring, codec: Co
     store.log.trim(ring.first)
     if store.blobs:
         store.blobs.steps = _blobs(state, plan, stored, ring.first)
-    check_values(store, ring.ids())
-    check_packed_frames(store, ring.ids())
+    soundness.check_rows(store, ring.ids())
+    soundness.check_observations(store, ring.ids())
+    soundness.check_packed_frames(store, ring.ids())
     open_steps = unpack_bytes("a list", state["open_steps"], np.int64)
     store.streams.dormant = _open_streams(store, open_steps)
     return store
+
+
+def unpack_plan(state: Any, schema: Schema, codec: Codec) -> Plan:
+    return Plan(schema, _stackings(state["stackings"], schema), codec)
 
 
 def _stackings(saved: Any, schema: Schema) -> list[list[layouts.Stacking]]:
@@ -95,26 +99,6 @@ def _log(state: Any, plan: Plan) -> Log:
     if not all(PAD <= block.size <= 1 << shift for block in blocks):
         raise FormatError("a block of frames has the wrong size")
     return Log(shift, integer("the first block", state["first_block"], 0, last), blocks)
-
-
-def check_values(store: Store, ids: np.ndarray) -> None:
-    """Rewards are finite and discrete values are in range, as they were when they were added."""
-    steps.REWARD.check(store.field("reward", ids), len(ids))
-    for index, leaf in store.plan.arrays.items():
-        if leaf.bounds is not None:
-            size = max(1, _CHECK_BYTES // max(leaf.nbytes, 1))
-            for part in (ids[start : start + size] for start in range(0, len(ids), size)):
-                leaf.check(store.leaf(index, part), len(part))
-
-
-def check_packed_frames(store: Store, ids: np.ndarray) -> None:
-    """Only unpacking shows whether a dense record is sound. Do it now, rather than in training."""
-    if store.plan.is_dense:
-        # One stream's steps in a row share their frames, which are then unpacked once.
-        ids = ids[np.argsort(store.field("stream", ids), kind="stable")]
-        size = max(1, 8 * _CHECK_BYTES // store.plan.staged_bytes)
-        for start in range(0, len(ids), size):
-            store.read(ids[start : start + size], 1, 1.0)
 
 
 def _blobs(state: Any, plan: Plan, stored: Ring, first: int) -> dict[int, tuple[bytes, ...]]:

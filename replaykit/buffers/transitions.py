@@ -4,14 +4,17 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from gymnasium import Space
 
+from replaykit._files import StrPath
 from replaykit.buffers import columns, epochs, sequences, transfer
 from replaykit.buffers.access import Access
 from replaykit.buffers.base import Buffer, Prioritized
+from replaykit.buffers.folders.writer import FolderWriter
 from replaykit.buffers.inputs import BatchCheck
 from replaykit.buffers.limits import MAX_CAPACITY, MAX_STREAMS
 from replaykit.buffers.spec import Spec
@@ -43,7 +46,11 @@ class ReplayBuffer(Buffer, kind="transitions"):
             It affects only size and speed, never what comes back.
         codec: How pictures are compressed. "fast" suits a camera that stands still. "dense" is
             several times smaller where the camera moves, and slower. Both are lossless.
+        path: A folder to keep the steps in, so that they may outgrow memory, outlive a crash and
+            be read by other processes. It is created, or the buffer in it goes on.
     """
+
+    _folder: Any = None  # the folder's writer, or what stands for it in a reader
 
     def __init__(
         self,
@@ -57,6 +64,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
         frames: Frames = "auto",
         codec: Codec = "fast",
         seed: int | None = None,
+        path: StrPath | None = None,
     ) -> None:
         super().__init__(capacity, seed)
         self.n_step, self.gamma = n_step, gamma
@@ -76,6 +84,8 @@ class ReplayBuffer(Buffer, kind="transitions"):
         for name, space in zip(("obs", "action"), self._spaces, strict=True):
             if space is not None:
                 Field(name, space)
+        if path is not None:
+            self._folder = FolderWriter(self, path, seed, extras is not None)
 
     # What the buffer is
 
@@ -120,8 +130,13 @@ class ReplayBuffer(Buffer, kind="transitions"):
         return self._codec
 
     @property
+    def path(self) -> Path | None:
+        """The folder that holds the steps, or None if they are in memory."""
+        return self._folder and self._folder.path
+
+    @property
     def nbytes(self) -> int:
-        """The memory held, including what is kept for the next batches."""
+        """The bytes held in memory or in the folder, with what is kept for the next batches."""
         with self._lock:
             parts = self._sampler, self._store, self._stream_index
             return sum(part.nbytes for part in parts if part)
@@ -263,6 +278,26 @@ class ReplayBuffer(Buffer, kind="transitions"):
             raise ValueError(f"cannot merge a {type(other).__name__} into a transition buffer")
         transfer.merge(other.__copy__() if other is self else other, self)
 
+    def flush(self) -> None:
+        """Wait until all that was added to a folder is on the disk, safe from a power cut."""
+        if self._folder:
+            self._folder.flush(self)
+
+    def close(self) -> None:
+        """Flush, and let another writer have the folder. The buffer can still be read."""
+        if self._folder:
+            self._folder.close(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if self._folder:
+            self.close()
+
     # Reading
 
     def sample(self, batch_size: int, *, replace: bool = True) -> Batch:
@@ -378,24 +413,14 @@ class ReplayBuffer(Buffer, kind="transitions"):
 
     # What `Access` and the methods above share
 
-    def _bind_spaces(self, *spaces: Any) -> None:  # TEMPORARY
-        Access(self).bind(spaces)
-
-    def _claim_streams(self, count: int) -> list[int]:  # TEMPORARY
-        return Access(self).claim_streams(count)
-
-    def _release_streams(self, streams: Any) -> None:  # TEMPORARY
-        Access(self).release_streams(streams)
-
-    def _chunks(self, count: int) -> Iterator[slice]:  # TEMPORARY
-        return Access(self).chunks(count)
-
     def _require_store(self) -> Store:
         if not self._store:
             raise ValueError("the buffer is empty and has no spaces yet")
         return self._store
 
     def _writable_store(self) -> Store:
+        if self._folder:
+            self._folder.before_write(self)
         return self._require_store()
 
     def _read(self, ids: Any, n_step: int = 1) -> Batch:
@@ -407,6 +432,8 @@ class ReplayBuffer(Buffer, kind="transitions"):
 
     def _announce(self, priorities: np.ndarray | None) -> None:
         self._quick = None
+        if self._folder:
+            self._folder.before_write(self)
         super()._announce(priorities)
         self._quick = self._store if priorities is None else None
 
@@ -433,7 +460,8 @@ class ReplayBuffer(Buffer, kind="transitions"):
 
     def _new_store(self, observation_space: Any, action_space: Any) -> Store:
         schema = Schema(observation_space, action_space, self._extras)
-        return Store(Plan(schema, choose_stackings(schema, self._frames), self._codec), self._ring)
+        plan = Plan(schema, choose_stackings(schema, self._frames), self._codec)
+        return (self._folder.new_store if self._folder else Store)(plan, self._ring)
 
     def _bind(self, spaces: Any, inferred: Any) -> Store:
         """Take `spaces` for those that are missing."""
@@ -493,13 +521,16 @@ class ReplayBuffer(Buffer, kind="transitions"):
         return super()._state(detached) | self._spec().pack() | {"store": store}
 
     @classmethod
-    def _from_state(cls, state: Any, stored: Ring, ring: Ring, allow: Any) -> Self:
-        spec = Spec.unpack(state)
-        # Without spaces at first: the store comes from the file, with the layouts that it had.
-        buffer = cls._from_spec(
-            dataclasses.replace(spec, spaces=(None, None)), ring.capacity, None, {}
-        )
+    def _on_ring(cls, spec: Spec, ring: Ring) -> Self:
+        """A buffer without a store. That comes from a file, with the layouts that it had."""
+        unbound = dataclasses.replace(spec, spaces=(None, None))
+        buffer = cls._from_spec(unbound, ring.capacity, None, {})
         buffer._ring, buffer._spaces = ring, spec.spaces
+        return buffer
+
+    @classmethod
+    def _from_state(cls, state: Any, stored: Ring, ring: Ring, allow: Any) -> Self:
+        buffer = cls._on_ring(spec := Spec.unpack(state), ring)
         if state["store"] is not None or len(stored):
             schema = Schema(*spec.spaces, buffer._extras)
             buffer._store = unpack_store(state["store"], schema, stored, ring, spec.codec)
@@ -525,6 +556,7 @@ class PrioritizedReplayBuffer(Prioritized, ReplayBuffer, kind="prioritized trans
         frames: Frames = "auto",
         codec: Codec = "fast",
         seed: int | None = None,
+        path: StrPath | None = None,
         alpha: float = 0.6,
         beta: float = 0.4,
         beta_steps: int = 100_000,
@@ -535,6 +567,8 @@ class PrioritizedReplayBuffer(Prioritized, ReplayBuffer, kind="prioritized trans
             n_step=n_step, gamma=gamma, extras=extras, frames=frames, codec=codec, seed=seed,
         )  # fmt: skip
         self._prioritize(alpha, beta, beta_steps, eps)
+        if path is not None:
+            self._folder = FolderWriter(self, path, seed, extras is not None)
 
 
 def _first(values: Any) -> Any:

@@ -156,6 +156,10 @@ class PrioritizedSampler(UniformSampler):
 
     # For followers
 
+    def settle(self, window: Window) -> None:
+        """Enter the priorities that came with new steps. This never waits for a device."""
+        self._keep_promise(window)
+
     def collect(self, window: Window, skip: Follower | None = None) -> None:
         """Take in what the followers have written. This may wait for a device."""
         self._keep_promise(window)

@@ -36,11 +36,18 @@ def follow(store: Store, ids: np.ndarray, before: int, after: int) -> np.ndarray
     windows = np.full((len(ids), before + 1 + after), -1, np.int64)
     windows[:, before] = ids
     _follow.run(store.ring.state, store.rows.table, windows, before)
+    store.check_rows(windows)
     return windows
+
+
+def window_steps(store: Store, ids: np.ndarray, n_step: int) -> np.ndarray:
+    """Every id in the n-step windows of `ids`, and -1."""
+    return follow(store, ids, 0, max(min(n_step, len(store.ring)) - 1, 0)).ravel()
 
 
 def first_steps(store: Store, ids: np.ndarray | None) -> np.ndarray:
     """For live `ids`, or for every step, the oldest stored id of its episode."""
+    store.check_rows(None)
     ring, rows = store.ring, store.rows.table
     if ids is not None:
         found = ids.copy()
@@ -54,6 +61,7 @@ def first_steps(store: Store, ids: np.ndarray | None) -> np.ndarray:
 
 def returns(store: Store, gamma: float) -> np.ndarray:
     """For every step, the discounted sum of the rewards from it to its episode's last."""
+    store.check_rows(None)
     found = np.empty(len(store.ring), np.float32)
     _sum_backwards.run(store.ring.state, store.rows.table, found, np.zeros(r.MAX_STREAMS), gamma)
     return found

@@ -80,6 +80,16 @@ class Store:
         """A copy of the rows' bytes, with axes (step, byte)."""
         return self._from_rows(ids, 0, np.dtype(np.uint8), (self.plan.row_bytes,))
 
+    def saved_rows(self) -> np.ndarray:
+        """The bytes of the live rows, as a file holds them. Later steps may overwrite them."""
+        return self.rows.in_slots(self.ring)
+
+    def check_rows(self, ids: np.ndarray | None) -> None:
+        """Comes with any other use of `rows`, since a folder's are checked when first used."""
+
+    def check_windows(self, ids: np.ndarray, n_step: int, more: bool = False) -> None:
+        """Likewise before the frames of windows are read without `fill`."""
+
     def open_steps(self) -> list[int]:
         """The last id of each open episode that is still stored."""
         return self.streams.open_steps(self.ring.first)
@@ -285,20 +295,3 @@ class Store:
             self.blobs.resume(stream, step)
         last_obs = b"".join(part.tobytes() for part in parts)
         return streams.assign(stream, step, np.frombuffer(last_obs, np.uint8))
-
-    # TEMPORARY, until every reader uses Access
-
-    def table(self) -> np.ndarray:
-        plan = self.plan
-        fields: dict[str, Any] = dict(r.FIELDS)
-        for i in plan.columns:
-            fields[str(i)] = (
-                (plan.arrays[i].dtype, plan.arrays[i].shape),
-                plan.columns_at + plan.offsets[i],
-            )
-        formats, offsets = zip(*fields.values(), strict=True)
-        kind = {"names": [*fields], "formats": formats, "offsets": offsets}
-        return self.rows.in_slots(self.ring).view(np.dtype(kind | {"itemsize": plan.row_bytes}))
-
-    def column(self, name: str) -> np.ndarray:
-        return np.roll(self.table()[name], -self.ring.window()[2], axis=0)

@@ -15,7 +15,7 @@ from replaykit._jit.memory import PAD, Span, at
 from replaykit._jit.region import HUGE_PAGE, mapped
 
 # One int64 array holds the header and a ring of block entries, so that it is replaced in one go.
-TAIL, SHIFT, MASK, OLDEST, END = range(5)
+TAIL, SHIFT, MASK, OLDEST, END, ROOM = range(6)  # records may be written up to the position ROOM
 _HEADER = 8
 ADDRESS, SIZE, USED, PIN = range(4)
 _ENTRY = 4
@@ -58,6 +58,7 @@ class Log:
     def make_room(self, size: int) -> None:
         while (self.table[END] << self.shift) - self.table[TAIL] < size:
             self._attach(np.frombuffer(mapped(1 << self.shift), np.uint8), used=0)
+        self.table[ROOM] = self.table[END] << self.shift
 
     def trim(self, first_id: int) -> None:
         """Free the blocks that no step from `first_id` on needs."""
@@ -99,6 +100,11 @@ class Log:
         table = np.concatenate([self.table, self.table[_HEADER:]])
         table[MASK] = 2 * table[MASK] + 1
         self.table = table
+
+
+def pins_of(table: np.ndarray) -> np.ndarray:
+    """A view of the pin in each entry."""
+    return table[_HEADER + PIN :: _ENTRY]
 
 
 @inline

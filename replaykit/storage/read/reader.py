@@ -33,6 +33,7 @@ _FIXED: list[tuple[Any, tuple[int, ...], int]] = [
     (np.bool_, (), g.TRUNCATED),
 ]
 _POOL_FROM = 2**17  # bytes; malloc reuses smaller blocks by itself
+_PICK_BYTES = 2**20  # a longer read might never fit between two edits of another process
 
 
 class Source(Protocol):
@@ -46,8 +47,9 @@ class Reader:
     """Small columns share one block. Each image leaf has its own, so that keeping a batch's
     rewards does not keep its frames."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, guard: Callable[[Any], Any] = lambda kernel: kernel) -> None:
+        """`guard` wraps the kernels that read values which another process may be editing."""
+        self._plan, self._guard = plan, guard
         small = [side * plan.width + i for i in plan.flat for side in (0, 1)] + plan.columns
         images = [side * plan.width + i for i in plan.images for side in (0, 1)]
         order = [*small, *images, *plan.blobs]
@@ -91,6 +93,14 @@ class Reader:
         return pick(*(part(places) for part in parts))  # one call in place of ten
 
     @lazy
+    def _gather(self) -> Callable[..., None]:
+        return self._guard(g.gather.run)
+
+    @lazy
+    def _pick(self) -> Callable[..., None]:
+        return self._guard(g.pick.run)
+
+    @lazy
     def work(self) -> np.ndarray:
         return np.empty(self._plan.work_bytes, np.uint8)
 
@@ -117,7 +127,7 @@ class Reader:
         """The batch of the ids in `values`, with probability and weight left as they are."""
         plan, count = self._plan, len(values[ID])
         padded = count + 15 & -16
-        g.gather.run(
+        self._gather(
             source.ring.state, source.rows.table, source.log.table, plan.table, self._copies,
             block, count, padded, n_step, gamma,
         )  # fmt: skip
@@ -162,9 +172,10 @@ class Reader:
     ) -> np.ndarray:
         size, ids = dtype.itemsize * math.prod(shape), np.require(ids, np.int64, "CW")
         out = np.empty(len(ids) * size, np.uint8)
-        if size:
-            tables = source.ring.state, source.rows.table, source.log.table
-            g.pick.run(*tables, ids, side, offset, size, out)
+        tables = source.ring.state, source.rows.table, source.log.table
+        count = max(_PICK_BYTES // max(size, 64), 1)
+        for start in range(0, len(ids) if size else 0, count):
+            self._pick(*tables, ids[start : start + count], side, offset, size, out[start * size :])
         return np.ndarray((len(ids), *shape), dtype, out)
 
     def decode_into(

@@ -18,7 +18,7 @@ from replaykit._jit.memory import (
     write_u32,
 )
 from replaykit.storage import rows as r
-from replaykit.storage.log.blocks import END, SHIFT, TAIL, can_trim, commit, locate, pin, reserve
+from replaykit.storage.log.blocks import ROOM, TAIL, can_trim, commit, locate, pin, reserve
 from replaykit.storage.log.records import LAYOUT_BITS, LAYOUT_MASK, oldest_needed
 from replaykit.storage.ring import CAPACITY, COUNT, FIRST, push
 from replaykit.storage.write.cursor import BASE, CURSOR, NEWEST, NONE
@@ -103,7 +103,7 @@ def append(
     last_row = first_step + count if rows[r.SHIFT] else min(ring[COUNT] + count, ring[CAPACITY])
     if (
         last_row > rows[r.ROOM]
-        or log[TAIL] + count * plan[0, r.WORST_STEP] > log[END] << log[SHIFT]
+        or log[TAIL] + count * plan[0, r.WORST_STEP] > log[ROOM]
         or can_trim(log, ring[FIRST])
     ):
         return NEEDS_ROOM

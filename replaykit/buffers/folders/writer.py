@@ -1,0 +1,231 @@
+"""A folder's one writer. A thread of its own publishes what is new, four times a second."""
+
+import atexit
+import contextlib
+import os
+import threading
+import time
+import uuid
+import weakref
+from pathlib import Path
+from typing import Any
+
+from replaykit._files import StrPath, expanded, locked
+from replaykit.buffers.base import Prioritized
+from replaykit.buffers.folders import manifest
+from replaykit.buffers.folders.priorities import SavedPriorities
+from replaykit.buffers.folders.reopening import go_on
+from replaykit.snapshot.errors import FormatError
+from replaykit.storage.folder.edits import LOCK, PUBLISHED, Signals
+from replaykit.storage.folder.segments import Job, segment_files
+from replaykit.storage.folder.store import FolderStore
+from replaykit.storage.plan import Plan
+from replaykit.storage.ring import Ring
+
+_PERIOD = 0.25  # seconds
+_OPEN: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class FolderWriter:
+    """It keeps no reference to its buffer, so that dropping the buffer closes the folder.
+
+    The buffer's lock is always taken before `_publishing`.
+    """
+
+    def __init__(self, buffer: Any, path: StrPath, seed: int | None, states_extras: bool) -> None:
+        self.path = Path(os.path.abspath(expanded(path)))
+        self._identity, self._seed, self._pid = uuid.uuid4().hex, seed, os.getpid()
+        self._publishing, self._stopped = threading.Lock(), threading.Event()
+        self._started: float | None = None  # when the publication under way began
+        self._published: Any = None  # the `_signature` of the last one
+        self._oldest: dict[str, int] = {}  # of each kind of segment, as last published
+        self._priorities: SavedPriorities | None = None
+        self._has_failed = False
+        with contextlib.ExitStack() as held:
+            self._claim(held)
+            self._open(buffer, states_extras)
+            self._held = held.pop_all()
+        _OPEN.add(buffer)
+        arguments = weakref.ref(buffer), self._stopped
+        threading.Thread(
+            target=_keep_publishing, args=arguments, name="replaykit", daemon=True
+        ).start()
+
+    def new_store(self, plan: Plan, ring: Ring) -> FolderStore:
+        store = FolderStore(plan, ring, self._signals)
+        store.throttle = self._throttle
+        return store
+
+    def before_write(self, buffer: Any) -> None:
+        if self._pid != os.getpid():
+            raise ValueError(
+                f"{self.path} is written by the process that opened it, and this one is a fork of "
+                "it: give each writer a folder of its own"
+            )
+        if self._stopped.is_set():
+            raise ValueError(f"the buffer in {self.path} is closed: open it again to go on")
+        if self._has_failed:
+            self.flush(buffer)
+
+    def flush(self, buffer: Any) -> None:
+        if self._pid == os.getpid() and not self._stopped.is_set():
+            self._publish(buffer)
+
+    def close(self, buffer: Any) -> None:
+        if self._pid != os.getpid():
+            return
+        with buffer._lock:
+            if self._stopped.is_set():
+                return
+            self._publish(buffer, closing=True)
+            buffer._quick = None
+            self._stopped.set()
+            with self._held:
+                if buffer._store:
+                    buffer._store.shrink()
+                if self._priorities:
+                    self._priorities.series.shrink()
+                    self._priorities.retired = True
+
+    def publish_if_changed(self, buffer: Any) -> None:
+        """What the thread does. Adding and sampling go on while it waits for the disk."""
+        try:
+            with contextlib.ExitStack() as held:
+                with buffer._lock:
+                    if self._stopped.is_set() or self._signature(buffer) == self._published:
+                        return
+                    held.enter_context(self._publishing)
+                    held.callback(setattr, self, "_started", None)
+                    self._started = time.monotonic()
+                    prepared = self._prepare(buffer, True, False)
+                self._commit(*prepared)
+        except Exception:  # the next write tries again, where the error reaches someone
+            with buffer._lock:
+                self._has_failed, buffer._quick = True, None
+
+    def _claim(self, held: contextlib.ExitStack) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(
+                f"path={self.path} is a file: path= takes a folder, and load opens a file"
+            )
+        self.path.mkdir(parents=True, exist_ok=True)
+        busy = (
+            f"{self.path} already has a writer: close that buffer, give each writer a folder of "
+            "its own, or read this one with replaykit.follow"
+        )
+        # A reader that repairs an edit, or a buffer that was just dropped, lets go in a moment.
+        for patience in (0.05, 0.1, 0.2):
+            with contextlib.suppress(BlockingIOError):
+                held.enter_context(locked(self.path / LOCK, busy))
+                return
+            time.sleep(patience)
+        held.enter_context(locked(self.path / LOCK, busy))
+
+    def _open(self, buffer: Any, states_extras: bool) -> None:
+        plan = buffer._store.plan if buffer._store else None
+        if (self.path / manifest.NAME).exists():
+            state = manifest.read(self.path)
+            self._signals, self._priorities = go_on(
+                buffer, self.path, state, self._seed, states_extras
+            )
+            self._identity = state["identity"]
+            self._seed = state["seed"] if self._seed is None else self._seed
+        elif segment_files(self.path):
+            raise FormatError(f"{self.path / manifest.NAME} is missing")
+        else:
+            self._signals, buffer._store = Signals(self.path, writable=True), None
+        if buffer._store:
+            buffer._store.throttle = self._throttle
+            buffer._store.recover()
+        elif plan:
+            buffer._store = self.new_store(plan, buffer._ring)
+        self._publish(buffer, sweeping=True)
+
+    def _throttle(self) -> None:
+        """Wait for a slow disk, or ever more steps would be unpublished."""
+        if (started := self._started) and time.monotonic() - started > _PERIOD:
+            with self._publishing:
+                pass
+
+    def _publish(self, buffer: Any, closing: bool = False, sweeping: bool = False) -> None:
+        with buffer._lock, self._publishing:
+            self._commit(*self._prepare(buffer, False, closing), sweeping or closing)
+
+    def _prepare(self, buffer: Any, quietly: bool, closing: bool) -> tuple[Any, list[Job], Any]:
+        """The part of a publication that needs the buffer's lock."""
+        jobs: list[Job] = []
+        self._published = None
+        return self._draft(buffer, jobs, quietly, closing), jobs, self._signature(buffer)
+
+    def _commit(self, state: Any, jobs: list[Job], signature: Any, sweeping: bool = False) -> None:
+        for job in jobs:
+            job()
+        manifest.write(self.path, state)
+        self._published, self._has_failed = signature, False
+        self._signals.raiser(PUBLISHED)()
+        self._sweep(state, everything=sweeping)
+
+    def _signature(self, buffer: Any) -> Any:
+        """It differs whenever there is something to publish."""
+        store, spec = buffer._store, buffer._spec()
+        return (
+            store and (store.mark(), store.open_steps()),
+            self._priorities and self._priorities.has_changes,
+            repr((spec.metadata, spec.n_step, spec.gamma, spec.action_scale, spec.inferred)),
+        )
+
+    def _draft(self, buffer: Any, jobs: list[Job], quietly: bool, closing: bool) -> dict[str, Any]:
+        store, ring, priorities = buffer._store, buffer._ring, None
+        if isinstance(buffer, Prioritized):
+            sampler = buffer._sampler
+            priorities = buffer._schedule(waiting=not quietly) | {"files": []}
+            if store:
+                saved = self._priorities or SavedPriorities(self.path, store.rows.shift, True)
+                if saved not in sampler.followers:
+                    self._priorities, sampler.followers = saved, [*sampler.followers, saved]
+                priorities["files"] = saved.draft(sampler, ring, jobs, closing)
+        return {
+            "identity": self._identity,
+            "capacity": ring.capacity,
+            "window": ring.window(),
+            "epoch": ring.epoch,
+            "spec": buffer._spec().pack(),
+            "seed": self._seed,
+            "generator": buffer._sampler.generator.tobytes(),
+            "priorities": priorities,
+            "store": store.draft(jobs, closing) if store else None,
+        }
+
+    def _sweep(self, state: dict[str, Any], everything: bool) -> None:
+        """Delete evicted segments; with `everything`, also those that hold nothing published."""
+        if not (store := state["store"]):
+            return
+        listed = store | {"priorities": (state["priorities"] or {}).get("files", [])}
+        oldest = dict.fromkeys(
+            ("rows", "values", "priorities"), state["window"][0] >> store["row_shift"]
+        )
+        oldest["log"] = store["first_block"]
+        if everything or oldest != self._oldest:
+            kept = {(kind, entry["number"]) for kind in oldest for entry in listed[kind]}
+            for kind, number, path in segment_files(self.path):
+                if number < oldest[kind] or (everything and (kind, number) not in kept):
+                    with contextlib.suppress(OSError):  # Windows keeps what a reader has mapped
+                        path.unlink()
+            self._oldest = oldest
+
+
+def _keep_publishing(reference: "weakref.ref[Any]", stopped: threading.Event) -> None:
+    due = time.monotonic() + _PERIOD
+    while not stopped.wait(max(due - time.monotonic(), _PERIOD / 50)):
+        due, buffer = time.monotonic() + _PERIOD, reference()
+        if buffer is None:
+            return
+        buffer._folder.publish_if_changed(buffer)
+        del buffer
+
+
+@atexit.register
+def _close_all() -> None:
+    with contextlib.ExitStack() as closing:  # one that fails does not keep the others open
+        for buffer in list(_OPEN):
+            closing.callback(buffer.close)

@@ -1,0 +1,143 @@
+"""Edits in a folder, where other processes read the rows while they are rewritten in place.
+
+`signals.bin` holds i64 counters that all processes map. One is odd while an edit is under way,
+so a reader that saw it move reads again. `edit.bin` holds that edit's bytes beforehand, so that
+whoever comes next can finish it if the writer is killed halfway.
+"""
+
+import contextlib
+import functools
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaykit._atomic import together
+from replaykit._files import locked
+from replaykit._jit import INT, INTS, kernel
+from replaykit._jit.memory import fence
+from replaykit.storage.folder.rows import FolderRows
+from replaykit.storage.folder.segments import MappedFile, file_name
+from replaykit.storage.write.edit import REMEMBERED, Edits
+
+LOCK = "writer.lock"
+PUBLISHED, SEQUENCE, JOURNAL = range(3)  # the journal is as in `Edits`
+_BYTES = 8 * (JOURNAL + 1)
+_PATIENCE = 0.05  # seconds, after which a reader asks whether the writer is still alive
+
+
+class Signals(MappedFile):
+    def __init__(self, folder: Path, writable: bool) -> None:
+        super().__init__(folder / "signals.bin", writable)
+        if writable:
+            self.reserve(_BYTES)
+        self.map(_BYTES)
+        self._counters = self.array[:_BYTES].view(np.int64)
+        self.cells = self._counters.data  # reads as plain ints
+
+    def raiser(self, cell: int) -> Callable[[], None]:
+        return functools.partial(_raise.run, self._counters, cell)
+
+
+class FolderEdits(Edits):
+    def __init__(self, signals: Signals, rows: FolderRows) -> None:
+        super().__init__(signals.array[8 * JOURNAL : _BYTES].view(np.int64))
+        self._signals, self._rows = signals, rows
+        self._last = signals.path.with_name("edit.bin")
+
+    def since(self, count: int) -> np.ndarray | None:
+        if count == self.count:
+            return np.zeros(0, np.int64)
+        self._widen()
+        return self.guarded(super().since)(count)
+
+    def guarded(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        """`read`, repeated until no edit has overlapped it."""
+        cells = self._signals.cells
+
+        def steady(*arguments: Any) -> Any:
+            while True:
+                seen = cells[SEQUENCE]
+                if seen & 1:
+                    self._await(seen)
+                    continue
+                result = read(*arguments)
+                if cells[SEQUENCE] == seen:
+                    return result
+
+        return steady
+
+    def apply(self, ids: np.ndarray, spans: np.ndarray, values: np.ndarray, *calls: Any) -> None:
+        """Make `calls`, which carry out this edit. Call `prepare` before binding them."""
+        numbers = np.concatenate([[len(ids), len(spans)], ids, spans.ravel()]).astype("<i8")
+        body = numbers.tobytes() + values.tobytes()
+        header = np.array([zlib.crc32(body), len(body)], "<i8").tobytes()
+        with open(self._last, "r+b") as file:  # emptying it first would wait for the disk
+            file.write(header + body)
+        self._rows.touch(ids[:1].tolist() if np.ptp(ids >> self._rows.shift) == 0 else ids.tolist())
+        flip = self._signals.raiser(SEQUENCE)
+        together(flip, *calls, flip)
+
+    def prepare(self, ids: np.ndarray) -> None:
+        """Before a file's first edit, make it known on disk that its checksum no longer holds."""
+        if len(self.journal) == 1:
+            self._signals.reserve(_BYTES + 8 * REMEMBERED)
+            self._last.touch()
+            self._widen()
+        segments = [
+            self._rows.series.segments[k] for k in np.unique(ids >> self._rows.shift).tolist()
+        ]
+        if not all(segment.is_edited for segment in segments):
+            self.journal[0] += 1
+            self._signals.sync()
+            for segment in segments:
+                segment.is_edited = True
+
+    def finish(self) -> None:
+        """Complete the edit of a killed writer. The caller holds the writer's lock."""
+        if not self._signals.cells[SEQUENCE] & 1:
+            return
+        with contextlib.suppress(FileNotFoundError, ValueError):  # lost in a power cut
+            self._redo(self._last.read_bytes())
+        signals = Signals(self._last.parent, writable=True)
+        signals.array[8 * JOURNAL : _BYTES].view(np.int64)[0] += REMEMBERED + 1  # "all changed"
+        signals.raiser(SEQUENCE)()
+
+    def _widen(self) -> None:
+        if len(self.journal) == 1:
+            self._signals.map(size := _BYTES + 8 * REMEMBERED)
+            self.journal = self._signals.array[8 * JOURNAL : size].view(np.int64)
+
+    def _await(self, seen: int) -> None:
+        start = time.monotonic()
+        while self._signals.cells[SEQUENCE] == seen:
+            time.sleep(0 if time.monotonic() - start < _PATIENCE else _PATIENCE)
+            if time.monotonic() - start > _PATIENCE:
+                with contextlib.suppress(BlockingIOError), locked(self._last.with_name(LOCK), ""):
+                    self.finish()
+
+    def _redo(self, data: bytes) -> None:
+        checksum, size = np.frombuffer(data, "<i8", 2)
+        if zlib.crc32(body := data[16 : 16 + size]) != checksum:
+            raise ValueError
+        count, width = np.frombuffer(body, "<i8", 2).tolist()
+        numbers = np.frombuffer(body, "<i8", 2 + count + 2 * width).tolist()
+        ids, spans, at = numbers[2 : 2 + count], numbers[2 + count :], 8 * len(numbers)
+        for offset, size in zip(spans[::2], spans[1::2], strict=True):
+            for number, start in map(self._rows.locate, ids):
+                path = self._last.with_name(file_name("rows", number))
+                value = body[at : (at := at + size)]
+                if path.exists() and 0 <= start + offset <= path.stat().st_size - size:
+                    with open(path, "r+b") as file:
+                        file.seek(start + offset)
+                        file.write(value)
+
+
+@kernel(INTS, INT)
+def _raise(counters: Any, cell: int) -> None:
+    fence()
+    counters[cell] += 1
+    fence()

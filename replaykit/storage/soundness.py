@@ -1,0 +1,41 @@
+"""Checks that loaded values are such as `add` would have stored. They follow the audit."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from replaykit.schema import steps
+from replaykit.storage.store import Store
+
+_CHECK_BYTES = 2**22
+
+
+def check_rows(store: Store, ids: np.ndarray) -> None:
+    """Rewards are finite, and discrete actions are in range."""
+    steps.REWARD.check(store.field("reward", ids), len(ids))
+    _check_ranges(store, ids, store.plan.columns)
+
+
+def check_observations(store: Store, ids: np.ndarray) -> None:
+    """Discrete observations are in range."""
+    plan = store.plan
+    _check_ranges(store, ids, (index for index in plan.arrays if index < 2 * plan.width))
+
+
+def check_packed_frames(store: Store, ids: np.ndarray) -> None:
+    """Only unpacking shows whether a dense record is sound."""
+    if (plan := store.plan).is_dense:
+        # One stream's steps in a row share their frames, which are then unpacked once.
+        ids = ids[np.argsort(store.field("stream", ids), kind="stable")]
+        size = max(1, 8 * _CHECK_BYTES // plan.staged_bytes)
+        for start in range(0, len(ids), size):
+            store.read(ids[start : start + size], 1, 1.0)
+
+
+def _check_ranges(store: Store, ids: np.ndarray, indices: Iterable[int]) -> None:
+    for index in indices:
+        leaf = store.plan.arrays[index]
+        size = max(1, _CHECK_BYTES // max(leaf.nbytes, 1))
+        for start in range(0, len(ids) if leaf.bounds else 0, size):
+            part = ids[start : start + size]
+            leaf.check(store.leaf(index, part), len(part))

@@ -1,0 +1,9 @@
+import pytest
+
+from replaykit.storage.folder import segments
+
+
+@pytest.fixture(autouse=True)
+def small_segments(monkeypatch):
+    """So that a few hundred steps fill several files."""
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 2**10)
