@@ -15,6 +15,7 @@ from replaykit.view import step_image, write_image
 from replaykit.view.labels import describe_step, printable, read_fields, text_of
 from replaykit.view.parts import find_parts, id_at, other_parts, require_transitions
 from replaykit.view.scan import Scan, holds_floats
+from replaykit.view.shelf import buffers_at
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Options:
     """Print one step's action, reward and flags, and draw its observations."""
 
     file: tyro.conf.Positional[paths.Existing]
-    """A saved buffer."""
+    """A saved buffer, or a folder with one."""
     index: int | None = None
     """0 is the oldest step and -1 the newest; by default a random one."""
     id: int | None = None
@@ -35,7 +36,12 @@ def main(argv: Sequence[str]) -> None:
     options = parse(Options, argv, "show")
     if options.index is not None and options.id is not None:
         raise ValueError("give --index or --id, not both")
-    buffer = load(options.file)
+    first, *others = buffers_at(options.file).values()
+    if others:
+        raise ValueError(
+            f"{options.file} holds {1 + len(others)} buffers: name one, such as {first}"
+        )
+    buffer = load(first)
     require_transitions(buffer)
     access = Access(buffer)
     try:

@@ -1,4 +1,4 @@
-"""`replaykit view`: browse a buffer file in a local web page."""
+"""`replaykit view`: browse a buffer in a local web page."""
 
 import contextlib
 import os
@@ -12,15 +12,16 @@ import tyro
 from replaykit.buffers import load
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
-from replaykit.view import serve
+from replaykit.view import Viewer
+from replaykit.view.shelf import Shelf
 
 
 @dataclass
 class Options:
-    """Browse a buffer file in a web page that only this machine can reach."""
+    """Browse a buffer in a web page that only this machine can reach."""
 
     file: tyro.conf.Positional[paths.Existing]
-    """A saved buffer of transitions."""
+    """A saved buffer of transitions. Or a folder with one or many, which may still be written."""
     port: int = 0
     """0 takes a free one."""
     browser: bool = True
@@ -29,7 +30,8 @@ class Options:
 
 def main(argv: Sequence[str]) -> None:
     options = parse(Options, argv, "view")
-    viewer = serve(load(options.file), port=options.port, title=options.file.name, live=False)
+    path, live = options.file, options.file.is_dir()
+    viewer = Viewer(Shelf(path if live else load(path), path.absolute().name, live), options.port)
     with viewer, contextlib.suppress(KeyboardInterrupt):
         print(f"The viewer is at {viewer.url} (Ctrl-C ends it)", flush=True)
         if options.browser and _has_display():

@@ -1,9 +1,7 @@
-"""The web application: a fixed set of files, and read-only questions about one buffer."""
+"""The web application: a fixed set of files, and read-only questions about buffers."""
 
-import contextlib
 import inspect
 import json
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from starlette.routing import Route
 
 from replaykit.view.browse import Browser
 from replaykit.view.finder import EvictedError
+from replaykit.view.shelf import Shelf
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {
@@ -31,19 +30,15 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
+_QUESTIONS = "overview", "episodes", "step", "timeline", "checks"  # methods of `Browser`
 _TEXT_PARAMETERS = ("sort", "jump")
 
 
-def make_app(browser: Browser) -> Starlette:
-    turn = threading.Lock()
+def make_app(shelf: Shelf) -> Starlette:
     routes = [
         Route("/", _file(_STATIC / "index.html")),
         *(Route(f"/{p.name}", _file(p)) for p in _STATIC.iterdir() if p.suffix in _TYPES),
-        Route("/api/overview", _question(browser.overview, turn)),
-        Route("/api/episodes", _question(browser.episodes, turn)),
-        Route("/api/step", _question(browser.step, turn)),
-        Route("/api/timeline", _question(browser.timeline, turn)),
-        Route("/api/checks", _question(browser.checks, contextlib.nullcontext())),
+        *(Route(f"/api/{name}", _question(shelf, name)) for name in _QUESTIONS),
     ]
     # Another site can point its own name at this machine; its requests then carry that name.
     hosts = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
@@ -55,27 +50,28 @@ def _file(path: Path) -> Callable[[Request], Response]:
     return lambda request: Response(content, 200, _HEADERS, _TYPES[path.suffix])
 
 
-def _question(answer: Callable[..., Any], turn: Any) -> Callable[[Request], Response]:
+def _question(shelf: Shelf, question: str) -> Callable[[Request], Response]:
     def endpoint(request: Request) -> Response:
         try:
-            arguments = _arguments(answer, request)
-            with turn:
-                status, data = 200, answer(**arguments)
+            given = dict(request.query_params)
+            name = given.pop("buffer", None)
+            status, data = 200, shelf.answer(question, name, _arguments(question, given))
         except EvictedError as error:
             status, data = 404, {"error": str(error), "evicted": True}
         except LookupError as error:
             status, data = 404, {"error": str(error.args[0])}
         except ValueError as error:
             status, data = 400, {"error": str(error)}
+        except OSError as error:  # a followed folder is gone
+            status, data = 503, {"error": str(error)}
         return Response(json.dumps(data, allow_nan=False), status, _HEADERS, "application/json")
 
     return endpoint
 
 
-def _arguments(answer: Callable[..., Any], request: Request) -> dict[str, Any]:
-    arguments: dict[str, Any] = dict(request.query_params)
+def _arguments(question: str, arguments: dict[str, Any]) -> dict[str, Any]:
     try:
-        inspect.signature(answer).bind(**arguments)
+        inspect.signature(getattr(Browser, question)).bind(None, **arguments)
     except TypeError as error:
         raise ValueError(str(error)) from None
     for name in arguments.keys() - _TEXT_PARAMETERS:

@@ -29,7 +29,7 @@ class Browser:
     """
 
     def __init__(self, buffer: ReplayBuffer, title: str | None, live: bool) -> None:
-        self._buffer, self._access, self._title, self._live = buffer, Access(buffer), title, live
+        self.buffer, self._access, self._title, self._live = buffer, Access(buffer), title, live
         self._finder = Finder(buffer, live)
         self._token = secrets.token_hex(4)  # tells this buffer from the next one on the same port
 
@@ -37,7 +37,7 @@ class Browser:
         if self._live:
             self._finder.refresh()
         catalog = self._finder.catalog
-        data = overview(self._buffer, catalog)
+        data = overview(self.buffer, catalog)
         return data | {
             "title": self._title,
             "live": self._live,
@@ -48,7 +48,7 @@ class Browser:
 
     def checks(self, thorough: int = 0) -> dict[str, Any]:
         """Safe beside the other methods, so that its scan does not hold them up."""
-        return checks.check(self._buffer, thorough=bool(thorough))
+        return checks.check(self.buffer, thorough=bool(thorough))
 
     def episodes(
         self, sort: str = "number", descending: int = 0, page: int = 0, around: int | None = None
@@ -89,7 +89,7 @@ class Browser:
             catalog, shown = self._finder.catalog, self._shown(leaf, component)
             ids = catalog.ids[place : place + 1]
             values = {part: self._read(part, ids) for part in shown}
-            step = labels.describe_step(self._buffer, labels.read_fields(self._buffer, ids))
+            step = labels.describe_step(self.buffer, labels.read_fields(self.buffer, ids))
             marks = self._access.marks(ids)
         episode = catalog.episode_at(place)
         return step | {
@@ -111,10 +111,10 @@ class Browser:
         catalog = self._finder.catalog
         span = catalog.span(catalog.episode_at(place))
         vectors = {p: at for p, at in self._shown(leaf, component).items() if p.kind == "vector"}
-        return plots.track(catalog, span) | plots.series(self._buffer, catalog.ids[span], vectors)
+        return plots.track(catalog, span) | plots.series(self.buffer, catalog.ids[span], vectors)
 
     def _read(self, part: Part, ids: np.ndarray) -> list[Any]:
-        return [part.played(self._buffer, side) for side in part.read(self._access, ids)]
+        return [part.played(self.buffer, side) for side in part.read(self._access, ids)]
 
     def _episode(self, number: int) -> dict[str, Any]:
         catalog = self._finder.catalog
@@ -135,7 +135,7 @@ class Browser:
         shown: dict[Part, int | None] = dict.fromkeys(self._finder.parts[:_MAX_PARTS])
         if leaf is None:
             return shown
-        parts = self._finder.parts + other_parts(self._buffer)
+        parts = self._finder.parts + other_parts(self.buffer)
         part = next((part for part in parts if part.number == leaf), None)
         if part is None:
             raise LookupError(f"there is no leaf {leaf}")

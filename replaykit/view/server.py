@@ -6,22 +6,22 @@ import threading
 import webbrowser
 from typing import Self
 
-from replaykit.buffers import ReplayBuffer
+from replaykit.buffers import Mixture, ReplayBuffer
 from replaykit.schema import integer
-from replaykit.view.browse import Browser
 from replaykit.view.parts import require_transitions
+from replaykit.view.shelf import Shelf
 
 
 class Viewer:
     """A running web page, as `serve` returns it. It ends with `close`, or with the program."""
 
-    def __init__(self, browser: Browser, port: int) -> None:
+    def __init__(self, shelf: Shelf, port: int) -> None:
         import uvicorn
 
         from replaykit.view.app import make_app
 
         config = uvicorn.Config(
-            make_app(browser),
+            make_app(shelf),
             log_config=None,  # the program's own logging stays as it is
             access_log=False,
             lifespan="off",
@@ -58,7 +58,7 @@ class Viewer:
 
 
 def serve(
-    buffer: ReplayBuffer,
+    buffer: ReplayBuffer | Mixture,
     *,
     port: int = 0,
     open_browser: bool = False,
@@ -68,11 +68,13 @@ def serve(
     """Show `buffer` in a local web page, and return at once. The address is the result's `url`.
 
     Args:
+        buffer: It may come from `follow`. Of a `Mixture`, the page shows one buffer at a time.
         port: 0 takes a free one.
         live: Whether the page keeps up with a buffer that is still being filled and trained on.
     """
-    require_transitions(buffer, filled=False)
-    viewer = Viewer(Browser(buffer, None if title is None else str(title), bool(live)), port)
+    if not isinstance(buffer, Mixture):
+        require_transitions(buffer, filled=False)
+    viewer = Viewer(Shelf(buffer, None if title is None else str(title), bool(live)), port)
     if open_browser:
         webbrowser.open(viewer.url)
     return viewer

@@ -72,6 +72,30 @@ def test_show_names_a_component_that_is_not_finite(run):
     assert "not finite" not in run("show hostile --id 1")[1]
 
 
+def test_a_folder_reads_as_the_file_does(run, tmp_path):
+    def write(name):
+        with rk.ReplayBuffer(1500, path=tmp_path / name) as buffer:
+            buffer.merge(buffers.cartpole())
+            buffer.save(tmp_path / "file.pkl")
+
+    def figures(data):
+        return {key: value for key, value in data.items() if key not in ("nbytes", "compression")}
+
+    write("run/a")
+    expected = figures(json.loads(run(f"info {tmp_path}/file.pkl --json")[1]))
+    for path in (tmp_path / "run/a", tmp_path / "run"):
+        assert figures(json.loads(run(f"info {path} --json")[1])) == expected
+        assert run(f"show {path} --index 7") == run(f"show {tmp_path}/file.pkl --index 7")
+    write("run/more/b")
+    many = json.loads(run(f"info {tmp_path}/run --json")[1])["buffers"]
+    assert {name: figures(data) for name, data in many.items()} == {
+        "a": expected,
+        "more/b": expected,
+    }
+    assert "== more/b" in run(f"info {tmp_path}/run")[1]
+    assert "holds 2 buffers: name one" in run(f"show {tmp_path}/run")[2]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -83,6 +107,8 @@ def test_show_names_a_component_that_is_not_finite(run):
         ("show cartpole --out a.txt", ".png"),
         ("show empty", "empty"),
         ("show objects", "transitions"),
+        ("info .", "not itself a buffer"),
+        ("view .", "not itself a buffer"),
         ("view objects", "transitions"),
         ("view cartpole --port 70000", "port must be"),
     ],

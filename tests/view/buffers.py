@@ -23,6 +23,13 @@ def of(observations, *, kind=rk.ReplayBuffer, **options):
     return buffer
 
 
+def train(buffer, steps):
+    """Episodes of five steps, whose observations and rewards are their ids."""
+    t = np.array(steps)
+    buffer.extend(t * 1.0, t % 2, t, t + 1.0, t % 5 == 4)
+    return buffer
+
+
 def noise(count, *shape):
     return np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8)
 

@@ -8,17 +8,11 @@ import pytest
 import replaykit as rk
 from replaykit import view
 from tests.view import buffers
+from tests.view.buffers import train
 from tests.view.chromium import every_window, opened, poll, shows, step_of, visiting
 from tests.view.tunnel import Tunnel
 
 expect = pytest.importorskip("playwright.sync_api").expect
-
-
-def train(buffer, steps):
-    """Episodes of five steps, whose observations and rewards are their ids."""
-    t = np.array(steps)
-    buffer.extend(t * 1.0, t % 2, t, t + 1.0, t % 5 == 4)
-    return buffer
 
 
 def plays_past(page, step):

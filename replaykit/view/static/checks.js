@@ -15,6 +15,12 @@ export function showChecks({ warnings, steps_checked: checked, sample }) {
   $("check-all").hidden = !sample?.may_hide_nan;
 }
 
+export function showFailure(error) {
+  Object.assign($("verdict"), { textContent: "not checked", className: "tag warn" });
+  patch($("sample-note"), `The checks could not finish: ${error.message}`);
+  [$("sample").hidden, $("check-all").hidden] = [false, true];
+}
+
 function row({ kind, message, count, first_id: id, leaf, component }) {
   const steps = el("span", "faint", ` · ${plural(count, "step")}, first at `);
   return keyed(`${kind} ${leaf}`, el("li", "", message, steps, link({ id, leaf, component }, `id ${id}`)));

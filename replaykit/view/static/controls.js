@@ -21,7 +21,7 @@ document.onkeydown = (event) => {
   const action = KEYS[event.key.toLowerCase()];
   // Many keyboards need Alt or AltGr for the brackets.
   const shortcut = (event.ctrlKey || event.metaKey || event.altKey) && !"[]".includes(event.key);
-  const taken = event.target === $("step-id") || (event.key === " " && event.target instanceof HTMLButtonElement);
+  const taken = event.target.matches?.("#step-id, select") || (event.key === " " && event.target instanceof HTMLButtonElement);
   if (!action || shortcut || taken) return;
   event.preventDefault();
   if (!(event.repeat && isBusy())) action(event); // a held key must not run ahead of the picture

@@ -1,7 +1,7 @@
 // Opening the page, and keeping up with a live buffer.
 
 import { placeOf } from "./address.js";
-import { showChecks } from "./checks.js";
+import { showChecks, showFailure } from "./checks.js";
 import "./controls.js";
 import { loadEpisodes } from "./episodes.js";
 import { showOverview } from "./overview.js";
@@ -25,7 +25,7 @@ async function update() {
   if (player.hasStep()) player.refresh();
   else if (data.size) await player.open(placeOf(location.href));
   await loadEpisodes();
-  checking ??= repeat(check, notify);
+  checking ??= repeat(check, showFailure);
   return live || (data.size > 0 && !player.hasStep());
 }
 
@@ -59,5 +59,6 @@ $("check-all").onclick = () => {
 };
 
 repeat(update, (error) => {
-  Object.assign($("live"), { hidden: false, textContent: "reconnecting…", className: "tag warn", title: error.message });
+  Object.assign($("live"), { hidden: false, textContent: "reconnecting…", className: "tag warn" });
+  notify(error);
 });

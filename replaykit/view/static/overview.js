@@ -1,17 +1,18 @@
 // The header and the cards.
 
 import { axis, histogram, lineChart, meter, meters } from "./charts.js";
-import { $, count, plural, short } from "./page.js";
-import { patch, patchList } from "./patch.js";
+import { $, count, el, plural, query, short } from "./page.js";
+import { keyed, patch, patchList } from "./patch.js";
 
 export function showOverview(data) {
   const names = [data.env_id, data.title].filter(Boolean);
   $("name").textContent = names.join(" · ") || data.kind;
   document.title = [...names, "replaykit"].join(" · ");
-  Object.assign($("live"), { hidden: !data.live, textContent: "live", className: "tag good", title: "" });
+  Object.assign($("live"), { hidden: !data.live, textContent: "live", className: "tag good" });
   const spaces = data.observation_space && `obs ${data.observation_space} · action ${data.action_space}`;
   $("spaces").textContent = $("spaces").title = spaces ?? "";
   $("episode-count").textContent = `${count(data.episodes)} in ${plural(data.streams, "stream")}`;
+  showChoice(data);
   showStorage(data);
   showReturns(data);
   const colours = { positive: "good", neutral: "faint", negative: "bad" };
@@ -20,6 +21,15 @@ export function showOverview(data) {
   showActions(data.actions);
   showPriorities(data.priorities);
 }
+
+// A folder may hold many buffers. Each has an address of its own.
+function showChoice({ buffers, buffer }) {
+  $("buffers").hidden = buffers.length < 2;
+  patch($("buffers"), ...buffers.map((name) => keyed(name, Object.assign(el("option", "", name), { value: name }))));
+  if ($("buffers").value !== buffer) $("buffers").value = buffer;
+}
+
+$("buffers").onchange = ({ target }) => location.assign(`?${query({ buffer: target.value })}`);
 
 function showStorage(data) {
   $("size").textContent = count(data.size);

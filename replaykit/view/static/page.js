@@ -28,8 +28,9 @@ const PATIENCE_MS = 60_000;
 
 // Its error has `refused` set if asking again would not help, and `evicted` if the step is gone.
 export async function ask(question, parameters = {}, { slow = false } = {}) {
+  const buffer = new URLSearchParams(location.search).get("buffer");
   const signal = slow ? undefined : AbortSignal.timeout(PATIENCE_MS);
-  const response = await fetch(`api/${question}?${query(parameters)}`, { signal }).catch(() => {
+  const response = await fetch(`api/${question}?${query({ ...parameters, buffer })}`, { signal }).catch(() => {
     throw new Error("the viewer does not answer");
   });
   const data = await response.json().catch(() => ({ error: "the viewer could not answer" }));
