@@ -8,6 +8,7 @@ from replaykit.storage.changes import Changes
 from replaykit.storage.store import Store
 
 _CHUNK_BYTES = 2**22
+_FIRST_BITS = 21  # a block starts at 2 MiB, unless it can hold less
 
 
 class Mirror:
@@ -31,13 +32,17 @@ class Mirror:
             del self._blocks[oldest]
         for position, data in changes.log:
             number, offset = divmod(position, 1 << self.shift)
-            if number not in self._blocks:
-                self._add_block(number)
+            if len(self._blocks.get(number, ())) < offset + len(data):
+                self._make_room(number, offset + len(data))
             self._bus.write(self._blocks[number][offset:], data)
         self._send_rows(store, changes)
 
-    def _add_block(self, number: int) -> None:
-        block = self._bus.keep(1 << self.shift, torch.uint8)
+    def _make_room(self, number: int, size: int) -> None:
+        """A folder's blocks are large however little they hold, so ours grow as they fill."""
+        bits = min(max((size - 1).bit_length(), _FIRST_BITS), self.shift)
+        block = self._bus.keep(1 << bits, torch.uint8)
+        if (smaller := self._blocks.get(number)) is not None:
+            block[: len(smaller)] = smaller
         span = number - next(iter(self._blocks), number)
         if span >= len(self.table):
             # Copies side by side put every entry where the wider mask looks for it.

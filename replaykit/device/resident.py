@@ -121,15 +121,19 @@ class Resident:
         if self._bus.is_capturing():
             return False
         self._faults.raise_any()
-        if self._sampler.is_behind(self._store.ring.window()) or self._sent != self._followed():
+        if (store := self._host.store()) is not self._store:
+            assert store  # a loaded folder's steps move into memory at its first write
+            self._store, self._mark = store, None
+        is_behind = self._sampler.is_behind(store.ring.window())
+        if is_behind or self._mark != store.mark() or self._sent != self._options():
             self._send()
         if self._steps_sent > _CHECK_GROWTH * self._steps_checked and len(self._store.ring):
             self._check()
         return True
 
-    def _followed(self) -> Any:
+    def _options(self) -> Any:
         buffer = self._host.buffer
-        return self._store.mark(), buffer.n_step, buffer.gamma, self._sampler.settings()
+        return buffer.n_step, buffer.gamma, self._sampler.settings()
 
     def _send(self) -> None:
         """If this is interrupted, the next sync does it again."""
@@ -140,7 +144,7 @@ class Resident:
         self._write_settings(window[0], window[1])
         self._sampler.catch_up(window)
         self._steps_sent += len(changes.ids)
-        self._mark, self._sent = changes.mark, self._followed()
+        self._mark, self._sent = changes.mark, self._options()
 
     def _write_settings(self, first: int, size: int) -> None:
         buffer, mirror = self._host.buffer, self._mirror
@@ -168,6 +172,8 @@ class Resident:
         steps = np.linspace(0, len(ring) - 1, _CHECKED_STEPS).astype(np.int64)
         ids = ring.first + np.unique(steps)
         wanted = _stored_fields(self._store.read(ids, buffer.n_step, buffer.gamma))
+        if self._store.mark() != self._mark:
+            return  # a folder's writer has edited steps just now, so the next sync compares
         found = _stored_fields(self._read(self._bus.send(ids), drawn=False))
         self._differs |= ~self._sampler.is_sound()
         for array, tensor in zip(wanted, found, strict=True):
