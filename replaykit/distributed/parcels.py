@@ -34,7 +34,8 @@ class Parcel:
 
     writer: str
     number: int
-    steps: ReplayBuffer
+    steps: ReplayBuffer  # all as one stream, so that they share their first whole frames
+    streams: np.ndarray  # the writer's stream of each step
     continuing: list[int]  # the streams whose first step here goes on with the episode last sent
     priorities: np.ndarray  # NaN where none was given
 

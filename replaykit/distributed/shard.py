@@ -101,17 +101,17 @@ class Shard:
     def _store(self, parcel: Parcel) -> None:
         """Append its steps under this buffer's streams. After a restart no episode continues."""
         continuing = {s for s in parcel.continuing if (parcel.writer, s) in self.streams}
-        priorities = parcel.priorities
+        done = 0
 
         def adopt(steps: Steps) -> None:
-            nonlocal priorities
-            streams, firsts, owners = np.unique(steps.stream, True, True)
+            nonlocal done
+            rows, done = slice(done, done + len(steps)), done + len(steps)
+            streams, firsts, owners = np.unique(parcel.streams[rows], True, True)
             steps.restart[firsts[np.isin(streams, list(continuing))]] = False
             continuing.difference_update(streams.tolist())
             own = [self._stream((parcel.writer, stream)) for stream in streams.tolist()]
             steps.stream = np.array(own)[owners]
-            given, priorities = np.split(priorities, [len(steps)])
-            if not (missing := np.isnan(given)).all():
+            if not (missing := np.isnan(given := parcel.priorities[rows])).all():
                 steps.priority = np.where(missing, Access(self.buffer).raise_largest() or 1, given)
 
         transfer(parcel.steps, self.buffer, change=adopt, close=False)

@@ -145,9 +145,10 @@ class Writer(ReplayBuffer):
         for number, (shard, (episodes, continuing)) in enumerate(routes.items(), self._parcels):
             ids = np.concatenate(episodes)
             steps = make(self._access.spec, len(ids))
-            transfer(self, steps, ids)
+            transfer(self, steps, ids, lambda chunk: replace(chunk, stream=0))
             steps.metadata = {}  # a shard keeps its own
-            parcel = Parcel(self._name, number, steps, continuing, priorities[ids - first])
+            streams, given = self.column("stream", ids).astype(np.uint16), priorities[ids - first]
+            parcel = Parcel(self._name, number, steps, streams, continuing, given)
             parcels.append((shard, parcel))
         self._parcels, self._unpaid = self._parcels + len(parcels), self._unpaid + len(self)
         self._outbox += parcels

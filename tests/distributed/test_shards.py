@@ -162,7 +162,7 @@ def test_frames_travel_compressed_both_ways():
     for _ in range(64):
         env.step(env.action_space.sample())
     step_bytes = 2 * 4 * 84 * 84
-    assert len(pickle.dumps(deliver(writer))) < 256 * step_bytes / 30
+    assert len(pickle.dumps(deliver(writer))) < 256 * step_bytes / 150
     reply = pickle.dumps(shard.draw(shard.life, 64))
     assert len(reply) < 64 * step_bytes / 10
     batch = pickle.loads(reply).unpack()
