@@ -2,7 +2,7 @@
 
 import contextlib
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -138,7 +138,7 @@ class Hindsight:
         while True:
             with contextlib.ExitStack() as held:
                 for buffer in sorted(buffers := mixture.buffers, key=id):  # a merge's order too
-                    held.enter_context(Access(buffer).lock)
+                    held.enter_context(_locked(buffer))
                 self._check_space()
                 batch = mixture.sample(batch_size)
                 sources, ids = split_ids(batch.id)
@@ -215,6 +215,12 @@ class _Windows:
             return rewards
         kept = self.times < self.lengths[self.owners]
         return np.bincount(self.owners, kept * self.buffer.gamma**self.times * rewards)
+
+
+@contextlib.contextmanager
+def _locked(buffer: ReplayBuffer) -> Iterator[None]:
+    with Access(buffer).lock:  # a follower's lock works only in a `with` statement
+        yield
 
 
 def _outcomes(access: Access, ids: np.ndarray) -> Any:

@@ -250,7 +250,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
     def clear(self) -> None:
         """Drop every transition. Ids, the generator and beta go on from where they were."""
         with self._lock:
-            self._quick = None
+            self._quick = self._stream_index = None
             self._sampler.promise_clear(self._ring.window())
             if self._store:
                 self._writable_store().clear()

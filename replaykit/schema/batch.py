@@ -99,7 +99,8 @@ def map_batch(function: Callable[[Any], Any], batch: A, shortcut: Any = None) ->
 
     `shortcut` does the work of `function` for a field that is a plain array.
     """
-    (get, make), plain, array = _fields(type(batch)), shortcut or function, np.ndarray
+    kind: Any = type(batch)
+    (get, make), plain, array = _fields(kind), shortcut or function, np.ndarray
     return make(*[plain(x) if type(x) is array else map_leaves(function, x) for x in get(batch)])
 
 
@@ -137,7 +138,8 @@ class Batch(Arrays):
     next_extras: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        for name, value in ({"next_extras": {}} | state[1]).items():  # older pickles lack it
+        values: dict[str, Any] = {"next_extras": {}}  # older pickles lack it
+        for name, value in (values | state[1]).items():
             setattr(self, name, value)
 
     def __len__(self) -> int:
@@ -169,7 +171,7 @@ class SequenceBatch(Batch):
     rest is zero. `is_first` marks the steps that start an episode. `probability` and `weight`
     have one value a window."""
 
-    mask: Any  # type: ignore[misc]
+    mask: Any
     next_extras: dict[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)
     is_first: Any = dataclasses.field(default=None, kw_only=True)
 
@@ -206,7 +208,7 @@ def concatenate(batches: Iterable[A]) -> A:
     if isinstance(batches, Arrays) or not isinstance(batches, Iterable):
         raise ValueError(f"batches must be a list of batches, got {type(batches).__name__}")
     parts = list(batches)
-    kinds = {type(part) for part in parts}
+    kinds: set[Any] = {type(part) for part in parts}
     if len(kinds) != 1 or not isinstance(parts[0], Arrays):
         names = sorted(kind.__name__ for kind in kinds)
         raise ValueError(f"concatenate needs one or more batches of one kind, got {names}")

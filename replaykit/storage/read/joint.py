@@ -61,7 +61,7 @@ class JointReader(Reader):
         columns = []
         for index, leaf in plan.arrays.items():
             if leaf.nbytes and leaf.name in self._starts:
-                side, offset = reader._source_of(index)
+                side, offset = reader.source_of(index)
                 columns.append((side, offset, leaf.nbytes, self._starts[leaf.name]))
                 if start := self._later_starts.get(leaf.name):
                     columns.append((g.FROM_LAST_ROW, offset, leaf.nbytes, start))
@@ -76,19 +76,31 @@ class JointReader(Reader):
             side = aligned(count * leaf.nbytes + PAD)
             pictures.append(out := self._pools[plan.channel_of[index]].take(2 * side))
             values += (np.ndarray((count, *leaf.shape), leaf.dtype, out, at) for at in (0, side))
-        batch = Batch(*self._batch_fields(values), self.extras(values), next_extras)
-        return Output(batch, block, count + 15 & -16, pictures)
+        fields = *self._batch_fields(values), self.extras(values), next_extras
+        return Output(Batch(*fields), block, count + 15 & -16, pictures)
 
 
-def fill_rows(store: Any, route: Route, output: Output, rows: np.ndarray, *arguments: Any) -> None:
-    """Fill these `rows` from `store`. `arguments` are those of `gather_part` from `n_step` on."""
+def fill_rows(
+    store: Any,
+    route: Route,
+    output: Output,
+    rows: np.ndarray,
+    n_step: int,
+    gamma: float,
+    ids: np.ndarray,
+    probability: np.ndarray,
+    id_offset: int,
+    share: float,
+) -> None:
+    """Fill these `rows` with the windows that start at `ids` in `store`, as `gather_part` does."""
+    store.check_windows(ids, n_step, True)
     block, padded, pictures = output.block, output.padded, output.pictures
     if pictures:
         places = np.ndarray((2 * len(output.batch),), np.int64, block, g.PLACES * padded)
         places[:] = SKIP
-    g.gather_part.run(
+    store.reader.gather_part(
         store.ring.state, store.rows.table, store.log.table, store.plan.table, route.columns,
-        block, rows, padded, *arguments,
+        block, rows, padded, n_step, gamma, ids, probability, id_offset, share,
     )  # fmt: skip
     if pictures:
         for index, out in zip(route.images, pictures, strict=True):

@@ -64,7 +64,7 @@ class Reader:
         copies = []
         for index in small:
             leaf = plan.arrays[index]
-            source, offset = self._source_of(index)
+            source, offset = self.source_of(index)
             if leaf.nbytes:
                 copies.append((source, offset, leaf.nbytes, self._item_bytes))
             self._views.append((leaf.dtype, leaf.shape, self._item_bytes))
@@ -75,7 +75,7 @@ class Reader:
         self.lender: Callable[[int], np.ndarray] | None = None
         self._splitter = functools.lru_cache(8)(functools.partial(_splitter, self._views))
 
-    def _source_of(self, index: int) -> tuple[int, int]:
+    def source_of(self, index: int) -> tuple[int, int]:
         """Where `gather` finds a leaf that is neither an image nor a blob, and at what offset."""
         plan = self._plan
         if index >= 2 * plan.width:
@@ -95,6 +95,10 @@ class Reader:
     @lazy
     def _gather(self) -> Callable[..., None]:
         return self._guard(g.gather.run)
+
+    @lazy
+    def gather_part(self) -> Callable[..., None]:
+        return self._guard(g.gather_part.run)
 
     @lazy
     def _pick(self) -> Callable[..., None]:
@@ -158,7 +162,7 @@ class Reader:
             places = np.empty(2 * len(ids), np.int64)
             g.find_places.run(source.ring.state, source.rows.table, ids, places)
             return self._decode(source, index % plan.width, places, index // plan.width, reuse)[0]
-        leaf, (side, offset) = plan.arrays[index], self._source_of(index)
+        leaf, (side, offset) = plan.arrays[index], self.source_of(index)
         return self.from_rows(source, ids, offset, leaf.dtype, leaf.shape, side)
 
     def from_rows(
