@@ -162,7 +162,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer, kind="uniform hindsight
         table.flags.writeable = False
         return table.reshape(2, self.buffer_size, self.n_envs)
 
-    def _adopt(self, buffer: Any, *settings: Any) -> None:  # type: ignore[override]
+    def _adopt(self, buffer: Any, *settings: Any) -> None:
         super()._adopt(buffer, *settings)
         self._hindsight, self.env = _Relabeller(buffer), None
 

@@ -19,12 +19,20 @@ from stable_baselines3.common.vec_env import VecNormalize
 from replaykit import buffers
 from replaykit._files import StrPath
 from replaykit.buffers import base
-from replaykit.buffers.spec import Frames
+from replaykit.buffers.spec import Codec, Frames
 from replaykit.sb3 import callers
 from replaykit.sb3.layout import Layout
 from replaykit.sb3.recordings import fitted
 from replaykit.sb3.settings import ActionScale, n_step_settings, warn_of_other_n_steps
-from replaykit.sb3.shapes import TIME_LIMIT, action_rows, as_rows, info_rows, obs_tensors, timeouts
+from replaykit.sb3.shapes import (
+    TIME_LIMIT,
+    action_rows,
+    as_rows,
+    info_rows,
+    obs_tensors,
+    tensor,
+    timeouts,
+)
 from replaykit.schema import as_array, integer
 from replaykit.snapshot import file
 from replaykit.snapshot.errors import reading
@@ -49,10 +57,12 @@ class ReplayBuffer(Layout):
     Args:
         optimize_memory_usage: Saves nothing further here, and is accepted so that programs run.
         n_steps, gamma: For n-step returns. By default they are those of the model.
-        frames, extras: As for `replaykit.ReplayBuffer`. Extras are filled from `infos`.
+        frames, extras, codec: As for `replaykit.ReplayBuffer`. Extras are filled from `infos`.
         action_scale: Whether you add Box actions as played ("env") or rescaled to [-1, 1]
             ("unit"), which exports need to know. By default a model adds "unit", and a loop "env".
     """
+
+    _follower: tuple[torch.device, Any] | None = None  # the buffer's copy on a GPU
 
     def __init_subclass__(cls, kind: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -74,6 +84,7 @@ class ReplayBuffer(Layout):
         gamma: float | None = None,
         frames: Frames = "auto",
         extras: Mapping[str, Any] | None = None,
+        codec: Codec = "fast",
         action_scale: str | None = None,
     ) -> None:
         n_envs, model = integer("n_envs", n_envs, 1), callers.building_model(self)
@@ -84,6 +95,7 @@ class ReplayBuffer(Layout):
             **n_step_settings(n_steps, gamma, model),
             frames=frames,
             extras=extras,
+            codec=codec,
             seed=_seed_from_numpy(),
         )
         self._adopt(buffer, device, n_envs, optimize_memory_usage, handle_timeout_termination)
@@ -129,12 +141,12 @@ class ReplayBuffer(Layout):
             action_rows(self.action_space, action, count),
             reward,
             as_rows("next_obs", self.observation_space, next_obs, count),
-            done & ~timeout,
+            done > timeout,
             timeout,
             extras=extras or None,
         )
         self.n_envs = count
-        if True in timeout:
+        if True in timeout.tolist():
             self._note_not_done(ids[timeout & ~done])
 
     def merge(self, recorded: "buffers.ReplayBuffer | ReplayBuffer | StrPath") -> None:
@@ -173,8 +185,11 @@ class ReplayBuffer(Layout):
 
     def _at_slots(self, slots: np.ndarray, env: VecNormalize | None) -> Any:
         with self._access.lock:
-            ids = self._ids(slots)
-            fields = self._from_arrays(slots, env) if -1 in ids else self._fields(ids, env)
+            first, count, head = self._access.window()
+            if slots.max(initial=-1) < count:
+                fields = self._fields((slots - head) % max(count, 1) + first, env)
+            else:
+                fields = self._from_arrays(slots, env)
         kind = DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
         return kind(*fields)
 
@@ -190,7 +205,8 @@ class ReplayBuffer(Layout):
 
     def _reader(self, env: VecNormalize | None) -> Any:
         """What decodes a batch: a GPU if there is one, unless NumPy has to normalize it first."""
-        device = torch.device(self.device)  # `load_replay_buffer` changes it
+        device = self.device  # `load_replay_buffer` changes it, and programs may give a name
+        device = device if isinstance(device, torch.device) else torch.device(device)
         if device.type not in _DECODING_DEVICES or _normalizes_obs(env):
             return self._buffer
         if self._follower is None or self._follower[0] != device:
@@ -220,13 +236,14 @@ class ReplayBuffer(Layout):
             obs_tensors(self._normalize_obs(side, env), self.obs_shape, self.device)
             for side in (batch.obs, batch.next_obs)
         )
-        dtype = torch.float32 if self.action_space.dtype == np.float64 else None
         action = batch.action.reshape(len(reward), self.action_dim)
+        if self.action_space.dtype == np.float64:  # as SB3 does, since networks are float32
+            action = torch.as_tensor(action).float().to(self.device)
         done = batch.terminated
         if not self.handle_timeout_termination:
             done = done | batch.truncated
         columns = [None if x is None else self._column(x) for x in (done, reward, discount)]
-        return [obs, torch.as_tensor(action, dtype=dtype, device=self.device), next_obs, *columns]
+        return [obs, tensor(action, self.device), next_obs, *columns]
 
     def _summed(self, ids: np.ndarray, env: VecNormalize | None) -> tuple[np.ndarray, np.ndarray]:
         """SB3 normalizes and clips each reward before the sum, and never zeroes a discount.
@@ -263,7 +280,6 @@ class ReplayBuffer(Layout):
         self, buffer: Any, device: Any, n_envs: int, optimize_memory: bool, handle_timeouts: bool
     ) -> None:
         self._lay_out(buffer)
-        self._follower: tuple[torch.device, Any] | None = None
         self.observation_space, self.action_space = buffer.observation_space, buffer.action_space
         self.obs_shape = get_obs_shape(self.observation_space)  # type: ignore[assignment]
         self.action_dim = get_action_dim(self.action_space)
@@ -277,7 +293,7 @@ class ReplayBuffer(Layout):
 
     def _contents(self) -> dict[str, Any]:
         """The adapter as plain data."""
-        contents = {"buffer": self._access.state(), "device": str(self.device)}
+        contents: dict[str, Any] = {"buffer": self._access.state(), "device": str(self.device)}
         contents |= {"not_done": list(self._not_done), "scale_is_known": self._scale.is_known}
         return contents | {name: getattr(self, name) for name in _SETTINGS}
 

@@ -10,7 +10,7 @@ from stable_baselines3.common import buffers as sb3
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 
 from replaykit import buffers
-from replaykit.buffers.spec import Frames
+from replaykit.buffers.spec import Codec, Frames
 from replaykit.sb3.shapes import action_rows, as_rows, obs_tensors
 from replaykit.schema import as_array, integer
 from replaykit.schema.batch import map_leaves
@@ -19,13 +19,14 @@ from replaykit.schema.batch import map_leaves
 class RolloutBuffer(sb3.RolloutBuffer):
     """For `rollout_buffer_class=` in PPO and A2C: each frame is held once, compressed.
 
-    It gives the minibatches that SB3's own would, for plain and Dict observations. `frames`, in
-    `rollout_buffer_kwargs`, is that of `replaykit.ReplayBuffer`.
+    It gives the minibatches that SB3's own would, for plain and Dict observations. `frames` and
+    `codec`, in `rollout_buffer_kwargs`, are those of `replaykit.ReplayBuffer`.
     """
 
     # The rollout on the model's device, and the numbers that it had when it went there.
     _sent: tuple[Any, list[np.ndarray]] | None = None
     _frames: Frames = "auto"
+    _codec: Codec = "fast"
 
     def __init__(
         self,
@@ -38,10 +39,11 @@ class RolloutBuffer(sb3.RolloutBuffer):
         n_envs: int = 1,
         *,
         frames: Frames = "auto",
+        codec: Codec = "fast",
     ) -> None:
-        self._frames = frames
+        self._frames, self._codec = frames, codec
         self.buffer = buffers.RolloutBuffer(
-            buffer_size, n_envs, observation_space, action_space, frames=frames
+            buffer_size, n_envs, observation_space, action_space, frames=frames, codec=codec
         )
         super().__init__(
             buffer_size, observation_space, action_space, device, gae_lambda, gamma, n_envs
@@ -160,7 +162,12 @@ class RolloutBuffer(sb3.RolloutBuffer):
         """Move the steps so far into a buffer with this observation space."""
         old = self.buffer
         new = buffers.RolloutBuffer(
-            self.buffer_size, self.n_envs, space, self.action_space, frames=self._frames
+            self.buffer_size,
+            self.n_envs,
+            space,
+            self.action_space,
+            frames=self._frames,
+            codec=self._codec,
         )
         for time, indices in enumerate(np.arange(len(old) * self.n_envs).reshape(-1, self.n_envs)):
             self._copy_step(new, time, old.observations(indices))

@@ -65,7 +65,12 @@ def obs_tensors(obs: Any, obs_shape: Any, device: torch.device) -> Any:
     """A batch of observations as SB3 hands it out: a Discrete one has an axis of its own."""
     if isinstance(obs, dict):
         return {key: obs_tensors(obs[key], shape, device) for key, shape in obs_shape.items()}
-    return torch.as_tensor(obs.reshape(len(obs), *obs_shape), device=device)
+    return tensor(obs.reshape(len(obs), *obs_shape), device)
+
+
+def tensor(values: Any, device: torch.device) -> torch.Tensor:
+    """An array on `device`. A tensor is there already."""
+    return torch.from_numpy(values).to(device) if isinstance(values, np.ndarray) else values
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
