@@ -114,6 +114,7 @@ class _Prioritized(OffPolicyAlgorithm):
         if getattr(loaded.buffer, "alpha", None) != options["alpha"] or not is_same_kind:
             spaces = self.observation_space, self.action_space
             options |= {"env": self.env} if is_hindsight else {}
+            options.pop("path", None)  # as with SB3's algorithms, what is loaded is in memory
             buffer = kind(
                 self.buffer_size, *spaces, device=self.device, n_envs=self.n_envs, **options
             )

@@ -60,6 +60,11 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer, kind="uniform hindsight
     ) -> None:
         if not isinstance(compute_terminated, bool):
             raise ValueError("compute_terminated must be True or False")
+        if copy_info_dict and options.get("path") is not None:
+            raise ValueError(
+                "a folder cannot keep the infos of copy_info_dict: declare the values that "
+                "compute_reward needs as extras"
+            )
         self.n_sampled_goal = integer("n_sampled_goal", n_sampled_goal, 0)
         self.her_ratio = 1 - 1 / (self.n_sampled_goal + 1)
         self.goal_selection_strategy = _strategy(goal_selection_strategy)

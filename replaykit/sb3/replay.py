@@ -23,7 +23,12 @@ from replaykit.buffers.spec import Codec, Frames
 from replaykit.sb3 import callers
 from replaykit.sb3.layout import Layout
 from replaykit.sb3.recordings import fitted
-from replaykit.sb3.settings import ActionScale, n_step_settings, warn_of_other_n_steps
+from replaykit.sb3.settings import (
+    ActionScale,
+    n_step_settings,
+    warn_of_other_n_steps,
+    warn_of_unused_path,
+)
 from replaykit.sb3.shapes import (
     TIME_LIMIT,
     action_rows,
@@ -57,7 +62,7 @@ class ReplayBuffer(Layout):
     Args:
         optimize_memory_usage: Saves nothing further here, and is accepted so that programs run.
         n_steps, gamma: For n-step returns. By default they are those of the model.
-        frames, extras, codec: As for `replaykit.ReplayBuffer`. Extras are filled from `infos`.
+        frames, extras, codec, path: As for `replaykit.ReplayBuffer`. Extras come from `infos`.
         action_scale: Whether you add Box actions as played ("env") or rescaled to [-1, 1]
             ("unit"), which exports need to know. By default a model adds "unit", and a loop "env".
     """
@@ -85,6 +90,7 @@ class ReplayBuffer(Layout):
         frames: Frames = "auto",
         extras: Mapping[str, Any] | None = None,
         codec: Codec = "fast",
+        path: StrPath | None = None,
         action_scale: str | None = None,
     ) -> None:
         n_envs, model = integer("n_envs", n_envs, 1), callers.building_model(self)
@@ -96,6 +102,7 @@ class ReplayBuffer(Layout):
             frames=frames,
             extras=extras,
             codec=codec,
+            path=path,
             seed=_seed_from_numpy(),
         )
         self._adopt(buffer, device, n_envs, optimize_memory_usage, handle_timeout_termination)
@@ -272,6 +279,7 @@ class ReplayBuffer(Layout):
             self._has_model = True
             self._scale.meet_model(self._buffer)
             warn_of_other_n_steps(self.n_steps, model)
+            warn_of_unused_path(self._buffer, model)
 
     def _new_buffer(self, *arguments: Any, **options: Any) -> buffers.ReplayBuffer:
         return buffers.ReplayBuffer(*arguments, **options)

@@ -33,6 +33,17 @@ def warn_of_other_n_steps(n_steps: int, model: Any) -> None:
         )
 
 
+def warn_of_unused_path(buffer: ReplayBuffer, model: Any) -> None:
+    """`load_replay_buffer` puts a buffer in memory in the place of the one in the folder."""
+    path = model.replay_buffer_kwargs.get("path")
+    if path is not None and buffer.path is None:
+        warnings.warn(
+            f"the model's buffer was replaced by one in memory, so no more steps go to {path}. "
+            "A buffer in a folder goes on without load_replay_buffer, and merge adds a file to it",
+            stacklevel=4,
+        )
+
+
 class ActionScale:
     """Keeps a buffer's `action_scale` true, so that its exports hold the actions as played.
 
@@ -46,10 +57,21 @@ class ActionScale:
             raise ValueError(f'action_scale must be "env" or "unit", got {stated!r}')
         if has_model and stated == "env":
             raise ValueError('an SB3 model stores actions in [-1, 1], so action_scale is "unit"')
-        self._first, self.is_known = stated or "unit", has_model or stated is not None
+        self._stated, self._has_model = stated, has_model
+        self.is_known = has_model or stated is not None
 
     def start(self, buffer: ReplayBuffer) -> None:
-        Access(buffer).set_action_scale(self._first)
+        """`buffer` is new, or is a folder that goes on with the steps that it has."""
+        if not len(buffer) or not actions.scales(buffer.action_space):
+            Access(buffer).set_action_scale(self._stated or "unit")
+            return
+        self.is_known, wanted = True, "unit" if self._has_model else self._stated
+        if wanted not in (None, buffer.action_scale):
+            buffer.close()
+            raise ValueError(
+                f'the actions in {buffer.path} have the scale "{buffer.action_scale}", not '
+                f'"{wanted}": merge that folder into a new buffer, which rescales them'
+            )
 
     def meet_loop(self, buffer: ReplayBuffer) -> None:
         if self.is_known:

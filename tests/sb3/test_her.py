@@ -173,11 +173,12 @@ def test_with_priorities(kind, tmp_path):
         assert again.learn(4, reset_num_timesteps=False)._n_updates > model._n_updates
 
 
-def test_mistakes_are_named():
+def test_mistakes_are_named(tmp_path):
     for env, options, cause in [
         (lines(), {"goal_selection_strategy": "next"}, "goal_selection_strategy"),
         (lines(), {"n_sampled_goal": -1}, "n_sampled_goal"),
         (lines(), {"compute_terminated": len}, "compute_terminated"),
+        (lines(), {"copy_info_dict": True, "path": tmp_path}, "extras"),
         (h.maze(), {}, "achieved_goal"),
     ]:
         with pytest.raises(ValueError, match=cause):
