@@ -22,10 +22,10 @@ class Options:
     """Merge sources of any kind, in order, into one file. Each one's content tells its kind."""
 
     sources: tyro.conf.Positional[list[str]]
-    """Replaykit files, pickled lists of steps, saved SB3 replay buffers, arrays in an .npz, an
-    HDF5 file or a pickled dict, or Minari datasets (a folder, or minari:ID)."""
+    """Replaykit files and folders, pickled lists of steps, saved SB3 replay buffers, arrays in an
+    .npz, an HDF5 file or a pickled dict, or Minari datasets (a folder, or minari:ID)."""
     out: str
-    """NAME.pkl for a replaykit file, or NAME.npz, NAME.hdf5 or minari:ID."""
+    """NAME.pkl for a replaykit file, NAME/ for a folder, or NAME.npz, NAME.hdf5 or minari:ID."""
     format: Format | None = None
     """The format to write, where the name does not tell; minari makes --out a folder."""
     codec: Codec | None = None

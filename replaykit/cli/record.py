@@ -1,4 +1,4 @@
-"""`replaykit record`: play an environment into a buffer file."""
+"""`replaykit record`: play an environment into a file or a folder."""
 
 import contextlib
 import time
@@ -15,11 +15,12 @@ from replaykit.agents.runs.progress import Progress, show_progress
 from replaykit.agents.runs.signals import deferring_signals
 from replaykit.agents.scores import OpenEpisodes, Scores, first_real
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.spec import Codec
+from replaykit.buffers.spec import Codec, Spec
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.cli.convert import print_lines
 from replaykit.envs.factory import make_env
+from replaykit.io.staging import Stage
 from replaykit.io.target import Format
 from replaykit.wrappers.describe import describe
 
@@ -31,7 +32,7 @@ class Options:
     env: tyro.conf.Positional[str]
     """A Gymnasium id, or module:id."""
     out: str
-    """NAME.pkl for a replaykit file, or NAME.npz, NAME.hdf5 or minari:ID."""
+    """NAME.pkl for a replaykit file, NAME/ for a folder, or NAME.npz, NAME.hdf5 or minari:ID."""
     format: Format | None = None
     """The format to write, where the name does not tell."""
     codec: Codec | None = None
@@ -57,13 +58,15 @@ def main(argv: Sequence[str]) -> None:
     target = paths.target(options.out, options.format, options.codec)
     agent = load_agent(options.agent) if options.agent else None
     stack = (agent.config.stack or None) if agent and options.stack is None else options.stack
-    with contextlib.closing(make_env(options.env, options.num_envs, stack=stack)) as env:
-        spaces = env.single_observation_space, env.single_action_space
-        buffer = ReplayBuffer(
-            options.steps, *spaces, seed=options.seed, codec=options.codec or "fast"
+    with (
+        contextlib.closing(make_env(options.env, options.num_envs, stack=stack)) as env,
+        Stage(target, in_place=True) as stage,
+    ):
+        spec = Spec(
+            (env.single_observation_space, env.single_action_space), codec=options.codec or "fast"
         )
-        target.check_holds(buffer)
-        describe(buffer.metadata, env)
+        describe(spec.metadata, env)
+        buffer = stage.new_buffer(spec, options.steps, options.steps, seed=options.seed)
         with (
             deferring_signals() as interrupted,
             fast_torch(1),
@@ -74,7 +77,7 @@ def main(argv: Sequence[str]) -> None:
                 if interrupted.is_set():
                     break
             buffer.end_episode()
-            notes = target.write(buffer)
+            _, notes = stage.finish(buffer)
     print_lines([*str(now).splitlines(), *(f"note: {note}" for note in notes)])
     print_lines([f"The buffer is {options.out}"])
     if interrupted.is_set():

@@ -13,12 +13,12 @@ from replaykit._files import StrPath
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
 from replaykit.buffers.limits import MAX_CAPACITY
 from replaykit.buffers.spec import Codec
-from replaykit.buffers.transfer import make
 from replaykit.io import merging
 from replaykit.io.common.naming import Naming
 from replaykit.io.common.notes import counted
 from replaykit.io.common.source import Source
-from replaykit.io.detect import open_source
+from replaykit.io.detect import open_source, sources_in
+from replaykit.io.staging import Stage
 from replaykit.io.target import Format, Target
 from replaykit.schema import integer
 
@@ -56,15 +56,16 @@ def convert(
 ) -> Conversion:
     """Merge `sources` in order into one buffer, and write it to `out` if that is given.
 
-    A source is a buffer, a dict of arrays, or the path of a replaykit file, a pickled list of
-    steps, a saved SB3 replay buffer, an .npz or HDF5 file with D4RL's names, or a Minari dataset
-    (its folder, or "minari:ID"). No code in a file runs. A source that cannot be read raises
-    `FormatError`, and nothing is written. A lone live buffer that needs no change is not copied:
-    the result holds that buffer itself.
+    A source is a buffer, a dict of arrays, or the path of a replaykit file or folder, a pickled
+    list of steps, a saved SB3 replay buffer, an .npz or HDF5 file with D4RL's names, or a Minari
+    dataset (its folder, or "minari:ID"). No code in a file runs. A source that cannot be read
+    raises `FormatError`, and nothing is written. With `out`, the data may be larger than memory.
+    A lone live buffer that needs no change is not copied: the result holds that buffer itself.
 
     Args:
         format: By default the one that the name of `out` asks for: "npz" for NAME.npz, "hdf5" for
-            NAME.hdf5 or NAME.h5, "minari" for "minari:ID", and otherwise "replaykit".
+            NAME.hdf5 or NAME.h5, "minari" for "minari:ID", "folder" for NAME/ or an empty
+            folder, and otherwise "replaykit", which is one file.
         capacity: By default the sum of the sources'. A smaller one keeps the newest steps.
         observation_space, action_space: The spaces of the result, for sources that have none or
             that hold their images in another channel order.
@@ -87,12 +88,15 @@ def convert(
         raise ValueError("format needs out, the file to write")
     target = None if out is None else Target.named(os.fspath(out), format, codec)
     wishes = _Wishes(capacity, (observation_space, action_space), dict(metadata or {}), codec)
-    buffer, found = _merged(given, Naming(keys, order), wishes)
+    given = [source for one in given for source in sources_in(one)]
+    with Stage(target) as stage:
+        buffer, found = _merged(given, Naming(keys, order), wishes, stage)
+        buffer, written = stage.finish(buffer)
     lines = [f"{x.name}: {x.kind}, {counted(x.count, 'step')}" for x in found]
     notes = [f"{source.name}: {note}" for source in found for note in source.notes]
     if (evicted := sum(source.count for source in found) - len(buffer)) > 0:
         notes.append(f"{counted(evicted, 'oldest step')} left out by the capacity")
-    return Conversion(buffer, lines, notes + (target.write(buffer) if target else []))
+    return Conversion(buffer, lines, notes + written)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +116,7 @@ class _Wishes:
             and self.codec in (None, buffer.codec)
         )
 
-    def new_buffer(self, sources: list[Source]) -> ReplayBuffer:
+    def new_buffer(self, sources: list[Source], stage: Stage) -> ReplayBuffer:
         spec, like = merging.merged_spec(sources, self.spaces)
         metadata = dict(spec.metadata)
         if self.metadata.get("env_id", metadata.get("env_id")) != metadata.get("env_id"):
@@ -120,10 +124,12 @@ class _Wishes:
         spec = spec.but(metadata=metadata | self.metadata, codec=self.codec or spec.codec)
         total = sum(source.capacity for source in sources if merging.is_bound(source.spec))
         capacity = self.capacity or min(total or sources[0].capacity, MAX_CAPACITY)
-        return make(spec, capacity, like=like)
+        return stage.new_buffer(spec, capacity, sum(source.count for source in sources), like=like)
 
 
-def _merged(given: list[Any], naming: Naming, wishes: _Wishes) -> tuple[ReplayBuffer, list[Source]]:
+def _merged(
+    given: list[Any], naming: Naming, wishes: _Wishes, stage: Stage
+) -> tuple[ReplayBuffer, list[Source]]:
     """All sources are looked at first, since the buffer has to suit each one.
 
     Those after the first are opened again to be read, so that any number of them can be merged.
@@ -136,9 +142,10 @@ def _merged(given: list[Any], naming: Naming, wishes: _Wishes) -> tuple[ReplayBu
                 found.append(merging.outline(open_source(other, position, naming, brief)))
         naming.check_used()
         alone = len(found) == 1
-        if alone and isinstance(first.content, ReplayBuffer) and wishes.are_met_by(first.content):
-            return first.content, found
-        buffer = wishes.new_buffer(found)
+        lone = first.content if alone and not stage.needs_copy else None
+        if isinstance(lone, ReplayBuffer) and wishes.are_met_by(lone):
+            return lone, found
+        buffer = wishes.new_buffer(found, stage)
         for index, source in enumerate(given):
             opened = open_source(source, index + 1, naming, stack) if index else first
             merging.add_source(opened, buffer, alone)

@@ -9,6 +9,8 @@ from typing import IO, Any
 
 from replaykit._files import expanded
 from replaykit.buffers import ReplayBuffer, load
+from replaykit.buffers.folders.manifest import is_buffer as is_buffer_folder
+from replaykit.buffers.follow import buffer_folders
 from replaykit.io.common import hdf5
 from replaykit.io.common.naming import Naming
 from replaykit.io.common.source import Source
@@ -57,6 +59,15 @@ def open_source(given: Any, position: int, naming: Naming, stack: contextlib.Exi
     return source
 
 
+def sources_in(given: Any) -> list[Any]:
+    """A folder of buffers stands for each of them, in the order of their names."""
+    if not isinstance(given, str | os.PathLike) or not (path := expanded(given)).is_dir():
+        return [given]
+    if is_buffer_folder(path) or minari.data_folder(path):
+        return [given]
+    return [os.path.join(given, x.relative_to(path)) for x in buffer_folders(path)] or [given]
+
+
 def locate(name: str) -> Path:
     """The path that a source's name stands for. It may not exist, unless it is a Minari id."""
     path = expanded(name)
@@ -74,16 +85,19 @@ def _open_path(name: str, naming: Naming, stack: contextlib.ExitStack) -> Source
     if not os.path.exists(path := locate(name)):
         raise FileNotFoundError(f"cannot read {name}: there is no such file")
     with reading(f"cannot read {name}"):
-        if folder := minari.data_folder(path):
+        if not is_buffer_folder(path) and (folder := minari.data_folder(path)):
             return read_minari(folder, stack)
-        if path.is_dir():
-            raise FormatError("it is a folder, and no Minari dataset: it lacks data/metadata.json")
-        if not is_buffer_file(path):
+        if not path.is_dir() and not is_buffer_file(path):
             return _open_foreign(path, naming, stack)
-    buffer = load(path)
+    try:
+        buffer = load(path)
+    except IsADirectoryError:
+        raise FormatError(
+            f"cannot read {name}: it is a folder, but holds no buffer and is no Minari dataset"
+        ) from None
     if not isinstance(buffer, ReplayBuffer):
         raise FormatError(f"cannot convert {name}: a {type(buffer).__name__} holds no transitions")
-    return Source.of_buffer("replaykit buffer", buffer)
+    return Source.of_buffer(f"replaykit {'folder' if path.is_dir() else 'buffer'}", buffer)
 
 
 def _open_foreign(path: Path, naming: Naming, stack: contextlib.ExitStack) -> Source:

@@ -7,6 +7,7 @@ import typing
 from pathlib import Path
 from typing import Literal
 
+from replaykit._files import expanded
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.access import Access
 from replaykit.buffers.spec import Codec
@@ -18,9 +19,11 @@ from replaykit.io.d4rl.npz import NpzWriter
 from replaykit.io.d4rl.writer import write_arrays
 from replaykit.io.minari import names as minari
 from replaykit.io.minari.writer import write_minari
+from replaykit.schema import Schema
 
-Format = Literal["replaykit", "npz", "hdf5", "minari"]
+Format = Literal["replaykit", "folder", "npz", "hdf5", "minari"]
 
+_OWN = "replaykit", "folder"
 _SUFFIXES: dict[str, Format] = {".npz": "npz", ".hdf5": "hdf5", ".h5": "hdf5", ".hdf": "hdf5"}
 # A replaykit file under the name of another format would mislead whoever gets it. Python knows
 # the suffixes of common formats, and these are the ones of data and models that it lacks.
@@ -47,7 +50,7 @@ class Target:
             raise ValueError(f"format must be one of {', '.join(formats)}, got {format!r}")
         if name.startswith(minari.PREFIX) and format != "minari":
             raise ValueError(f"{name} names a Minari dataset, but the format is {format}")
-        if codec is not None and format != "replaykit":
+        if codec is not None and format not in _OWN:
             raise ValueError(f"a codec is for replaykit's own files, and {name} is {format}")
         if not name.strip():
             raise FileNotFoundError("the name to write is empty")
@@ -57,15 +60,18 @@ class Target:
 
     @property
     def is_folder(self) -> bool:
-        return self.format == "minari"
+        return self.format in ("folder", "minari")
 
-    def check_holds(self, buffer: ReplayBuffer) -> None:
-        """Refuse spaces that the format cannot hold. The buffer need not have steps yet."""
-        if self.format != "replaykit" and (access := Access(buffer)).is_bound:
-            check_leaves(access.schema, self.format)
+    def check_holds(self, schema: Schema) -> None:
+        """Refuse spaces that the format cannot hold."""
+        if self.format not in _OWN:
+            check_leaves(schema, self.format)
 
     def write(self, buffer: ReplayBuffer) -> list[str]:
-        """Write `buffer`, whole or not at all. Returns notes on what the format changes."""
+        """Write `buffer`, whole or not at all. Returns notes on what the format changes.
+
+        A buffer's folder is not written here, since a `Stage` fills it.
+        """
         notes = []
         with Access(buffer).lock:
             if self.format == "replaykit":
@@ -83,10 +89,16 @@ class Target:
         if self.format == "minari":
             minari.load_minari()
             folders.check_new(self.path, "a Minari dataset")
-        elif self.path.is_dir() or self.name.endswith(("/", os.sep)):
+        elif self.format == "folder":
+            folders.check_new(self.path, "a folder")
+        elif _names_a_folder(self.name):
             raise IsADirectoryError(
-                f"cannot write {self.name!r}: only the format minari is a folder"
+                f"cannot write {self.name}: it is a folder, but the format {self.format} is a file"
             )
+
+
+def _names_a_folder(name: str) -> bool:
+    return name.endswith(("/", os.sep)) or expanded(name).is_dir()
 
 
 def _format_of(name: str) -> Format:
@@ -95,10 +107,10 @@ def _format_of(name: str) -> Format:
     suffix = Path(name).suffix.lower()
     if suffix not in _SUFFIXES and _is_of_another_format(suffix):
         raise ValueError(
-            f"replaykit writes no {suffix} files: use NAME.pkl, NAME.npz, NAME.hdf5 or minari:ID, "
-            "or keep the name with --format"
+            f"replaykit writes no {suffix} files: use NAME.pkl, NAME/, NAME.npz, NAME.hdf5 or "
+            "minari:ID, or keep the name with --format"
         )
-    return _SUFFIXES.get(suffix, "replaykit")
+    return _SUFFIXES.get(suffix, "folder" if _names_a_folder(name) else "replaykit")
 
 
 def _is_of_another_format(suffix: str) -> bool:

@@ -11,6 +11,11 @@ from replaykit._files import sync_folder, temporary_path
 def check_new(folder: Path, what: str) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} exists, and {what} is never overwritten")
+    # The finished folder takes the empty one's place, which these two cannot give up.
+    if folder.exists() and (folder.samefile(".") or os.path.ismount(folder.resolve())):
+        raise FileExistsError(
+            f"{folder} is the current folder or a mount point: name a new folder inside it"
+        )
 
 
 @contextlib.contextmanager
@@ -23,13 +28,10 @@ def scratch_beside(path: Path) -> Iterator[Path]:
         yield scratch
 
 
-@contextlib.contextmanager
-def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder, which then takes the name `folder`. After an error it is gone."""
+def publish(scratch: Path, folder: Path) -> None:
+    """Give a finished folder its name, which at most an empty folder has."""
     folder = Path(os.path.realpath(folder))
-    with scratch_beside(folder) as scratch:
-        yield scratch
-        if folder.is_dir():
-            folder.rmdir()
-        scratch.rename(folder)
+    if folder.is_dir():
+        folder.rmdir()
+    scratch.rename(folder)
     sync_folder(folder.parent)

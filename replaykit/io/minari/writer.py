@@ -14,7 +14,7 @@ from replaykit.buffers.access import Access
 from replaykit.buffers.spec import Spec
 from replaykit.io.common import hdf5
 from replaykit.io.common.export import Export, array_names
-from replaykit.io.common.folders import atomic_folder
+from replaykit.io.common.folders import publish, scratch_beside
 from replaykit.io.fit import parts_of
 from replaykit.io.minari.environment import environment_of
 from replaykit.io.minari.names import DESCRIPTION, KEPT, id_of, load_minari
@@ -32,7 +32,7 @@ def write_minari(buffer: ReplayBuffer, folder: Path) -> list[str]:
     size = max(1, PIECE_BYTES // Access(buffer).step_bytes)
     # As a file gives them back: Minari cannot write a Box whose dtype was set to a type by hand.
     plain = Spec.unpack(export.spec.but(metadata={}).pack()).spaces
-    with atomic_folder(folder) as scratch:
+    with scratch_beside(folder) as scratch:
         storage = minari.dataset.minari_storage.MinariStorage.new(
             scratch / "data", *plain, jpeg_encoding=False
         )
@@ -42,6 +42,7 @@ def write_minari(buffer: ReplayBuffer, folder: Path) -> list[str]:
         lengths = np.diff(export.ends, prepend=0)
         long = np.flatnonzero(lengths > size)
         storage.update_episode_metadata([{"total_steps": x} for x in lengths[long]], long.tolist())
+        publish(scratch, folder)
     namespace = dataset_id.rpartition("/")[0]
     if namespace and namespace not in minari.namespace.list_local_namespaces():
         minari.namespace.create_namespace(namespace)

@@ -1,0 +1,83 @@
+"""The buffer that `convert` or `record` fills, and where it lives until it has been written."""
+
+import contextlib
+import os
+import shutil
+import weakref
+from typing import Any, Self
+
+from replaykit.buffers import ReplayBuffer, load
+from replaykit.buffers.spec import Spec
+from replaykit.buffers.transfer import make
+from replaykit.io.common import folders
+from replaykit.io.common.source import layout
+from replaykit.io.target import Target
+
+MAX_IN_MEMORY = 2**30  # bytes of steps before compression
+
+
+class Stage:
+    """The buffer is in memory, unless the target is a buffer's folder or the steps are many.
+
+    Then it is in a hidden folder beside the target, which an error removes. With `in_place`, a
+    target folder is filled directly, so that others can follow it and a crash keeps its steps.
+    """
+
+    def __init__(self, target: Target | None, *, in_place: bool = False) -> None:
+        self._held = contextlib.ExitStack()
+        self._target, self._in_place, self._on_disk = target, in_place, False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._held.__exit__(*error)
+
+    @property
+    def needs_copy(self) -> bool:
+        """Whether the target can only be written by filling a `new_buffer`."""
+        return self._target is not None and self._target.format == "folder"
+
+    def new_buffer(self, spec: Spec, capacity: int, steps: int, **options: Any) -> ReplayBuffer:
+        """An empty buffer that will be given `steps` steps. `options` are those of `make`."""
+        target, access = self._target, layout(spec)
+        if target and access.is_bound:
+            target.check_holds(access.schema)
+        is_large = access.is_bound and min(steps, capacity) * access.step_bytes > MAX_IN_MEMORY
+        if not target or not (target.format == "folder" or is_large):
+            return make(spec, capacity, **options)
+        self._on_disk, path = True, target.path
+        if not (self._in_place and target.format == "folder"):
+            path = self._held.enter_context(folders.scratch_beside(path))
+        buffer = make(spec, capacity, path=path, **options)
+        self._held.push(lambda error, *_: _close(buffer, failed=error is not None))
+        return buffer
+
+    def finish(self, buffer: ReplayBuffer) -> tuple[ReplayBuffer, list[str]]:
+        """Write the target. Returns a buffer with its steps, and the format's notes."""
+        if not (target := self._target):
+            return buffer, []
+        if not self._on_disk:
+            return buffer, target.write(buffer)
+        buffer.close()
+        assert buffer.path
+        if target.format == "folder":
+            if not self._in_place:
+                folders.publish(buffer.path, target.path)
+            return load(target.path), []
+        result = load(buffer.path)
+        notes = target.write(result)
+        # The hidden folder has to last as long as the buffer that reads it.
+        weakref.finalize(result, _release, self._held.pop_all(), os.getpid())
+        return result, notes
+
+
+def _close(buffer: ReplayBuffer, failed: bool) -> None:
+    buffer.close()
+    if failed and buffer.path and not len(buffer):  # it would be in the way of the next try
+        shutil.rmtree(buffer.path, ignore_errors=True)
+
+
+def _release(held: contextlib.ExitStack, pid: int) -> None:
+    if pid == os.getpid():  # a forked child leaves the folder to its parent
+        held.close()
