@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import glob
+import itertools
 import os
 import secrets
 import shutil
@@ -18,6 +19,7 @@ StrPath = str | os.PathLike[str]
 
 # What a file system answers when it has no such operation, as some shared folders do.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_PIECE = 2**16  # characters
 _STALE_SECONDS = 24 * 3600
 _LOCK_FILES: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
 
@@ -34,7 +36,9 @@ def read_text(path: StrPath, limit: int | None = None) -> str:
     """
     try:
         with open(expanded(path), encoding="utf-8-sig") as file:
-            text = file.read(-1 if limit is None else limit + 1)
+            # In pieces, because `read(limit)` takes that much memory even for a short file.
+            pieces = iter(lambda: file.read(_PIECE), "")
+            text = "".join(itertools.islice(pieces, None if limit is None else limit // _PIECE + 1))
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text: save it again with the encoding UTF-8") from None
     if limit is not None and len(text) > limit:

@@ -1,4 +1,6 @@
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import tyro
@@ -44,3 +46,10 @@ def test_the_home_folder_is_expanded_and_nothing_is_created(tmp_path):
 def test_a_mistake_is_named(arguments, cause):
     with pytest.raises(OSError, match=cause):
         parse(Options, arguments, "x")
+
+
+def test_no_command_takes_a_path_that_is_not_checked():
+    bare = re.compile(r"^    \w+: .*\bPath\b.*\n    \"\"\"", re.M)  # a flag, with its help
+    modules = Path(paths.__file__).parent.glob("*.py")
+    assert [x.name for x in modules if bare.search(x.read_text("utf-8"))] == []
+    assert bare.search('    out: Path | None = None\n    """Help."""')
