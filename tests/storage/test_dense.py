@@ -139,6 +139,43 @@ def test_an_interrupt_leaves_no_thread_at_work(monkeypatch):
     assert 1 <= len(finished) <= 2
 
 
+def test_a_base_that_lasts_is_kept_unpacked():
+    """The left of the picture keeps still, so key frames are small; the right flickers."""
+    rng = np.random.default_rng(0)
+    frames = np.repeat(rng.integers(64, size=(1, 100, 100), dtype=np.uint8), 201, 0)
+    frames[:, :, 60:] = rng.integers(4, size=(201, 100, 40))
+    fast, packed = (rk.ReplayBuffer(200, codec=codec) for codec in ("fast", "dense"))
+    for buffer in (fast, packed):
+        buffer.extend(frames[:-1], np.zeros(200, int), np.zeros(200), frames[1:], [False] * 200)
+    assert same_batches(fast[:], packed[:])
+    assert (0, dense.PLAIN) in methods(packed) and 2 * log_bytes(packed) < log_bytes(fast)
+
+
+def test_a_damaged_record_is_refused_when_it_is_read():
+    buffer = film(rk.ReplayBuffer(20, codec="dense"), 20, layout="single", style="waves")
+    first_block = Access(buffer).changes(None).log[0][1]
+    first_block[8:40] = 255  # the first frame's body
+    loaded = pickle.loads(pickle.dumps(buffer))
+    for read in (lambda: loaded[0], lambda: loaded.sample(2000), lambda: loaded.column("obs")):
+        with pytest.raises(rk.FormatError, match="frame is damaged"):
+            read()
+    assert loaded.column("reward").tolist() == list(range(20))
+
+
+def test_a_rollout_is_the_same_with_either_codec():
+    def rolled(codec):
+        camera = Camera(np.random.default_rng(0), "colour")
+        space = spaces.Box(0, 255, camera.obs.shape, np.uint8)
+        rollout = rk.RolloutBuffer(8, 1, space, spaces.Discrete(2), codec=codec)
+        for _ in range(8):
+            rollout.add(camera.step()[None], [0], [0.0], [False], value=[0.0], log_prob=[0.0])
+        return pickle.loads(pickle.dumps(rollout))
+
+    fast, packed = rolled("fast"), rolled("dense")
+    assert identical(fast.observations(np.arange(8)), packed.observations(np.arange(8)))
+    assert packed.nbytes < fast.nbytes
+
+
 def test_the_codec_goes_with_copies_and_merging_changes_it(tmp_path):
     fast, packed = both(40, layout="colour")
     packed.save(tmp_path / "dense.pkl")

@@ -42,7 +42,8 @@ from replaykit.storage.write import cursor as c
 _TRIAL, _BASE_FRAME, _BODIES = range(dense.FREE_SLOT, dense.FREE_SLOT + 3)
 
 _TRY_ALL_EVERY = 16  # in between, only the method that did best last time is tried
-_CHEAP_CHAIN = 4096  # bytes; a chain's time to decode grows with them
+_CHEAP = 4096  # packed bytes that take little time to decode, as a chain or as a base
+_LASTING_KEYS = 16
 
 # (kind, count, bytes, bytes that the fast codec would need); the frame's size where nothing helps
 Body = tuple[int, int, int, int]
@@ -138,11 +139,15 @@ def _smallest(log: Any, cursor: Any, desk: Span, kind: int, frame: Span, referen
 @inline
 def _start_of_chain(log: Any, cursor: Any, desk: Span, frame: Span, size: int) -> Body:
     """A key frame, or a frame that depends on nothing and becomes the new base."""
-    key, worn = (KEY, 0, size, size), False
+    key, worn, unpacked = (KEY, 0, size, size), False, (RAW, 0, size, size)
+    # Nearly every read needs a base. Where bases last, they are not worth the time to unpack.
+    lasting = cursor[c.KEYS] >= _LASTING_KEYS and cursor[c.SAVED_BYTES] >= size
     if cursor[c.BASE] != c.NONE:
         record, base = locate(log, cursor[c.BASE]), slot(desk, _BASE_FRAME)
         method, amount = method_of(header_of(record)[2])
         base_bytes = size if method == PLAIN else amount
+        if lasting and method != PLAIN and amount > _CHEAP:
+            return unpacked
         if dense.unpack(desk, base, at(record, HEADER), method, amount, False):
             key = _smallest(log, cursor, desk, KEY, frame, base)
             worn = c.base_is_worn(cursor, key[2], base_bytes)
@@ -154,18 +159,18 @@ def _start_of_chain(log: Any, cursor: Any, desk: Span, frame: Span, size: int) -
         return key
     if key[2] >= raw[2] - raw[2] // 8:
         cursor[c.FAVOURITES + KEY] = PLAIN
-    return raw
+    return unpacked if lasting and raw[2] > _CHEAP else raw
 
 
 @inline
 def _choose(log: Any, cursor: Any, desk: Span, frame: Span, before: Span, size: int) -> Body:
     deltas, chain = cursor[c.DELTAS], cursor[c.CHAIN_BYTES]
-    too_long = deltas >= (MAX_DELTAS if chain < _CHEAP_CHAIN else c.KEY_EVERY - 1)
+    too_long = deltas >= (MAX_DELTAS if chain < _CHEAP else c.KEY_EVERY - 1)
     step, worth = (DELTA, 0, size, size), size
     if cursor[c.NEWEST] != c.NONE and not too_long:
         step = _smallest(log, cursor, desk, DELTA, frame, before)
         # The longer the chain, the more bytes it is worth to end it; never more than fast takes.
-        worth = min(step[2] + max(chain + step[2] - _CHEAP_CHAIN, 0) // 8, step[3])
+        worth = min(step[2] + max(chain + step[2] - _CHEAP, 0) // 4, step[3])
         if step[2] < size and cursor[c.START_BYTES] > worth:
             return step
     start = _start_of_chain(log, cursor, desk, frame, size)
@@ -176,7 +181,7 @@ def _choose(log: Any, cursor: Any, desk: Span, frame: Span, before: Span, size: 
 @kernel(*WRITE_ARGUMENTS)
 def _write(log: Any, cursor: Any, position: int, frame: Span, before: Span, desk: Span) -> int:
     """Write the chosen record, all but its link back. Returns its bytes."""
-    kind, count, used, _ = _choose(log, cursor, desk, frame, before, picture_on(desk)[0])
+    kind, count, used, plain = _choose(log, cursor, desk, frame, before, picture_on(desk)[0])
     record, header = locate(log, position), KEY_HEADER if kind == KEY else HEADER
     write_u32(record, 4, count << 2 | kind)
     if kind == KEY:
@@ -185,6 +190,8 @@ def _write(log: Any, cursor: Any, position: int, frame: Span, before: Span, desk
         cursor[c.KEY_BYTES] += used
     copy(at(record, header), frame if kind == RAW and count == 0 else _slot_for(desk, kind), used)
     cursor[c.CHAIN_BYTES] = cursor[c.CHAIN_BYTES] + used if kind == DELTA else 0
+    if kind != KEY:
+        cursor[c.SAVED_BYTES] = cursor[c.SAVED_BYTES] + plain - used if kind == DELTA else 0
     return header + used
 
 
