@@ -58,7 +58,6 @@ def unpack_store(state: Any, schema: Schema, stored: Ring, ring: Ring, codec: Co
         store.blobs.steps = _blobs(state, plan, stored, ring.first)
     soundness.check_rows(store, ring.ids())
     soundness.check_observations(store, ring.ids())
-    soundness.check_packed_frames(store, ring.ids())
     open_steps = unpack_bytes("a list", state["open_steps"], np.int64)
     store.streams.dormant = _open_streams(store, open_steps)
     return store

@@ -22,16 +22,6 @@ def check_observations(store: Store, ids: np.ndarray) -> None:
     _check_ranges(store, ids, (index for index in plan.arrays if index < 2 * plan.width))
 
 
-def check_packed_frames(store: Store, ids: np.ndarray) -> None:
-    """Only unpacking shows whether a dense record is sound."""
-    if (plan := store.plan).is_dense:
-        # One stream's steps in a row share their frames, which are then unpacked once.
-        ids = ids[np.argsort(store.field("stream", ids), kind="stable")]
-        size = max(1, 8 * _CHECK_BYTES // plan.staged_bytes)
-        for start in range(0, len(ids), size):
-            store.read(ids[start : start + size], 1, 1.0)
-
-
 def _check_ranges(store: Store, ids: np.ndarray, indices: Iterable[int]) -> None:
     for index in indices:
         leaf = store.plan.arrays[index]

@@ -69,9 +69,9 @@ def writing_calls(buffer, text):
     ]
 
 
-@pytest.mark.parametrize("text", [False, True])
-def test_a_signal_in_any_call_leaves_whole_steps_with_their_priorities(text, tmp_path):
-    buffer = rk.PrioritizedReplayBuffer(40, extras={"plain": False, "edits": 0})
+@pytest.mark.parametrize(("text", "codec"), [(False, "fast"), (True, "fast"), (False, "dense")])
+def test_a_signal_in_any_call_leaves_whole_steps_with_their_priorities(text, codec, tmp_path):
+    buffer = rk.PrioritizedReplayBuffer(40, extras={"plain": False, "edits": 0}, codec=codec)
     calls, rng = writing_calls(buffer, text), np.random.default_rng(0)
     interrupters = [Interrupter(seed) for seed in range(len(calls))]
     for n in range(900):

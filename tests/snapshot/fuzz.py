@@ -14,13 +14,17 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import zstandard
 from gymnasium import spaces
 
 import replaykit as rk
-from replaykit._jit import BYTES, kernel
+from replaykit._jit import BYTES, INT, TABLE, kernel
 from replaykit._jit.memory import read_u32, span_of
 from replaykit.buffers.base import restore
 from replaykit.snapshot import file
+from replaykit.storage.codecs import DENSE, dense, desk
+from replaykit.storage.codecs.pictures import picture_of
+from tests.camera import film
 from tests.twin import Screen, fill
 
 ODD = [None, -1, 0, 1, 2, 7, 2**31 - 1, 2**40, 2**70, 0.5, np.nan, "", "x", b"", [], {}, True]
@@ -31,7 +35,15 @@ def _read_past_the_end(data):
     return read_u32(span_of(data), len(data) - 3)
 
 
+@kernel(BYTES, TABLE, BYTES, BYTES, INT, INT)
+def _unpack(work, layouts, canvas, body, method, timed):
+    memory = desk.desk_for(span_of(work), layouts, 0)
+    return dense.unpack(memory, span_of(canvas), span_of(body), method, len(body), timed)
+
+
 def originals():
+    yield film(rk.ReplayBuffer(50, codec="dense"), 70, layout="planes", pan=0.3, blank=0.05)
+    yield film(rk.ReplayBuffer(30, codec="dense"), 30, layout="last", dtype=np.uint16, pan=0.1)
     yield fill(rk.PrioritizedReplayBuffer(40, n_step=3), 70, blank=0.1, noise=0.05, skip=0.1)
     yield fill(rk.ReplayBuffer(60), 40, layout="last", size=(9, 13))
     screen = Screen(np.random.default_rng(0), "pixels", (6, 6))
@@ -82,6 +94,18 @@ def write_damaged(rng, path, state):
     path.write_bytes(data + file._MARKER + hashlib.sha256(data).digest())
 
 
+def unpack_forged(rng):
+    """Random damage seldom gets past zstd, so these bodies are sound zstd around wrong contents."""
+    shape = [(9, 11, 3), (3, 7, 40), (70,), (65, 2), (4, 4, 17)][rng.integers(5)]
+    size, height, *_ = picture = picture_of(shape, int(rng.choice([1, 2, 4])))
+    length = rng.choice([size, size + height, size + height + 1, rng.integers(9), 50 * size])
+    contents = rng.integers(rng.choice([1, 2, 8, 256]), size=length, dtype=np.uint8)
+    body = np.frombuffer(zstandard.compress(contents.tobytes())[4:], np.uint8).copy()  # no magic
+    work, _ = desk.lay(0, size, {desk.UNPACK: dense.unpacker})
+    layouts, canvas = np.array([[1, 1, size, DENSE, 0, *picture]]), np.zeros(size + 64, np.uint8)
+    return _unpack.run(work, layouts, canvas, body, rng.integers(1, 8), rng.integers(2))
+
+
 def use(buffer):
     """A file that loads must then work: it may hold other data, but nothing may go wrong."""
     repr(buffer), buffer[:]
@@ -93,9 +117,21 @@ def use(buffer):
             buffer.sample(4), buffer.sample_sequences(2, 3, burn_in=1)
             for _ in range(min(buffer.capacity, 45)):
                 buffer.add(step.next_obs, step.action, 0, step.obs, False)
+        except rk.FormatError:
+            raise
         except ValueError as error:
             assert "priority above zero" in str(error), error
         copy.deepcopy(buffer)[:]
+
+
+def try_to_use(buffer):
+    """Only the dense codec may find damage after loading, when it unpacks a frame."""
+    try:
+        use(buffer)
+    except rk.FormatError as error:
+        assert buffer.codec == "dense" and "does not unpack" in str(error), error
+        return "refused"
+    return "loaded"
 
 
 def main(rounds, seed=0):
@@ -119,8 +155,8 @@ def main(rounds, seed=0):
             except rk.FormatError:
                 outcomes["refused"] += 1
             else:
-                use(buffer)
-                outcomes["loaded"] += 1
+                outcomes[try_to_use(buffer)] += 1
+    assert {unpack_forged(rng) for _ in range(2 * rounds)} == {False, True}
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 * peak
     print(f"{outcomes['loaded']} loaded, {outcomes['refused']} refused")
 
