@@ -106,7 +106,7 @@ MOVING: dict[str, Source] = {
     "walker": functools.partial(control, "walker", "walk"),
     "cheetah": functools.partial(control, "cheetah", "run"),
 }
-OTHERS: dict[str, Source] = {
+SOURCES = MOVING | {
     "cartpole": functools.partial(control, "cartpole", "swingup"),
     "walker-depth": functools.partial(control, "walker", "walk", depth=True),
 }
@@ -114,12 +114,12 @@ OTHERS: dict[str, Source] = {
 
 def camera(name: str) -> Recording:
     """Single frames of random play, channels last."""
-    source = (MOVING | OTHERS)[name]
+    source = SOURCES[name]
     return recordings.cached(
         f"camera-{name}", lambda: recordings.collect(source(), STEPS, stacked=False)
     )
 
 
 if __name__ == "__main__":
-    for name in MOVING | OTHERS:
+    for name in SOURCES:
         print(name, camera(name).frames.shape, flush=True)
