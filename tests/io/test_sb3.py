@@ -154,7 +154,7 @@ def test_a_saved_drop_in_buffer(tmp_path):
     twin = fill(theirs, 12)
     ours = convert(pickled(tmp_path / "saved", theirs, 5)).buffer
     assert_same((ours[:].obs, ours[:].action), (twin[:].obs, twin[:].action))
-    assert ours.action_scale == "unit"
+    assert ours.action_scale == "env"  # it was filled by hand, and no algorithm rescaled them
 
 
 def test_hindsight_buffer(tmp_path):
