@@ -15,7 +15,7 @@ A = TypeVar("A", bound="Arrays")
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply `function` to each array, tensor or list inside dicts and plain tuples."""
     if isinstance(value, dict):
-        return {key: map_leaves(function, part) for key, part in value.items()}
+        return {key: map_leaves(function, part) for key, part in value.items()} if value else {}
     if type(value) is tuple:
         return tuple(map_leaves(function, part) for part in value)
     return function(value)
