@@ -38,9 +38,13 @@ _PICK_BYTES = 2**20  # a longer read might never fit between two edits of anothe
 
 class Source(Protocol):
     ring: Ring
-    rows: Rows
-    log: Log
     blobs: Blobs | None
+
+    @property
+    def rows(self) -> Rows: ...
+
+    @property
+    def log(self) -> Log: ...
 
 
 class Reader:
@@ -140,7 +144,7 @@ class Reader:
             for index in plan.images:
                 values += self._decode(source, index, places, BOTH, reuse)
         if not (plan.blobs or self._extra_leaves):
-            return Batch(*self._batch_fields(values), {}, {})
+            return Batch(*self._batch_fields(values), {}, {})  # type: ignore[call-arg]
         last = np.ndarray((count,), np.int64, block, g.LAST * padded)
         for index in plan.blobs:
             is_next = plan.width <= index < 2 * plan.width
@@ -150,14 +154,14 @@ class Reader:
         else:
             later = [self.leaf(source, index, last) for index in self._extra_leaves]
             next_extras = plan.schema.extras.nest(later)
-        return Batch(*self._batch_fields(values), self.extras(values), next_extras)
+        return Batch(*self._batch_fields(values), self.extras(values), next_extras)  # type: ignore[call-arg]
 
     def leaf(self, source: Source, index: int, ids: np.ndarray, reuse: bool = False) -> Any:
         plan = self._plan
         if source.blobs and index in plan.blobs:
             unpack = plan.blobs[index].decode
             return [None if x is None else unpack(x) for x in source.blobs.read(index, ids)]
-        ids = np.require(ids, np.int64, "CW")
+        ids = np.require(ids, np.int64, ("C", "W"))
         if index < 2 * plan.width and plan.stackings[index % plan.width]:
             places = np.empty(2 * len(ids), np.int64)
             g.find_places.run(source.ring.state, source.rows.table, ids, places)
@@ -174,7 +178,7 @@ class Reader:
         shape: tuple[int, ...],
         side: int = g.FROM_ROW,
     ) -> np.ndarray:
-        size, ids = dtype.itemsize * math.prod(shape), np.require(ids, np.int64, "CW")
+        size, ids = dtype.itemsize * math.prod(shape), np.require(ids, np.int64, ("C", "W"))
         out = np.empty(len(ids) * size, np.uint8)
         tables = source.ring.state, source.rows.table, source.log.table
         count = max(_PICK_BYTES // max(size, 64), 1)
