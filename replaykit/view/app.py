@@ -62,7 +62,7 @@ def _question(shelf: Shelf, question: str) -> Callable[[Request], Response]:
             status, data = 404, {"error": str(error.args[0])}
         except ValueError as error:
             status, data = 400, {"error": str(error)}
-        except OSError as error:  # a followed folder is gone
+        except OSError as error:  # a followed folder is gone, or the viewer is closing
             status, data = 503, {"error": str(error)}
         return Response(json.dumps(data, allow_nan=False), status, _HEADERS, "application/json")
 

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import threading
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,15 @@ class Browser:
     `LookupError`.
     """
 
-    def __init__(self, buffer: ReplayBuffer, title: str | None, live: bool) -> None:
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        title: str | None,
+        live: bool,
+        stop: threading.Event | None = None,
+    ) -> None:
         self.buffer, self._access, self._title, self._live = buffer, Access(buffer), title, live
-        self._finder = Finder(buffer, live)
+        self._finder, self._stop = Finder(buffer, live), stop
         self._token = secrets.token_hex(4)  # tells this buffer from the next one on the same port
 
     def overview(self) -> dict[str, Any]:
@@ -48,7 +55,7 @@ class Browser:
 
     def checks(self, thorough: int = 0) -> dict[str, Any]:
         """Safe beside the other methods, so that its scan does not hold them up."""
-        return checks.check(self.buffer, thorough=bool(thorough))
+        return checks.check(self.buffer, thorough=bool(thorough), stop=self._stop)
 
     def episodes(
         self, sort: str = "number", descending: int = 0, page: int = 0, around: int | None = None

@@ -1,6 +1,7 @@
 """What looks wrong in a buffer's data."""
 
 import dataclasses
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,7 +29,9 @@ class Finding:
     component: int | None = None  # a position in the flattened leaf
 
 
-def check(buffer: ReplayBuffer, *, thorough: bool) -> dict[str, Any]:
+def check(
+    buffer: ReplayBuffer, *, thorough: bool, stop: threading.Event | None = None
+) -> dict[str, Any]:
     """The warnings, and what was only sampled. If `thorough`, no NaN can hide in a sample."""
     access = Access(buffer)
     with access.lock:
@@ -41,7 +44,7 @@ def check(buffer: ReplayBuffer, *, thorough: bool) -> dict[str, Any]:
     large = [part for part in parts if _is_large(part) and not (thorough and part in floats)]
     limit = max(SCAN_BYTES // (2 * sum(part.nbytes for part in large)), 2) if large else len(ids)
     sample = ids[scatter(len(ids), limit)]
-    scans = [Scan(access, part, sample if part in large else ids) for part in parts]
+    scans = [Scan(access, part, sample if part in large else ids, stop) for part in parts]
     found = [
         *_check_columns(ids, marks.unflagged, reward),
         *_check_scans(scans, access.images, ids[marks.unshifted]),

@@ -1,5 +1,6 @@
 """Reading one leaf of many steps, and noting what the checks want to know about it."""
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,9 @@ def is_finite(value: Any) -> bool:
 class Scan:
     """What one part is like over the steps with these ids, which are in rising order."""
 
-    def __init__(self, access: Access, part: Part, ids: np.ndarray) -> None:
+    def __init__(
+        self, access: Access, part: Part, ids: np.ndarray, stop: threading.Event | None = None
+    ) -> None:
         self.part, self.ids = part, ids
         self.steps = 0  # that were read; a live buffer may evict some first
         self.moves = False  # whether `next_obs` ever differs from `obs`
@@ -38,6 +41,8 @@ class Scan:
         self._first: np.ndarray | None = None
         not_finite, unshifted = [ids[:0]], [ids[:0]]
         for chunk, values in part.read_in_chunks(access, ids):
+            if stop and stop.is_set():
+                raise InterruptedError("the viewer is closing")
             self.steps += len(chunk)
             not_finite.append(chunk[self._not_finite(values)])
             if part.next_number is not None and part.kind != "text":

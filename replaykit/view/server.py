@@ -31,7 +31,7 @@ class Viewer:
         config.load()  # so that a failure is raised here, not in the thread
         self._socket = _listen(integer("port", port, 0, 65535))
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/"
-        self._server = uvicorn.Server(config)
+        self._shelf, self._server = shelf, uvicorn.Server(config)
         self._thread = threading.Thread(
             target=self._server.run, args=([self._socket],), name="replaykit-view", daemon=True
         )
@@ -43,6 +43,7 @@ class Viewer:
             self._thread.join(0.5)  # Windows cannot interrupt an endless join
 
     def close(self) -> None:
+        self._shelf.closing.set()
         self._server.should_exit = True
         self._thread.join()
         self._socket.close()

@@ -28,6 +28,7 @@ class Shelf:
         self._source, self._title, self._live = source, title, live
         self._browsers: dict[str, Browser] = {}
         self._turn = threading.Lock()
+        self.closing = threading.Event()  # ends checks, which can take minutes
         self._default: str | None = None
         if self._members():
             self._open(
@@ -70,7 +71,7 @@ class Shelf:
             if isinstance(member, Path):
                 member = follow(member, prioritized=isinstance(load(member), Prioritized))
             require_transitions(member, filled=False)
-            self._browsers[name] = Browser(member, self._title, self._live)
+            self._browsers[name] = Browser(member, self._title, self._live, self.closing)
         return self._browsers[name]
 
     def _overview(self, name: str) -> dict[str, Any]:

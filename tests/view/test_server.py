@@ -1,8 +1,10 @@
 import base64
 import http.client
+import itertools
 import pickle
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import httpx
@@ -15,6 +17,7 @@ from replaykit import view
 from replaykit.buffers.access import Access
 from replaykit.view import plots
 from replaykit.view.browse import Browser
+from replaykit.view.parts import Part
 from tests.view import buffers
 
 
@@ -225,6 +228,21 @@ def test_browsing_changes_nothing():
     assert browser.step(jump="priority")["id"] == 777
     browser.overview(), browser.checks(), browser.timeline(5)
     assert pickle.dumps(buffer) == before
+
+
+def test_closing_ends_a_long_check(monkeypatch):
+    started, read = threading.Event(), Part.read_in_chunks
+
+    def endless(*arguments):
+        started.set()
+        return itertools.cycle(read(*arguments))
+
+    monkeypatch.setattr(Part, "read_in_chunks", endless)
+    with ThreadPoolExecutor() as pool:
+        with view.serve(buffers.cartpole()) as viewer:
+            asking = pool.submit(httpx.get, f"{viewer.url}api/checks", trust_env=False, timeout=60)
+            assert started.wait(60)
+        assert asking.result().json() == {"error": "the viewer is closing"}
 
 
 def test_a_busy_port_is_named_and_closing_frees_it():
