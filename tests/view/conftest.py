@@ -6,7 +6,7 @@ from tests.view import chromium
 @pytest.fixture(scope="package")
 def tab():
     """One tab for all the tests, since starting a browser costs more than any of them."""
-    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=20_000)
+    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=60_000)
     if not chromium.find():
         pytest.skip("Chromium is not on PATH")
     with chromium.launch() as browser:

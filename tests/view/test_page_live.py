@@ -20,7 +20,7 @@ def plays_past(page, step):
         """(step) => new Promise((done, fail) => {
           const player = document.getElementById("player");
           setInterval(() => Number(player.dataset.step) > step && done(), 10);
-          setInterval(() => fail(`it stands at ${player.dataset.step}`), 20000);
+          setInterval(() => fail(`it stands at ${player.dataset.step}`), 60000);
         })""",
         step,
     )

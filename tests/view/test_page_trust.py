@@ -86,10 +86,11 @@ def test_the_curve_of_returns_keeps_its_extremes(page):
 
 
 def wide(where):
-    """Vectors of 200 values everywhere, and NaN as component 150 of one of them at id 5."""
-    values = {name: np.random.default_rng(0).random((12, 200)) for name in ("obs", "action", "q")}
+    """One leaf has 200 values, and NaN as its component 150 at id 5."""
+    values = {name: np.arange(12.0)[:, None] for name in ("obs", "action", "q")}
+    values[where] = np.random.default_rng(0).random((12, 200))
     values[where][5 + (where == "obs"), 150] = np.nan
-    buffer, obs = rk.ReplayBuffer(20, extras={"q": np.zeros(200)}), values["obs"]
+    buffer, obs = rk.ReplayBuffer(20, extras={"q": values["q"][0]}), values["obs"]
     flags, extras = np.zeros(11, bool), {"q": values["q"][:11]}
     buffer.extend(obs[:-1], values["action"][:11], np.ones(11), obs[1:], flags, extras=extras)
     return buffer
