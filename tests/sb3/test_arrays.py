@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -52,7 +53,10 @@ def test_any_index_reads_as_in_numpy(shape):
     for _ in range(1500):
         key = random_index(rng, shape)
         try:
-            wanted = plain[key]
+            with warnings.catch_warnings(action="error"):
+                wanted = plain[key]
+        except DeprecationWarning:  # NumPy 2.0 lets a bad index pass if the result is empty
+            continue
         except IndexError:
             with pytest.raises(IndexError):
                 lazy(plain)[key]
