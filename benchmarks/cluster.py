@@ -45,7 +45,8 @@ def measure(game: str, parcels: int) -> list[float]:
         yield
         seconds[name] += time.process_time() - start
 
-    agent = DQN(f"ALE/{game}-v5")  # untrained, so it runs its network but plays at random
+    # It is untrained, so it runs its network but plays at random.
+    agent = DQN(f"ALE/{game}-v5", preset="quick")
     spaces = agent.observation_space, agent.action_space
     buffer = PrioritizedReplayBuffer(parcels * PARCEL, *spaces, n_step=3)
     shard = Shard(buffer, (0, 1), 0, None, 0)

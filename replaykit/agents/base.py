@@ -145,7 +145,13 @@ class Agent(abc.ABC, Generic[Config, Network]):
             torch.set_grad_enabled(True)
             self.started = time.monotonic() - self.seconds
             while self.progress < 1 and not pressed:
-                next(rounds)
+                try:
+                    next(rounds)
+                except KeyboardInterrupt:
+                    # Stopped between sending actions and taking their results, ALE would from then
+                    # on answer each call with the results of the one before. So make new ones.
+                    self.environments.close()
+                    raise
                 self._settle()
                 self.seconds = time.monotonic() - self.started
                 if callback and says_stop(callback(self)):

@@ -139,6 +139,8 @@ class DQNConfig(AgentConfig):
     algorithm: ClassVar[str] = "dqn"
 
     buffer_size: int = _between(100_000, 1, 2**31 - 1)
+    buffer_in_folder: bool = False
+    """Keep a run's buffer in files in its folder, so that a checkpoint writes only what is new."""
     learning_starts: int = _between(1_000, 0)
     """Transitions to hold before the first update; a recorded buffer counts."""
     train_every: float = _between(4.0, 1e-3)

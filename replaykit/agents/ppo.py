@@ -32,6 +32,7 @@ class PPO(Agent[PPOConfig, ActorCritic]):
 
     config_class = PPOConfig
     batch_fields = ("obs", "action", "log_prob", "advantage", "returns")
+    _counters: dict[str, int]
 
     def act(
         self, obs: Any, *, deterministic: bool = False, rng: np.random.Generator | None = None

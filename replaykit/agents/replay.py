@@ -1,5 +1,6 @@
 """The replay buffer that an agent's settings call for, starting from a recording or empty."""
 
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -33,13 +34,18 @@ def replay_for(
         if Access(recorded).spec.spaces in ((None, None), spaces) and _suits(recorded, config):
             Access(recorded).bind(spaces)
             return recorded
-    kind = PrioritizedReplayBuffer if config.prioritized else ReplayBuffer
-    options: dict[str, Any] = {"n_step": config.n_step, "gamma": config.gamma, "seed": config.seed}
-    options |= {"alpha": config.alpha} if config.prioritized else {}
-    buffer = kind(config.buffer_size, *spaces, **options)
+    buffer = open_buffer(config, spaces)
     if recorded is not None:
         transfer(recorded, buffer, change=_clip if config.clip_rewards else None)
     return buffer
+
+
+def open_buffer(config: DQNConfig, spaces: Any, path: Path | None = None) -> ReplayBuffer:
+    """An empty buffer as `config` describes it, or with `path` the one in that folder."""
+    kind = PrioritizedReplayBuffer if config.prioritized else ReplayBuffer
+    options: dict[str, Any] = {"n_step": config.n_step, "gamma": config.gamma, "seed": config.seed}
+    options |= {"alpha": config.alpha} if config.prioritized else {}
+    return kind(config.buffer_size, *spaces, path=path, **options)
 
 
 def check_recording(buffer: Any, observation_space: gym.Space, action_space: gym.Space) -> None:

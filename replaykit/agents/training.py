@@ -20,10 +20,11 @@ from replaykit.agents.networks.encoders import EncoderMaker
 from replaykit.agents.ppo import PPO
 from replaykit.agents.runs.backend import Backend
 from replaykit.agents.runs.checkpoint import Checkpoint
-from replaykit.agents.runs.folder import RunFolder
+from replaykit.agents.runs.folder import RunFolder, keeps_in_folder
 from replaykit.agents.runs.progress import Progress, show_progress
 from replaykit.agents.runs.signals import deferring_signals
 from replaykit.buffers import ReplayBuffer
+from replaykit.envs.factory import find_spec
 from replaykit.wrappers.describe import env_id
 
 AGENTS: dict[str, type[Agent]] = {"dqn": DQN, "ppo": PPO}
@@ -33,7 +34,7 @@ Callback = Callable[[Progress], Any]
 _FIXED = (
     *("env", *OF_AN_ID, "stack", "clip_rewards", "terminal_on_life_loss"),
     *("network", "features", "center_pixels", "hidden", "activation"),
-    *("dueling", "streams", "quantiles", "layer_norm"),
+    *("dueling", "streams", "quantiles", "layer_norm", "buffer_in_folder"),
 )
 _REPORTS = 200  # to a run
 _LONGEST_SILENCE = 5.0  # seconds
@@ -69,6 +70,8 @@ def train(
         raise ValueError(f"config must be a DQNConfig or a PPOConfig, not {config!r:.40}")
     if out is None and resume:
         raise ValueError("resume needs the run folder as out")
+    if out is None and keeps_in_folder(config):
+        raise ValueError("buffer_in_folder needs a run folder as out")
     if isinstance(env, str):
         config, env = config.replace(env=env), None
     backend = backend or Backend()
@@ -192,6 +195,8 @@ def _resumed(
     saved, config = checkpoint.config, with_encoder(config, encoder)
     if env is None and not saved.env:
         raise ValueError(f"the run in {folder.path} has your own environment: pass it as env=")
+    if env is None and config.env:
+        find_spec(config.env)  # it imports the id's module, so that the id's protocol is known
     _check_unchanged(saved, config if env is None else config.replace(env=saved.env))
     settings = dataclasses.asdict(config)
     del settings["env"]

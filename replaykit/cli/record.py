@@ -3,20 +3,23 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import tyro
 from gymnasium.vector import VectorEnv
 
-from replaykit.agents.base import Agent, fast_torch, load_agent
+from replaykit.agents.base import Agent, load_agent
+from replaykit.agents.config import OF_AN_ID
 from replaykit.agents.evaluation import play
 from replaykit.agents.replay import store
 from replaykit.agents.runs.progress import Progress, show_progress
 from replaykit.agents.runs.signals import deferring_signals
+from replaykit.agents.runtime import fast_torch
 from replaykit.agents.scores import OpenEpisodes, Scores, first_real
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.spec import Codec, Spec
 from replaykit.cli import paths
+from replaykit.cli._agents import Keywords, find_encoder
 from replaykit.cli._parse import parse
 from replaykit.cli.convert import print_lines
 from replaykit.envs.factory import make_env
@@ -41,6 +44,10 @@ class Options:
     """Transitions over all environments."""
     agent: paths.Existing | None = None
     """A run folder whose agent plays, acting as it did in training."""
+    encoder: str | None = None
+    """That agent's own network, as MODULE:NAME, if it had one."""
+    env_kwargs: Keywords = field(default_factory=dict)
+    """Arguments for the environment, on top of the agent's."""
     deterministic: bool = False
     """Let the agent act greedily."""
     stack: int | None = None
@@ -56,10 +63,12 @@ def main(argv: Sequence[str]) -> None:
     if options.steps < 1:
         raise ValueError(f"steps must be at least 1, not {options.steps}")
     target = paths.target(options.out, options.format, options.codec)
-    agent = load_agent(options.agent) if options.agent else None
-    stack = (agent.config.stack or None) if agent and options.stack is None else options.stack
+    encoder = find_encoder(options.encoder)
+    if encoder and not options.agent:
+        raise ValueError("--encoder is the network of an --agent")
+    agent = load_agent(options.agent, encoder=encoder) if options.agent else None
     with (
-        contextlib.closing(make_env(options.env, options.num_envs, stack=stack)) as env,
+        contextlib.closing(_environments(options, agent)) as env,
         Stage(target, in_place=True) as stage,
     ):
         spec = Spec(
@@ -82,6 +91,15 @@ def main(argv: Sequence[str]) -> None:
     print_lines([f"The buffer is {options.out}"])
     if interrupted.is_set():
         raise KeyboardInterrupt
+
+
+def _environments(options: Options, agent: Agent | None) -> VectorEnv:
+    """In the environment that an agent was trained in, it plays under the same rules."""
+    stack = (agent.config.stack or None) if agent and options.stack is None else options.stack
+    is_its_own = agent and agent.config.env == options.env
+    rules = {name: getattr(agent.config, name) for name in OF_AN_ID} if agent and is_its_own else {}
+    rules["env_kwargs"] = rules.get("env_kwargs", {}) | options.env_kwargs
+    return make_env(options.env, options.num_envs, stack=stack, **rules)
 
 
 def _record(

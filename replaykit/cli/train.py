@@ -195,7 +195,7 @@ def _parse(
 ) -> tuple[Options, AgentConfig]:
     arguments = given.get("env_kwargs", {}) | keywords(early.env_kwargs)
     given = given | {"env_kwargs": arguments}
-    preset = early.preset or "auto"
+    preset: Any = early.preset or "auto"
     if preset == "auto" and early.backend == "sb3":  # it has no quantiles and no Munchausen targets
         preset = "quick"
     # A run that resumes has all its settings, and a preset must not add to them.
@@ -211,7 +211,11 @@ def _parse(
 def _parse_all(kind: type[AgentConfig], argv: Sequence[str], defaults: AgentConfig) -> Any:
     """`Options`, and as its `settings` a flag for each field of `kind`, not yet checked."""
     shown = tyro.conf.arg(help="Arguments for the environment, as gym.make takes them.")
-    as_words = ("env_kwargs", Annotated[Keywords, shown], dataclasses.field(default_factory=dict))
+    as_words: Any = (
+        "env_kwargs",
+        Annotated[Keywords, shown],
+        dataclasses.field(default_factory=dict),
+    )
     unchecked = {"__doc__": kind.__doc__, "__post_init__": lambda _: None}
     typed = dataclasses.make_dataclass(
         "Settings", [as_words], bases=(kind,), namespace=unchecked, frozen=True, kw_only=True

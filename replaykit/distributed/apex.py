@@ -125,6 +125,8 @@ class Actors(Backend):
     def settings(self, config: AgentConfig, resume: bool) -> AgentConfig:
         if not isinstance(config, DQNConfig):
             raise ValueError(f"only DQN trains with actors, not {config.algorithm.upper()}")
+        if config.buffer_in_folder:
+            raise ValueError("with actors the buffer lies in shards: turn buffer_in_folder off")
         return config
 
     def folder(self, path: StrPath) -> RunFolder:

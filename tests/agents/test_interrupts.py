@@ -82,3 +82,13 @@ def test_ctrl_c_waits_for_the_step_to_end_and_leaves_no_thread():
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     twin = DQN(Corridor(), overlap=True, **options).learn(callback=lambda a: a.num_timesteps < 30)
     assert same_weights(agent, twin) and threading.active_count() == threads
+
+
+def test_ale_is_not_left_a_step_behind(monkeypatch):
+    agent = DQN("ALE/Pong-v5", preset="quick", num_envs=1, features=4, overlap=False).learn(3)
+    monkeypatch.setattr(
+        agent.env, "step", lambda actions, env=agent.env: interrupt(env.send(actions))
+    )
+    with pytest.raises(KeyboardInterrupt):
+        agent.learn(3)
+    assert not agent.env.reset(seed=0)[0][0, 0].any()  # a new game's stack is padded with zeros

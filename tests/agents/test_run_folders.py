@@ -1,9 +1,11 @@
 import builtins
+import copy
 import os
 import shutil
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from replaykit.agents import DQNConfig, load_agent, train
@@ -12,7 +14,7 @@ from replaykit.agents.runs.metrics import read_metrics
 from replaykit.agents.training import AGENTS
 from replaykit.buffers import load
 from replaykit.cli import main
-from tests.agents.helpers import CORRIDOR, QUICK, bare_runs  # noqa: F401
+from tests.agents.helpers import CORRIDOR, QUICK, bare_runs, same_weights  # noqa: F401
 
 HERE = Path(__file__).parent
 
@@ -67,3 +69,24 @@ def test_a_run_goes_on_while_its_metrics_are_locked(until, monkeypatch, caplog):
     written = "run/metrics.csv" if until < 60 else "run/metrics-complete.csv"
     assert [row["steps"] for row in read_metrics(written)] == steps[1:]
     assert load_agent("run").num_timesteps == 60 and caplog.text.count("goes on") == 1
+
+
+def test_a_buffer_in_the_run_folder_starts_from_a_recording_and_resumes():
+    config = DQNConfig(env=CORRIDOR, steps=40, prioritized=True, **QUICK["dqn"])
+    recorded = train(config.replace(buffer_size=99)).buffer
+    plain = train(config, buffer=recorded)
+    config = config.replace(buffer_in_folder=True)
+    agent = train(config, "run", buffer=recorded)
+    assert same_weights(agent, plain) and not Path("run/buffer.pkl").exists()
+    assert len(agent.learn(10).buffer) == 90 and len(load("run/buffer")) == 80
+    assert main(["train", "dqn", "--resume", "--out", "run", "--steps", "60"]) == 0
+    assert np.array_equal(load("run/buffer")[:80].obs, plain.buffer[:].obs)
+    assert len(load("run/buffer")) == 100
+
+    Path("run/checkpoint.pt").unlink()  # as after a kill before the first one
+    with pytest.raises(FileExistsError, match="--resume"):
+        train(config, "run")
+    assert len(train(config, "run", resume=True).buffer) == 40
+    shutil.rmtree("run/buffer")
+    with pytest.raises(FileNotFoundError, match="buffer is missing"):
+        train(config, "run", resume=True)

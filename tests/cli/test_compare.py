@@ -8,6 +8,7 @@ from replaykit.agents import DQNConfig
 from replaykit.agents.runs.chart import over_seeds
 from replaykit.agents.runs.config_file import write_config
 from replaykit.agents.runs.human import RANDOM_AND_HUMAN, atari_5
+from replaykit.buffers import load
 from replaykit.cli import main
 from tests.agents.helpers import CORRIDOR, bare_runs  # noqa: F401
 
@@ -88,6 +89,9 @@ def test_from_an_encoder_to_a_table_over_seeds(capsys):
     assert (result["seeds"], result["steps"]) == ([1, 2, 3], [90] * 3)
     assert main(["eval", "runs/seed-3"]) == 1 and "--encoder" in capsys.readouterr().err
     assert main(["eval", "runs/seed-3", "--encoder", "tests.agents.helpers:Noisy"]) == 0
+    record = f"record {CORRIDOR} --agent runs/seed-3 --encoder tests.agents.helpers:Noisy"
+    assert main(f"{record} --steps 20 --out b.pkl".split()) == 0
+    assert max(map(len, load("b.pkl").episodes())) == 4
 
 
 @pytest.mark.parametrize(

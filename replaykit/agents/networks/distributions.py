@@ -23,7 +23,8 @@ class ActionHead(nn.Module):
             raise ValueError(f"PPO needs one of {names} for actions, not {space}")
         if isinstance(space, gym.spaces.Box) and space.dtype.kind != "f":
             raise ValueError(f"PPO's Box actions are floats: use MultiDiscrete in place of {space}")
-        self.space, self.shape = space, space.shape
+        self.space = space
+        self.shape: tuple[int, ...] = space.shape or ()
         self.choices = np.ravel(getattr(space, "nvec", ())).tolist()
         self.linear = nn.Linear(width, gym.spaces.flatdim(space))
         if isinstance(space, gym.spaces.Box):

@@ -6,7 +6,7 @@ from typing import Any
 
 from replaykit._files import StrPath
 from replaykit.agents.config import AgentConfig
-from replaykit.agents.runs.folder import RunFolder
+from replaykit.agents.runs.folder import RunFolder, keeps_in_folder
 
 
 class Backend:
@@ -26,4 +26,5 @@ class Backend:
         """Take over from `agent` for the block, in which its `learn` is called."""
         if folder:
             folder.backend.unlink(missing_ok=True)
-        yield
+        with folder.keeping(agent) if keeps_in_folder(agent.config) else contextlib.nullcontext():
+            yield

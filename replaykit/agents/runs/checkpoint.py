@@ -30,7 +30,7 @@ class Checkpoint:
         with self.blamed():
             if kind and kind.algorithm != state["algorithm"]:
                 raise ValueError(f"it holds a {state['algorithm']} agent")
-            self.config = (kind or CONFIGS[state["algorithm"]])().replace(**state["config"])
+            self.config: Any = (kind or CONFIGS[state["algorithm"]])().replace(**state["config"])
             self.spaces = tuple(map(Unpacker().space, state["spaces"]))
 
     def check_encoder(self, encoder: Any) -> None:

@@ -114,7 +114,7 @@ def summaries(results: list[Result]) -> list[dict[str, Any]]:
 
     found = []
     for group in _grouped([result for result in results if result.runs[0].game], protocol):
-        by_game = defaultdict(list)
+        by_game: dict[Any, list[float]] = defaultdict(list)
         for result in group:
             by_game[result.runs[0].game] += result.scores
         scores = {game: statistics.fmean(values) for game, values in by_game.items()}
@@ -185,8 +185,10 @@ def _telling_settings(tasks: list[list[Run]]) -> dict[str, list[str]]:
     for runs in tasks:
         for same in _grouped(runs, lambda run: run.config.algorithm):
             names = telling[same[0].config.algorithm]
-            for name, value in same[0].method.items():
-                if name not in (*names, "encoder") and any(x.method[name] != value for x in same):
+            for name in same[0].method:
+                # A user's encoder is always named, so that it is one needs no word.
+                values = {run.method[name] for run in same} - {"own"}
+                if len(values) > 1 and name not in (*names, "encoder"):
                     names.append(name)
     return telling
 

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from replaykit._files import StrPath, atomic_path, expanded, locked
-from replaykit.agents.config import AgentConfig, PPOConfig
+from replaykit.agents.config import AgentConfig, DQNConfig, PPOConfig
+from replaykit.agents.replay import open_buffer
 from replaykit.agents.runs.checkpoint import CHECKPOINT, read_checkpoint
 from replaykit.agents.runs.config_file import write_config
 from replaykit.agents.runs.metrics import Records, plot_curve
 from replaykit.buffers import ReplayBuffer, load
+from replaykit.buffers.transfer import transfer
 
 _log = logging.getLogger("replaykit.agents")
 
@@ -26,6 +28,7 @@ class RunFolder:
         self.config = self.path / "config.toml"
         self.checkpoint = self.path / CHECKPOINT
         self.buffer = self.path / "buffer.pkl"
+        self.buffer_folder = self.path / "buffer"  # in its place, with `buffer_in_folder`
         self.curve = self.path / "curve.png"
         self.backend = self.path / "backend.txt"  # only while SB3 does the training
         self.names = self.path / "names.json"  # of a user's own environment and encoder
@@ -34,12 +37,13 @@ class RunFolder:
     def has_run(self) -> bool:
         return self.config.exists() or self.checkpoint.exists()
 
-    def check_unused(self) -> None:
-        for path in (self.checkpoint, self.buffer):
+    def check_unused(self, resume: bool = False) -> None:
+        # A run that died before its first checkpoint starts again, and may empty its own folder.
+        for path in (self.checkpoint, self.buffer, *([] if resume else [self.buffer_folder])):
             if path.exists():
                 raise FileExistsError(
                     f"{self.path} already holds a {path.name}: choose another --out"
-                    + (", or pass --resume" if path is self.checkpoint else "")
+                    + (", or pass --resume" if self.has_run and path is not self.buffer else "")
                 )
 
     def open(self, resume: bool) -> bool:
@@ -48,7 +52,7 @@ class RunFolder:
             raise FileNotFoundError(f"there is no run to resume in {self.path}")
         goes_on = resume and self.checkpoint.exists()
         if not goes_on:
-            self.check_unused()
+            self.check_unused(resume)
         self.recover()
         return goes_on
 
@@ -80,11 +84,24 @@ class RunFolder:
 
     def saved_buffer(self, config: AgentConfig, recorded: Any, *, expected: bool) -> Any:
         """The buffer to resume with. The run's own already holds the recording it started from."""
-        if self.buffer.exists():
-            return load_for(config, self.buffer)
+        path = self.buffer_folder if keeps_in_folder(config) else self.buffer
+        if path.exists():
+            return load_for(config, path) if path is self.buffer else None  # see `keeping`
         if recorded is None and expected:
-            raise FileNotFoundError(f"{self.buffer} is missing: put it back, or pass --buffer")
+            raise FileNotFoundError(f"{path} is missing: put it back, or pass --buffer")
         return recorded
+
+    @contextlib.contextmanager
+    def keeping(self, agent: Any) -> Iterator[None]:
+        """Let `agent` train on the buffer in this folder, which takes over any steps it has."""
+        spaces = agent.observation_space, agent.action_space
+        with open_buffer(agent.config, spaces, self.buffer_folder) as buffer:
+            if not self.checkpoint.exists():
+                buffer.clear()
+            transfer(agent.buffer, buffer)
+            agent.buffer = buffer
+            yield
+        agent.buffer = load(self.buffer_folder)  # learning on must not change the run
 
     def save(self, steps: int, save: Callable[[Path], None], buffer: ReplayBuffer | None) -> None:
         """Write a checkpoint with `save`, and the buffer that belongs to it.
@@ -92,6 +109,9 @@ class RunFolder:
         Two files cannot be replaced at once. So the buffer waits under another name, the
         checkpoint commits both, and `recover` finishes or undoes what a kill left between.
         """
+        if buffer is not None and buffer.path == Path(os.path.abspath(self.buffer_folder)):
+            buffer.flush()  # it needs no commit: steps from after the checkpoint are true ones too
+            buffer = None
         if buffer is not None:
             buffer.save(self._pending(steps))
         save(self.checkpoint)
@@ -119,6 +139,10 @@ class RunFolder:
 
     def _pending(self, steps: int) -> Path:
         return self.path / f".pending-{steps}.pkl"
+
+
+def keeps_in_folder(config: AgentConfig) -> bool:
+    return isinstance(config, DQNConfig) and config.buffer_in_folder
 
 
 def load_for(config: AgentConfig, path: StrPath) -> ReplayBuffer:
