@@ -243,6 +243,7 @@ class Agent(abc.ABC, Generic[Config, Network]):
                 self._calibrate(tensors["obs"])
             self._calibrated = True
         rate = config.learning_rate * (1 - (1 - config.final_learning_fraction) * self.progress)
+        self.learner.follow(config)
         self._unread["loss"], detail = self.learner.step(self.loss, tensors, rate)
         self.stats["learning_rate"] = rate
         self.updates += 1

@@ -5,6 +5,7 @@ Python, so the function must do the same work each time, on tensors that stay wh
 """
 
 import contextlib
+import gc
 import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -102,7 +103,8 @@ class Recorder:
         graph = torch.cuda.CUDAGraph()
         # By default, any other thread's use of CUDA would spoil the recording.
         recording = torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local")
-        with torch.cuda.device(self.device), recording:
+        gc.collect()  # freeing an earlier agent's graphs during the recording would spoil it too
+        with torch.cuda.stream(self.stream), recording:  # a failed one does not leave its stream
             yield graph.replay
 
 

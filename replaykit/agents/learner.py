@@ -44,6 +44,13 @@ class Learner:
             self.optimizer.found_inf = self._failed  # type: ignore[attr-defined]
         self._graph: graphs.Graphed | None = None
 
+    def follow(self, config: AgentConfig) -> None:
+        """Take up changed settings. A graph holds the ones that it was recorded with."""
+        if config is not self.config:
+            if config != self.config.replace(steps=config.steps, minutes=config.minutes):
+                self._graph = None
+            self.config = config
+
     def step(
         self, loss: Loss, batch: dict[str, Any], rate: float
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -78,6 +85,7 @@ class Learner:
         return self.optimizer.state_dict()["state"]
 
     def restore(self, state: dict[int, Any]) -> None:
+        self._graph = None  # it points at the tensors that are now replaced
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
         for weight, held in self.optimizer.state.items():
             # Fused Adam walks raw memory, so its averages must be laid out as the weights are.

@@ -112,6 +112,18 @@ def test_the_loss_and_acting_compile_in_one_piece(kind, settings, device, as_on_
     assert np.isfinite(agent.stats["loss"]) and len(traced) == (2 if device == "cpu" else 0)
 
 
+def test_a_graph_is_recorded_anew_only_after_a_change_that_it_would_miss(device, as_on_cuda):
+    as_on_cuda()
+    agent = small(DQN, CORRIDOR, device=device, compile=True).learn(48)
+    first = agent.learner._graph
+    assert agent.learn(8).learner._graph is first
+    agent.config = agent.config.replace(batch_size=1)
+    second = agent.learn(8).learner._graph
+    assert len(second.inputs["action"]) == 1
+    agent.load_state(agent._state())
+    assert agent.learn(8).learner._graph is not second
+
+
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_nan_found_late_has_not_touched_the_weights(compiles, device, as_on_cuda):
     as_on_cuda()

@@ -1,5 +1,4 @@
 import builtins
-import copy
 import os
 import shutil
 import tomllib
