@@ -36,7 +36,7 @@ class Region:
 
     @lazy
     def array(self) -> np.ndarray:
-        return np.frombuffer(self._memory, np.uint8)  # type: ignore[arg-type]
+        return np.frombuffer(self._memory, np.uint8)
 
     def grow(self, size: int) -> None:
         """Hold at least `size` bytes. Drop every view first, or the contents must be copied."""

@@ -440,6 +440,8 @@ class ReplayBuffer(Buffer, kind="transitions"):
     def _forked(self) -> None:
         super()._forked()
         self._quick = None
+        if isinstance(self._folder, FolderWriter):
+            self._folder.forked()
 
     def _add_rows(
         self, rows: BatchCheck, step: tuple[Any, ...], order: Any, extras: Any, priority: Any
@@ -458,9 +460,12 @@ class ReplayBuffer(Buffer, kind="transitions"):
 
     # Spaces
 
-    def _new_store(self, observation_space: Any, action_space: Any) -> Store:
+    def _new_plan(self, observation_space: Any, action_space: Any) -> Plan:
         schema = Schema(observation_space, action_space, self._extras)
-        plan = Plan(schema, choose_stackings(schema, self._frames), self._codec)
+        return Plan(schema, choose_stackings(schema, self._frames), self._codec)
+
+    def _new_store(self, observation_space: Any, action_space: Any) -> Store:
+        plan = self._new_plan(observation_space, action_space)
         return (self._folder.new_store if self._folder else Store)(plan, self._ring)
 
     def _bind(self, spaces: Any, inferred: Any) -> Store:

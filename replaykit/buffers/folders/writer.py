@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import multiprocessing.util
 import os
 import threading
 import time
@@ -10,7 +11,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from replaykit._files import StrPath, expanded, locked
+from replaykit._files import StrPath, expanded, locked, sync_folder
 from replaykit.buffers.base import Prioritized
 from replaykit.buffers.folders import manifest
 from replaykit.buffers.folders.priorities import SavedPriorities
@@ -34,8 +35,11 @@ class FolderWriter:
 
     def __init__(self, buffer: Any, path: StrPath, seed: int | None, states_extras: bool) -> None:
         self.path = Path(os.path.abspath(expanded(path)))
-        self._identity, self._seed, self._pid = uuid.uuid4().hex, seed, os.getpid()
-        self._publishing, self._stopped = threading.Lock(), threading.Event()
+        self._identity, self._pid = uuid.uuid4().hex, os.getpid()
+        self._seed = None if seed is None else int(seed)
+        self._publishing = threading.RLock()  # a signal's handler may close during a flush
+        self._stopped = threading.Event()
+        self._looked = time.monotonic()  # when a publication last ended, or the thread had its turn
         self._started: float | None = None  # when the publication under way began
         self._published: Any = None  # the `_signature` of the last one
         self._oldest: dict[str, int] = {}  # of each kind of segment, as last published
@@ -44,11 +48,12 @@ class FolderWriter:
         with contextlib.ExitStack() as held:
             self._claim(held)
             self._open(buffer, states_extras)
+            # A worker that `multiprocessing` has forked ends without running `atexit`.
+            held.callback(multiprocessing.util.Finalize(None, _flush_all, exitpriority=0).cancel)
             self._held = held.pop_all()
         _OPEN.add(buffer)
-        arguments = weakref.ref(buffer), self._stopped
         threading.Thread(
-            target=_keep_publishing, args=arguments, name="replaykit", daemon=True
+            target=self._keep_publishing, args=[weakref.ref(buffer)], name="replaykit", daemon=True
         ).start()
 
     def new_store(self, plan: Plan, ring: Ring) -> FolderStore:
@@ -62,9 +67,9 @@ class FolderWriter:
                 f"{self.path} is written by the process that opened it, and this one is a fork of "
                 "it: give each writer a folder of its own"
             )
-        if self._stopped.is_set():
-            raise ValueError(f"the buffer in {self.path} is closed: open it again to go on")
-        if self._has_failed:
+        self._check_open()
+        # A long copy holds the buffer's lock throughout, and so keeps the thread from publishing.
+        if self._has_failed or time.monotonic() - self._looked > 2 * _PERIOD:
             self.flush(buffer)
 
     def flush(self, buffer: Any) -> None:
@@ -87,17 +92,32 @@ class FolderWriter:
                     self._priorities.series.shrink()
                     self._priorities.retired = True
 
-    def publish_if_changed(self, buffer: Any) -> None:
-        """What the thread does. Adding and sampling go on while it waits for the disk."""
+    def forked(self) -> None:
+        """A child publishes nothing, so its changes of priorities must not pile up here."""
+        if self._priorities:
+            self._priorities.retired = True
+
+    def _keep_publishing(self, reference: "weakref.ref[Any]") -> None:
+        due = time.monotonic() + _PERIOD
+        while not self._stopped.wait(max(due - time.monotonic(), _PERIOD / 50)):
+            due, buffer = time.monotonic() + _PERIOD, reference()
+            if buffer is None:
+                return
+            self._publish_if_changed(buffer)
+            del buffer
+
+    def _publish_if_changed(self, buffer: Any) -> None:
+        """Adding and sampling go on while this waits for the disk."""
         try:
             with contextlib.ExitStack() as held:
                 with buffer._lock:
+                    self._looked = time.monotonic()
                     if self._stopped.is_set() or self._signature(buffer) == self._published:
                         return
                     held.enter_context(self._publishing)
                     held.callback(setattr, self, "_started", None)
                     self._started = time.monotonic()
-                    prepared = self._prepare(buffer, True, False)
+                    prepared = self._prepare(buffer, waiting=False, closing=False)
                 self._commit(*prepared)
         except Exception:  # the next write tries again, where the error reaches someone
             with buffer._lock:
@@ -122,7 +142,7 @@ class FolderWriter:
         held.enter_context(locked(self.path / LOCK, busy))
 
     def _open(self, buffer: Any, states_extras: bool) -> None:
-        plan = buffer._store.plan if buffer._store else None
+        has_spaces = buffer._store is not None
         if (self.path / manifest.NAME).exists():
             state = manifest.read(self.path)
             self._signals, self._priorities = go_on(
@@ -134,34 +154,43 @@ class FolderWriter:
             raise FormatError(f"{self.path / manifest.NAME} is missing")
         else:
             self._signals, buffer._store = Signals(self.path, writable=True), None
+            sync_folder(self.path.parent)
         if buffer._store:
             buffer._store.throttle = self._throttle
             buffer._store.recover()
-        elif plan:
-            buffer._store = self.new_store(plan, buffer._ring)
+        elif has_spaces:  # planned again, since the extras and frames may now be the folder's
+            buffer._store = self.new_store(buffer._new_plan(*buffer._spaces), buffer._ring)
         self._publish(buffer, sweeping=True)
+
+    def _check_open(self) -> None:
+        if self._stopped.is_set():
+            raise ValueError(f"the buffer in {self.path} is closed: open it again to go on")
 
     def _throttle(self) -> None:
         """Wait for a slow disk, or ever more steps would be unpublished."""
+        self._check_open()  # a signal's handler may have closed the buffer in the midst of an add
         if (started := self._started) and time.monotonic() - started > _PERIOD:
             with self._publishing:
                 pass
 
     def _publish(self, buffer: Any, closing: bool = False, sweeping: bool = False) -> None:
         with buffer._lock, self._publishing:
-            self._commit(*self._prepare(buffer, False, closing), sweeping or closing)
+            self._commit(*self._prepare(buffer, waiting=True, closing=closing), sweeping or closing)
 
-    def _prepare(self, buffer: Any, quietly: bool, closing: bool) -> tuple[Any, list[Job], Any]:
-        """The part of a publication that needs the buffer's lock."""
+    def _prepare(self, buffer: Any, waiting: bool, closing: bool) -> tuple[Any, list[Job], Any]:
+        """The part of a publication that needs the buffer's lock.
+
+        Only if `waiting` does it wait for a device to report its priorities.
+        """
         jobs: list[Job] = []
         self._published = None
-        return self._draft(buffer, jobs, quietly, closing), jobs, self._signature(buffer)
+        return self._draft(buffer, jobs, waiting, closing), jobs, self._signature(buffer)
 
     def _commit(self, state: Any, jobs: list[Job], signature: Any, sweeping: bool = False) -> None:
         for job in jobs:
             job()
         manifest.write(self.path, state)
-        self._published, self._has_failed = signature, False
+        self._published, self._has_failed, self._looked = signature, False, time.monotonic()
         self._signals.raiser(PUBLISHED)()
         self._sweep(state, everything=sweeping)
 
@@ -174,11 +203,11 @@ class FolderWriter:
             repr((spec.metadata, spec.n_step, spec.gamma, spec.action_scale, spec.inferred)),
         )
 
-    def _draft(self, buffer: Any, jobs: list[Job], quietly: bool, closing: bool) -> dict[str, Any]:
+    def _draft(self, buffer: Any, jobs: list[Job], waiting: bool, closing: bool) -> dict[str, Any]:
         store, ring, priorities = buffer._store, buffer._ring, None
         if isinstance(buffer, Prioritized):
             sampler = buffer._sampler
-            priorities = buffer._schedule(waiting=not quietly) | {"files": []}
+            priorities = buffer._schedule(waiting) | {"files": []}
             if store:
                 saved = self._priorities or SavedPriorities(self.path, store.rows.shift, True)
                 if saved not in sampler.followers:
@@ -214,14 +243,9 @@ class FolderWriter:
             self._oldest = oldest
 
 
-def _keep_publishing(reference: "weakref.ref[Any]", stopped: threading.Event) -> None:
-    due = time.monotonic() + _PERIOD
-    while not stopped.wait(max(due - time.monotonic(), _PERIOD / 50)):
-        due, buffer = time.monotonic() + _PERIOD, reference()
-        if buffer is None:
-            return
-        buffer._folder.publish_if_changed(buffer)
-        del buffer
+def _flush_all() -> None:
+    for buffer in list(_OPEN):
+        buffer.flush()
 
 
 @atexit.register

@@ -70,18 +70,30 @@ class FolderEdits(Edits):
 
         return steady
 
-    def apply(self, ids: np.ndarray, spans: np.ndarray, values: np.ndarray, *calls: Any) -> None:
-        """Make `calls`, which carry out this edit. Call `prepare` before binding them."""
+    def apply(
+        self, ring: np.ndarray, ids: np.ndarray, spans: np.ndarray, values: np.ndarray, also: Any
+    ) -> None:
+        """Rewrite the rows, then call `also`, with no interrupt in between."""
+        self._prepare(ids)
         numbers = np.concatenate([[len(ids), len(spans)], ids, spans.ravel()]).astype("<i8")
         body = numbers.tobytes() + values.tobytes()
         header = np.array([zlib.crc32(body), len(body)], "<i8").tobytes()
         with open(self._last, "r+b") as file:  # emptying it first would wait for the disk
             file.write(header + body)
-        self._rows.touch(ids[:1].tolist() if np.ptp(ids >> self._rows.shift) == 0 else ids.tolist())
         flip = self._signals.raiser(SEQUENCE)
-        together(flip, *calls, flip)
+        together(flip, self.rewriter(ring, self._rows.table, ids, spans, values), flip, also)
 
-    def prepare(self, ids: np.ndarray) -> None:
+    def finish(self) -> None:
+        """Complete the edit of a killed writer. The caller holds the writer's lock."""
+        if not self._signals.cells[SEQUENCE] & 1:
+            return
+        with contextlib.suppress(FileNotFoundError, ValueError):  # lost in a power cut
+            self._redo(self._last.read_bytes())
+        signals = Signals(self._last.parent, writable=True)
+        signals.array[8 * JOURNAL : _BYTES].view(np.int64)[0] += REMEMBERED + 1  # "all changed"
+        signals.raiser(SEQUENCE)()
+
+    def _prepare(self, ids: np.ndarray) -> None:
         """Before a file's first edit, make it known on disk that its checksum no longer holds."""
         if len(self.journal) == 1:
             self._signals.reserve(_BYTES + 8 * REMEMBERED)
@@ -93,18 +105,8 @@ class FolderEdits(Edits):
         if not all(segment.is_edited for segment in segments):
             self.journal[0] += 1
             self._signals.sync()
-            for segment in segments:
-                segment.is_edited = True
-
-    def finish(self) -> None:
-        """Complete the edit of a killed writer. The caller holds the writer's lock."""
-        if not self._signals.cells[SEQUENCE] & 1:
-            return
-        with contextlib.suppress(FileNotFoundError, ValueError):  # lost in a power cut
-            self._redo(self._last.read_bytes())
-        signals = Signals(self._last.parent, writable=True)
-        signals.array[8 * JOURNAL : _BYTES].view(np.int64)[0] += REMEMBERED + 1  # "all changed"
-        signals.raiser(SEQUENCE)()
+        for segment in segments:
+            segment.is_edited, segment.writes = True, segment.writes + 1
 
     def _widen(self) -> None:
         if len(self.journal) == 1:

@@ -6,6 +6,7 @@ import mmap
 import os
 import shutil
 import sys
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,7 +23,8 @@ KINDS = "log", "rows", "values", "priorities"
 _SMALLEST = 2**16
 _HEADROOM = 2**20  # left free, so that the manifest can still be written when the disk is full
 _PIECE = 2**20
-_MANY_FILES = 128
+_MANY_FILES = 32
+_MAPPINGS: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()  # of all folders in this process
 
 Job = Callable[[], None]
 
@@ -55,6 +57,9 @@ class MappedFile:
                 raise self.damaged("it is cut short")
             access = mmap.ACCESS_WRITE if self.writable else mmap.ACCESS_READ
             memory = mmap.mmap(file.fileno(), 0, access=access)
+        _MAPPINGS.add(memory)
+        if len(_MAPPINGS) >= _MANY_FILES:
+            _allow_more_files()
         self.array = np.frombuffer(memory, np.uint8)
 
     def reserve(self, size: int, wanted: int = 0) -> None:
@@ -67,7 +72,9 @@ class MappedFile:
             if size - have > free:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             size = max(size, min(wanted, have + free // 4))
-            with open(self.path, "ab") as file:
+            self.path.touch()
+            # Not for appending: where the file system cannot reserve, glibc reads and writes.
+            with open(self.path, "r+b") as file:
                 _allocate(file, size)
             self.map(size)
         except OSError as error:
@@ -173,8 +180,6 @@ class Series:
                     os.truncate(segment.path, segment.summed.size + self._pad)
 
     def _new(self, number: int) -> Segment:
-        if len(self.segments) == _MANY_FILES:
-            _allow_more_files()
         path = self.folder / file_name(self.kind, number)
         return Segment(path, self.writable, len(self._masks))
 
@@ -183,7 +188,7 @@ class Series:
 
         def complete() -> None:
             start = segment.summed
-            if is_edited and closing:
+            if is_edited and closing:  # no edit can follow, so the last sum is taken afresh
                 again = self._sum(
                     array, Extent(0, (None,) * (len(start.sums) - 1) + (0,)), start.size
                 )
@@ -228,7 +233,7 @@ def _allocate(file: Any, size: int) -> None:
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(file.fileno(), 0, size)
     else:
-        for start in range(file.tell(), size, _PIECE):
+        for start in range(file.seek(0, os.SEEK_END), size, _PIECE):
             file.write(bytes(min(_PIECE, size - start)))
 
 

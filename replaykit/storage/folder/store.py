@@ -19,7 +19,7 @@ from replaykit.storage.folder.log import FolderLog, listed_pins
 from replaykit.storage.folder.rows import FolderRows
 from replaykit.storage.folder.segments import Job, Series
 from replaykit.storage.folder.values import FolderValues
-from replaykit.storage.log.blocks import MAX_POSITION, MAX_SHIFT
+from replaykit.storage.log.blocks import MAX_POSITION, MAX_SHIFT, ROOM
 from replaykit.storage.plan import Plan
 from replaykit.storage.read.reader import Reader
 from replaykit.storage.ring import MAX_ID, Ring
@@ -105,6 +105,8 @@ class FolderStore(Store):
         }
 
     def shrink(self) -> None:
+        """Give back the disk that was not used. Writing there would now kill the process."""
+        self.log.table[ROOM] = -1  # so an add that is under way comes to `throttle` first
         for part in (self.log, self.rows, self._values):
             if part is not None:
                 part.series.shrink()
@@ -134,6 +136,14 @@ class FolderStore(Store):
         rows[ids + self.field("ahead", ids) >= self.ring.end, r.AHEAD : r.AHEAD + 4] = 0
         return rows
 
+    def open_steps(self) -> list[int]:
+        steps = super().open_steps()
+        if self.log.series.writable:
+            return steps
+        # The writer may have set a flag in place since its manifest listed these.
+        ids = np.array(steps, np.int64)
+        return ids[self.field("flags", ids) & (r.TERMINATED | r.TRUNCATED) == 0].tolist()
+
     def saved_rows(self) -> np.ndarray:
         self._checks.of_frames(self, None)
         return self.raw_rows(np.roll(self.ring.ids(), self.ring.window()[2])).reshape(-1)
@@ -158,14 +168,8 @@ class FolderStore(Store):
 
     def _rewrite(self, ids: np.ndarray, spans: np.ndarray, values: np.ndarray, blobs: Any) -> None:
         self.check_rows(ids)
-        self.edits.prepare(ids)
-        self.edits.apply(
-            ids,
-            spans,
-            values,
-            self.edits.rewriter(self.ring.state, self.rows.table, ids, spans, values),
-            functools.partial(({} if self._values is None else self._values).update, blobs),
-        )
+        update = functools.partial(({} if self._values is None else self._values).update, blobs)
+        self.edits.apply(self.ring.state, ids, spans, values, update)
 
     def _make_room(self, count: int) -> None:
         self.throttle()
