@@ -6,6 +6,7 @@ import pytest
 @pytest.fixture(autouse=True)
 def quick_interpreter(monkeypatch, pytestconfig):
     """Spare Triton's interpreter some chores that take most of its time and change no result."""
+    pytest.importorskip("triton", minversion="3.3")
     interpreter = pytest.importorskip("triton.runtime.interpreter")
     if pytestconfig.getoption("gpu"):
         return

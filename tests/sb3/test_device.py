@@ -21,6 +21,7 @@ from tests.sb3 import helpers as h
 @pytest.fixture
 def followers(device, monkeypatch):
     """The followers that adapters make. On the CPU they run the GPU's kernels, interpreted."""
+    pytest.importorskip("triton", minversion="3.3")
     made, on = [], rk.ReplayBuffer.on
 
     def follow(buffer, device):
