@@ -122,10 +122,12 @@ def _device_obstacle(bus: Bus) -> str | None:
     if bus.device.type not in ("cuda", "cpu"):
         return "its kernels need a CUDA device"
     try:
-        from triton import JITFunction
+        from triton import JITFunction, __version__
         from triton.language import cumsum
     except ImportError:
         return "Triton is not installed; it comes with torch's CUDA builds for Linux"
+    if tuple(map(int, __version__.split(".")[:2])) < (3, 3):  # it takes no tuple of tensors
+        return f"its kernels need Triton 3.3, which comes with torch 2.7, not Triton {__version__}"
     is_interpreted = not isinstance(cumsum, JITFunction)
     if bus.is_cuda and is_interpreted:
         return "TRITON_INTERPRET is set, and Triton's interpreter runs only on the CPU"

@@ -59,7 +59,9 @@ class Resident:
         else:
             chosen = self._ids(ids).clone()
         batch = self._read(chosen, drawn=False)
-        return batch if np.ndim(ids) else map_batch(lambda values: values[0], batch)
+        # NumPy cannot look into a list of tensors that lie on a GPU.
+        has_axis = isinstance(ids, list | tuple) or np.ndim(ids)
+        return batch if has_axis else map_batch(lambda values: values[0], batch)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         assert isinstance(self._sampler, Prioritized)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from unittest import mock
 
 import numpy as np
@@ -60,6 +61,7 @@ def capture(device, step):
     On the CPU this does what a CUDA graph does: it repeats the work on the very same memory.
     """
     if device == "cuda":
+        gc.collect()  # freeing an earlier test's graph would spoil the capture
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             result = step()

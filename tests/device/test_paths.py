@@ -45,6 +45,9 @@ def test_resident_says_why_it_cannot_be(device, monkeypatch):
         vectors(2).on("meta", resident=True)
     with pytest.raises(ValueError, match="a mixture is drawn on the host"):
         rk.Mixture([vectors(2)]).on(device, resident=True)
+    monkeypatch.setattr("triton.__version__", "3.2.0")
+    with pytest.raises(ValueError, match=r"need Triton 3\.3"):
+        vectors(2).on(device, resident=True)
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(ValueError, match="Triton is not installed"):
         vectors(2).on(device, resident=True)
