@@ -183,7 +183,7 @@ class Access:
     # Reading
 
     def read(self, ids: Any, n_step: int = 1) -> Batch:
-        """As `get`, with a window of one's own. There is always a batch axis."""
+        """As `get`, but the caller chooses the n-step window. There is always a batch axis."""
         return self.buffer._read(ids, n_step)
 
     def read_padded(self, ids: np.ndarray) -> Batch:
@@ -271,7 +271,7 @@ class Access:
             self.buffer._bind(spaces, inferred)
 
     def set_action_scale(self, scale: str) -> None:
-        """Say how the Box actions that are, and will be, stored are meant. None is changed."""
+        """Declare the scale of all Box actions in this buffer. No stored value is changed."""
         with self.lock:
             self.buffer._action_scale = scale
 

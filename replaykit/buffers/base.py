@@ -57,12 +57,12 @@ class Buffer:
         return len(self) >= n
 
     def reseed(self, seed: int | None) -> None:
-        """Restart the generator, as each worker with a copy of the buffer must."""
+        """Restart the random generator. Call it in each worker, or all draw the same batches."""
         with self._lock:
             self._sampler.generator = generator.seeded(seed)
 
     def save(self, path: StrPath) -> None:
-        """Write the buffer to `path`, which at every moment is the old file or the new one."""
+        """Write the buffer to a file for `replaykit.load`. If that fails, the old file stays."""
         with self._lock:
             file.write(path, restore, self._state(detached=False))
 
@@ -108,7 +108,7 @@ class Buffer:
         raise ValueError(f"priority needs a prioritized buffer, not a {type(self).__name__}")
 
     def _announce(self, priorities: np.ndarray | None) -> None:
-        """Comes before items are stored, with the priorities that `_check_priority` passed."""
+        """Call this before storing items, with their priorities from `_check_priority`, if any."""
         if self._is_inherited:
             self._is_inherited = False
             warnings.warn(
@@ -188,7 +188,7 @@ class Prioritized(Buffer):
 
     @property
     def beta(self) -> float:
-        """The exponent of the next batch's weights. Setting it ends the schedule."""
+        """The exponent of the next batch's weights. Once you set it, it stops rising."""
         with self._lock:
             self._sampler.collect(self._ring.window())  # a GPU may have drawn batches
             return self._sampler.beta
@@ -200,15 +200,16 @@ class Prioritized(Buffer):
             self._sampler.beta_steps = None
 
     def priorities(self, ids: Any) -> np.ndarray:
-        """The raw priorities of `ids`, in their shape. `KeyError` for an evicted one."""
+        """The priorities of `ids` as they were set, in its shape. An evicted id is a `KeyError`."""
         with self._lock:
             found = self._sampler.priorities(self._ring.window(), self._live(ids))
         return found.reshape(np.shape(ids))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """Set raw priorities from arrays or tensors, all or none.
+        """Set the priorities of `ids`, usually to their absolute TD errors. Tensors work too.
 
-        Evicted ids are dropped, as is the -1 that pads a sequence.
+        The buffer applies `eps` and `alpha` itself. An evicted id is skipped, and so is the -1 that
+        pads a sequence. After an error, nothing has changed.
         """
         with self._lock:
             self._sampler.update(self._ring.window(), as_ids(ids), priorities)

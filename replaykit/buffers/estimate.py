@@ -8,7 +8,7 @@ from replaykit.buffers.access import Access
 from replaykit.buffers.spec import Codec
 from replaykit.buffers.transfer import make
 
-_RUNS = 4  # of consecutive steps, from all over the buffer
+_RUNS = 4  # the sample is this many runs of consecutive steps, from all over the buffer
 _RUN_STEPS = 40
 _RUN_BYTES = 2**24  # of decoded steps, so a run of large pictures is shorter
 _SMALL_STEP = 1024  # bytes; for less, the estimate is not worth compiling the dense codec

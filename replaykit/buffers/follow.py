@@ -35,7 +35,8 @@ def follow(
     """Read the buffer in a folder while another process writes it, or every buffer under it.
 
     New steps, and new buffers, show within a second. The reader samples as a buffer does, or for
-    many folders as a `Mixture`. It pickles as its path, so DataLoader workers share the data.
+    many folders as a `Mixture`. A pickle of it holds only its path, so the workers of a
+    DataLoader share one copy of the data.
 
     Args:
         n_step, gamma: By default those that each writer has.
@@ -94,7 +95,7 @@ def _follow_one(folder: Path, options: dict[str, Any]) -> Any:
 
 
 class _Following:
-    """A follower's lock. Taking it from outside brings the buffer up to date with its folder."""
+    """A reader's lock. Taking it, unless it is held already, first catches up with the folder."""
 
     def __init__(self, buffer: Any, path: Path, options: dict[str, Any], identity: str) -> None:
         self.path, self.options, self._identity = path, options, identity

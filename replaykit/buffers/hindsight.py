@@ -27,7 +27,7 @@ class Hindsight:
     """Samples from `buffer`, and gives most steps a goal that their episode really reached.
 
     Observations must be Dicts with the keys `achieved_goal` and `desired_goal`. The buffer is
-    only read, so keep adding to it as before. Its priorities, `n_step` and `gamma` apply.
+    only read, so go on adding steps to it. Its priorities, `n_step` and `gamma` apply.
 
     Args:
         buffer: A replay buffer of transitions, or a `Mixture` of them.
@@ -37,7 +37,7 @@ class Hindsight:
             the new goal. Without it, the stored flags stay.
         strategy: Where a new goal comes from. "future" takes the outcome of this step or of a
             later one, "final" that of the episode's last stored step, and "episode" that of any.
-        share: The part of each batch that gets a new goal.
+        share: The fraction of each batch that gets a new goal.
     """
 
     # A subclass may set this. Each one-step reward then goes through it before n-step sums.

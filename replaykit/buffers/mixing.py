@@ -72,7 +72,7 @@ def weigh(batch: Batch, beta: float, fair: np.ndarray = _ALIKE) -> None:
 
 @kernel(INTS, FLOATS, FLOATS, types.float32[::1])
 def _compare(ids: Any, probability: Any, fair: Any, ratios: Any) -> None:
-    """How much likelier than is fair the least favoured row is, over the same for each row."""
+    """Fill `ratios` with each row's fair chance over its real one, scaled to a largest of 1."""
     least = np.inf
     for row in range(len(ids)):
         if probability[row] > 0:

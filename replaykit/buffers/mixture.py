@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 class Mixture:
     """Draws batches from several buffers, such as demonstrations and an agent's own play.
 
-    The buffers need the same spaces and extras. Nothing is copied, so keep adding to them as
-    before. Each row is read with the `n_step` and `gamma` of its own buffer.
+    The buffers need the same spaces and extras. Nothing is copied, so go on adding steps to
+    them. Each row is read with the `n_step` and `gamma` of its own buffer.
 
     Args:
         buffers: Replay buffers of transitions, prioritized or not.
-        shares: For each buffer, the part of every batch that it gives, such as (0.5, 0.5).
+        shares: For each buffer, the fraction of every batch that it gives, such as (0.5, 0.5).
             Without shares, steps are drawn as if one buffer held them all.
     """
 
@@ -60,7 +60,7 @@ class Mixture:
 
     @property
     def shares(self) -> tuple[float, ...] | None:
-        """They are scaled to add up to 1, and may be changed at any time."""
+        """Each buffer's fraction of a batch, scaled to add up to 1. You may set it at any time."""
         return None if self._shares is None else tuple(self._shares.tolist())
 
     @shares.setter
@@ -139,7 +139,7 @@ class Mixture:
         return batch
 
     def get(self, ids: Any) -> Batch:
-        """The batch that `sample` would give for `ids`. `KeyError` for an evicted one."""
+        """The batch that `sample` would give for `ids`. An evicted id raises `KeyError`."""
         members, (sources, own) = self._present(), self._split(ids)
         shares = self._shares
         if shares is None:
@@ -158,13 +158,13 @@ class Mixture:
         return batch if np.ndim(ids) else batch[0]
 
     def on(self, device: Any, *, resident: bool | None = None) -> "DeviceReplay":
-        """As `ReplayBuffer.on`. A mixture is always drawn on the host, so it is never resident."""
+        """As `ReplayBuffer.on`, but a mixture is always sampled on the CPU and then copied."""
         from replaykit.device.replay import DeviceReplay
 
         return DeviceReplay(self, None, device, resident)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """Set raw priorities, all or none. Rows from a buffer without priorities are dropped."""
+        """Set priorities, as on a buffer. Rows from a buffer without priorities are skipped."""
         prioritized, flat = self._prioritized(), as_ids(ids)
         if not prioritized:
             raise ValueError("update_priorities needs a prioritized buffer in the mixture")

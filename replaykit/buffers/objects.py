@@ -40,7 +40,7 @@ class ObjectBatch:
 
 
 class ObjectBuffer(Buffer, kind="objects"):
-    """Exactly the newest `capacity` objects, held by reference as in a list.
+    """Keeps the newest `capacity` Python objects. Like a list, it does not copy them.
 
     `transform` runs on a deep copy of each sampled item, so it cannot change what is stored. If it
     has a parameter named `rng`, that gets a NumPy generator drawn from the buffer's seed.
@@ -57,7 +57,7 @@ class ObjectBuffer(Buffer, kind="objects"):
 
     @property
     def transform(self) -> Transform | None:
-        """Never saved: set it again after loading."""
+        """The function applied to sampled items. It is not saved, so set it again after loading."""
         return self._transform
 
     @transform.setter
@@ -84,7 +84,7 @@ class ObjectBuffer(Buffer, kind="objects"):
         return int(self.extend([item], priority=priority)[0])
 
     def extend(self, items: Iterable[Any], *, priority: Any = None) -> np.ndarray:
-        """Store each of `items` and return their ids. `priority` is one value, or one an item."""
+        """Store each of `items` and return their ids. `priority` is one value, or one for each."""
         items = list(items)
         with self._lock:
             checked = None if priority is None else self._check_priority(priority, len(items))
@@ -99,14 +99,14 @@ class ObjectBuffer(Buffer, kind="objects"):
             return np.arange(first, first + len(items))
 
     def clear(self) -> None:
-        """Drop every item. Ids, the generator and beta go on from where they were."""
+        """Remove every item. Ids, the random generator and beta go on from where they were."""
         with self._lock:
             self._sampler.promise_clear(self._ring.window())
             self._ring.clear()
             self._items, self._origin = [], self._ring.end
 
     def merge(self, other: "ObjectBuffer") -> None:
-        """Append the items of `other` in order, with fresh ids and their raw priorities."""
+        """Append the items of `other` in order. They get new ids, and keep their priorities."""
         if not isinstance(other, ObjectBuffer):
             raise ValueError(f"cannot merge a {type(other).__name__} into an object buffer")
         with other._lock:
@@ -126,7 +126,7 @@ class ObjectBuffer(Buffer, kind="objects"):
         return self._transformed(batch) if transform else batch
 
     def get(self, ids: Any) -> ObjectBatch:
-        """The stored objects with these ids, untransformed. `KeyError` for an evicted one."""
+        """The stored objects with these ids, untransformed. An evicted id raises `KeyError`."""
         with self._lock:
             ids = self._live(ids).copy()
             probability, weight = np.empty(len(ids)), np.empty(len(ids), np.float32)

@@ -38,7 +38,10 @@ class RolloutBatch(Arrays):
 
 
 class RolloutBuffer:
-    """`horizon` steps of `num_envs` environments.
+    """Holds `horizon` steps from each of `num_envs` environments, for on-policy methods like PPO.
+
+    Call `add` until it is `full`, then `compute_advantages`, learn from `minibatches`, and `clear`.
+    `frames`, `codec` and `seed` are as for `ReplayBuffer`.
 
     `action`, `reward`, `value`, `next_value`, `log_prob`, `terminated`, `truncated`, `mask`,
     `advantage` and `returns` are writable arrays with axes (time, env). `mask` is false for a
@@ -124,7 +127,7 @@ class RolloutBuffer:
         next_value: Any = None,
         mask: Any = None,
     ) -> None:
-        """Copy in one step of every environment. All or nothing.
+        """Store one step of every environment. After an error, nothing has changed.
 
         `next_value` may be left out and written to the array of that name later.
         """
@@ -164,7 +167,7 @@ class RolloutBuffer:
         self.advantage[added], self.returns[added] = np.where(mask, (advantage, returns), 0)
 
     def observations(self, indices: Any) -> Any:
-        """The observations at flat `indices`, each time * num_envs + env."""
+        """The observations of the steps `indices`, which are numbered time * num_envs + env."""
         indices, schema = self._check_indices(indices), self._plan.schema
         numbers = schema.numbers(schema.next_obs)
         return schema.obs.nest([self._store.leaf(number, indices, True) for number in numbers])

@@ -1,4 +1,4 @@
-"""What a transition buffer holds and how it reads it: all that an empty twin is made from."""
+"""A transition buffer's settings: all that is needed to make an empty buffer of the same kind."""
 
 import dataclasses
 import json
@@ -33,7 +33,7 @@ class Spec:
     codec: Codec = "fast"
 
     def but(self, **changes: Any) -> Self:
-        """A copy with these fields changed. A stated stacking goes with its observation space."""
+        """A copy with these fields changed. A new observation space resets `frames` to "auto"."""
         own = self.spaces[0]
         if own is not None and changes.get("spaces", self.spaces)[0] != own:
             changes.setdefault("frames", "auto")

@@ -8,10 +8,11 @@ import numpy as np
 
 @dataclasses.dataclass
 class Steps:
-    """Steps in order, of any mix of streams. From `truncated` on, one value may stand for all.
+    """Steps in order, of any mix of streams. From `truncated` on, one value may serve all rows.
 
     A step goes on with its stream's open episode if its `obs` is the last `next_obs`. `restart`
-    begins a new episode whatever `obs` holds. So does `jump`, but as a reset without a flag.
+    begins a new episode whatever `obs` holds. So does `jump`, which also marks the step as a reset
+    that no flag announced, for the viewer to warn of.
     """
 
     obs: Any

@@ -15,7 +15,7 @@ class RewardCounts(NamedTuple):
 
 
 class Episodes(Sequence[Batch]):
-    """The episodes stored when it was made. Each is decoded on access, so evicted ones raise."""
+    """A fixed list of episodes. Each is decoded when it is read, so an evicted one raises."""
 
     def __init__(
         self,

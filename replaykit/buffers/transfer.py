@@ -22,7 +22,7 @@ def make(
 ) -> Any:
     """An empty buffer. `options` are further arguments of its class, such as `seed` or `alpha`.
 
-    With `like`, it samples as that buffer does: its kind, generator and schedule of beta.
+    With `like`, it takes that buffer's kind, random generator and schedule of beta.
     """
     prioritized = prioritized or isinstance(like, Prioritized)
     kind: Any = KINDS["prioritized transitions" if prioritized else "transitions"]

@@ -35,19 +35,25 @@ if TYPE_CHECKING:
 
 
 class ReplayBuffer(Buffer, kind="transitions"):
-    """Exactly the newest `capacity` transitions of all streams, compressed and bit-exact.
+    """Keeps the newest `capacity` steps, compressed, and gives them back exactly.
+
+    Fill it with `replaykit.record` or `add`, and draw batches with `sample`. Each step gets an id,
+    a number that is never used again. A full buffer evicts its oldest step for each new one.
 
     Args:
-        observation_space, action_space: One environment's spaces. Without them, `record` or
-            else the first step fixes shapes and dtypes.
+        capacity: How many steps it holds, from all environments together.
+        observation_space, action_space: The spaces of one environment. If you leave them out, they
+            are taken from the recorded environment, or else from the first step.
         n_step, gamma: `sample` and `get` sum rewards over up to `n_step` steps of an episode.
-        extras: Names of further per-step values, with defaults that fix dtype and shape.
+        extras: Further values to store with each step, as a dict from each one's name to its
+            default. The default also fixes its dtype and shape.
         frames: How observations stack frames: "auto", `(axis, depth)`, or None for no stack.
             It affects only size and speed, never what comes back.
         codec: How pictures are compressed. "fast" suits a camera that stands still. "dense" is
             several times smaller where the camera moves, and slower. Both are lossless.
+        seed: Makes the sampling repeatable.
         path: A folder to keep the steps in, so that they may outgrow memory, outlive a crash and
-            be read by other processes. It is created, or the buffer in it goes on.
+            be read by other processes. If it already holds a buffer, this one continues it.
     """
 
     _folder: Any = None  # the folder's writer, or what stands for it in a reader
@@ -104,7 +110,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
 
     @property
     def n_step(self) -> int:
-        """Windows are summed when read, so this and `gamma` may change at any time."""
+        """How many steps' rewards a sample sums. This and `gamma` may be changed at any time."""
         return self._n_step
 
     @n_step.setter
@@ -136,7 +142,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
 
     @property
     def nbytes(self) -> int:
-        """The bytes held in memory or in the folder, with what is kept for the next batches."""
+        """The bytes held in memory or in the folder, including memory kept for later batches."""
         with self._lock:
             parts = self._sampler, self._store, self._stream_index
             return sum(part.nbytes for part in parts if part)
@@ -179,7 +185,14 @@ class ReplayBuffer(Buffer, kind="transitions"):
         extras: Mapping[str, Any] | None = None,
         priority: Any = None,
     ) -> int:
-        """Copy in one step of one stream (one environment), and return its id. All or nothing."""
+        """Store a copy of one step, and return its id. After an error, nothing has changed.
+
+        Args:
+            terminated, truncated: Whether the episode really ended, or was cut off by a limit.
+            stream: Which environment the step is from. Give each environment its own number.
+            extras: Values for the declared extras. Those that are left out get their defaults.
+            priority: For a prioritized buffer. By default it is the largest seen so far.
+        """
         with self._lock:
             if self._quick and priority is None:
                 return self._quick.add(
@@ -205,9 +218,10 @@ class ReplayBuffer(Buffer, kind="transitions"):
         extras: Mapping[str, Any] | None = None,
         priority: Any = None,
     ) -> np.ndarray:
-        """Copy in one step of each of N streams, by default row i for stream i.
+        """Store one step from each of N environments. Each argument of `add` has a row for each.
 
-        Rows where `mask` is false are never read. Returns the ids of the others.
+        `streams` numbers the environments, and by default row i is stream i. Rows where `mask` is
+        false are left out, and may hold anything. Returns the ids of the stored rows.
         """
         with self._lock:
             if self._quick and priority is None:
@@ -233,14 +247,14 @@ class ReplayBuffer(Buffer, kind="transitions"):
         extras: Mapping[str, Any] | None = None,
         priority: Any = None,
     ) -> np.ndarray:
-        """Copy in T consecutive steps of one stream, and return their ids."""
+        """Store consecutive steps of one environment, given as rows, and return their ids."""
         rows = BatchCheck(reward)
         streams = np.full(rows.total, integer("stream", stream, 0, MAX_STREAMS - 1))
         step = obs, action, reward, next_obs, terminated, truncated
         return self._add_rows(rows, step, {"stream": streams}, extras, priority)
 
     def end_episode(self, stream: int | None = None) -> None:
-        """Close the open episode of one stream, or of all, without setting a flag."""
+        """End the current episode of one stream, or by default of all, without setting a flag."""
         if stream is not None:
             stream = integer("stream", stream, 0, MAX_STREAMS - 1)
         with self._lock:
@@ -248,7 +262,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
                 self._store.streams.end_episode(stream)
 
     def clear(self) -> None:
-        """Drop every transition. Ids, the generator and beta go on from where they were."""
+        """Remove every step. Ids, the random generator and beta go on from where they were."""
         with self._lock:
             self._quick = self._stream_index = None
             self._sampler.promise_clear(self._ring.window())
@@ -259,10 +273,10 @@ class ReplayBuffer(Buffer, kind="transitions"):
     def update(
         self, ids: Any, *, reward: Any = None, extras: Mapping[str, Any] | None = None
     ) -> None:
-        """Rewrite the one-step reward, or some extras, of stored steps. All or nothing.
+        """Rewrite the reward, or some extras, of stored steps. After an error, nothing has changed.
 
-        `ids` may have any shape, and each value has that shape in front of its own. An evicted id
-        is dropped, as is the -1 that pads a sequence. Of a repeated id, the last value wins.
+        `ids` may have any shape, and the shape of each value must start with it. An evicted id is
+        skipped, and so is the -1 that pads a sequence. If an id is repeated, its last value counts.
         """
         with self._lock:
             columns.update(
@@ -270,9 +284,10 @@ class ReplayBuffer(Buffer, kind="transitions"):
             )
 
     def merge(self, other: "ReplayBuffer") -> None:
-        """Append the transitions of `other` in order, with fresh ids and their raw priorities.
+        """Append the steps of `other` in order. They get new ids, and keep their priorities.
 
-        Open episodes are closed. `other` is untouched, and a mismatch changes nothing.
+        This buffer's unfinished episodes are ended, and `other` stays as it is. If the spaces or
+        the extras do not fit, it raises `ValueError` and changes nothing.
         """
         if not isinstance(other, ReplayBuffer):
             raise ValueError(f"cannot merge a {type(other).__name__} into a transition buffer")
@@ -301,7 +316,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
     # Reading
 
     def sample(self, batch_size: int, *, replace: bool = True) -> Batch:
-        """Draw a batch of n-step transitions."""
+        """Draw a random batch. With `replace=False`, no step is drawn twice."""
         with self._lock:
             store, window = self._store, self._ring.window()
             if not (replace and window[1] and type(batch_size) is int and 0 < batch_size < 65536):
@@ -321,12 +336,12 @@ class ReplayBuffer(Buffer, kind="transitions"):
         partial: bool = True,
         across_episodes: bool = False,
     ) -> SequenceBatch:
-        """Draw windows of `burn_in + length` consecutive one-step transitions.
+        """Draw sequences of `burn_in + length` consecutive steps, with the axes (batch, time).
 
-        The step that is drawn, and whose priority counts, is at time `burn_in`. A window stays
+        The step that is drawn, and whose priority counts, is at time `burn_in`. A sequence stays
         inside that step's episode, and `mask` is false where the episode does not fill it. With
-        `partial=False` only full windows are drawn. With `across_episodes=True` a window runs
-        along its stream through resets, which `is_first` marks, and is always full.
+        `partial=False` only full sequences are drawn. With `across_episodes=True` a sequence runs
+        on through its environment's resets, which `is_first` marks, and is always full.
         """
         return sequences.sample(Access(self), batch_size, length, burn_in, partial, across_episodes)
 
@@ -338,15 +353,15 @@ class ReplayBuffer(Buffer, kind="transitions"):
         return epochs.epoch(Access(self), batch_size)
 
     def get(self, ids: Any) -> Batch:
-        """The batch that `sample` would give for `ids`. `KeyError` for an evicted one."""
+        """The batch that `sample` would give for `ids`. An evicted id raises `KeyError`."""
         batch = self._read(ids, self._n_step)
         return batch if np.ndim(ids) else map_batch(_first, batch)
 
     def on(self, device: Any, *, resident: bool | None = None) -> "DeviceReplay":
-        """A follower that gives this buffer's batches as torch tensors on `device`.
+        """An object that samples this buffer's batches as torch tensors on `device`.
 
         With `resident=True` it keeps the compressed steps on the GPU and samples them there, or
-        says why it cannot. With False it samples on the host and copies each batch. By default
+        says why it cannot. With False it samples on the CPU and copies each batch. By default
         it does the first where it can, and otherwise the second.
         """
         from replaykit.device.host import Host
@@ -357,7 +372,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
         return DeviceReplay(self, host, device, resident)
 
     def __getitem__(self, index: Any) -> Batch:
-        """Stored one-step transitions, oldest first. An integer index gives no batch axis."""
+        """Single steps, whatever `n_step` is, with 0 the oldest. An integer gives no batch axis."""
         with self._lock:
             batch = self._read(self._ids_at(index))
         return batch if isinstance(index, slice) else map_batch(_first, batch)
@@ -369,14 +384,14 @@ class ReplayBuffer(Buffer, kind="transitions"):
         )
 
     def episodes(self) -> Sequence[Batch]:
-        """The stored episodes by first step, each a batch of one-step transitions.
+        """The stored episodes in the order that they began, each as a batch of single steps.
 
         The oldest may lack its start, and the newest of each stream may be unfinished.
         """
         return Episodes(self._read, *Access(self).episodes())
 
     def column(self, name: str, ids: Any = None, *, key: Any = None) -> Any:
-        """One stored field of every step, oldest first, or of `ids` in their shape.
+        """One field of every step, oldest first, or of the steps `ids`, in the shape of `ids`.
 
         Nothing else is decoded, so the rewards of a million Atari steps take milliseconds.
 
@@ -402,12 +417,12 @@ class ReplayBuffer(Buffer, kind="transitions"):
     def subset(self, ids: Any) -> Self:
         """A new buffer of the same kind, in memory, with these steps in stored order.
 
-        The steps get fresh ids and keep their priorities. A gap ends an episode.
+        The steps get new ids and keep their priorities. An episode ends where a step is left out.
         """
         return transfer.subset(self, ids)
 
     def reward_counts(self) -> RewardCounts:
-        """How many stored one-step rewards are positive, neutral and negative."""
+        """How many stored rewards are positive, neutral (zero) and negative."""
         rewards = self.column("reward")
         return RewardCounts(*(int(x.sum()) for x in (rewards > 0, rewards == 0, rewards < 0)))
 
@@ -545,8 +560,17 @@ class ReplayBuffer(Buffer, kind="transitions"):
 class PrioritizedReplayBuffer(Prioritized, ReplayBuffer, kind="prioritized transitions"):
     """A `ReplayBuffer` that draws step i in proportion to (priority + eps) ** alpha.
 
-    A new step gets the largest priority seen, or `priority=`. Weights are P(i) ** -beta over the
-    batch's largest; beta rises to 1 over `beta_steps` batches, unless `.beta` is set.
+    After each update, pass the batch's errors to `update_priorities`, and multiply each step's loss
+    by `batch.weight`. A new step gets the largest priority seen, unless you pass `priority=`.
+
+    It takes the arguments of `ReplayBuffer`, and these:
+
+    Args:
+        alpha: How much priorities count. With 0, all steps are equally likely.
+        beta: How far the weights undo the bias of drawing by priority. A weight is
+            probability ** -beta, divided by the largest in its batch.
+        beta_steps: Beta rises to 1 over this many batches, unless you set `buffer.beta`.
+        eps: Added to each priority, so that a step without error can still be drawn.
     """
 
     def __init__(

@@ -40,9 +40,10 @@ class ShardedReplayBuffer:
     and `PrioritizedReplayBuffer`. Each shard keeps the newest steps of its share of `capacity`.
 
     Args:
-        min_size: Sampling first waits for this many steps.
-        samples_per_insert: Beyond `min_size`, hold this ratio of sampled to inserted steps:
-            whichever side is ahead by `slack` inserts waits for the other.
+        shards: How many actors share the steps. Each one's part is called a shard.
+        min_size: The first `sample` waits until this many steps are stored.
+        samples_per_insert: Beyond `min_size`, keep this ratio of sampled steps to inserted ones.
+            Writers that get `slack` steps ahead wait for the learner, and the other way round.
         checkpoint_dir: Where shards save themselves, every `checkpoint_seconds` (0: only at
             `checkpoint`). A shard that starts or restarts takes up what it finds there.
     """
@@ -122,7 +123,7 @@ class ShardedReplayBuffer:
 
     @property
     def beta(self) -> float:
-        """The exponent of the next batch's weights. Setting it ends the schedule."""
+        """The exponent of the next batch's weights. Once you set it, it stops rising."""
         return self._empty.beta
 
     @beta.setter
@@ -149,7 +150,7 @@ class ShardedReplayBuffer:
         return plain / max(1, sum(status.nbytes for status in statuses))
 
     def writer(self, *, parcel_size: int = 256) -> Writer:
-        """A way in, for this process or to hand to a Ray task or actor."""
+        """A new `Writer` to add steps to. Use it here, or hand it to a Ray task or actor."""
         parcel_size = integer("parcel_size", parcel_size, 1, 2**20)
         return Writer(Link(self._empty, self._shards, self._gate, parcel_size))
 
@@ -167,14 +168,15 @@ class ShardedReplayBuffer:
     def sample(self, batch_size: int, *, timeout: float | None = None) -> Batch:
         """Draw a batch as one buffer of all the steps would, leaving out a restarting shard.
 
-        It waits for `min_size` and for back-pressure, then raises `TimeoutError`.
+        It waits as long as `min_size` and `samples_per_insert` require, or raises `TimeoutError`
+        after `timeout` seconds.
         """
         return self.sample_batches(batch_size, 1, timeout=timeout)[0]
 
     def sample_batches(
         self, batch_size: int, count: int, *, timeout: float | None = None
     ) -> list[Batch]:
-        """`count` batches for the messages of one."""
+        """Draw `count` batches at once, with no more messages to the shards than one takes."""
         size = integer("batch_size", batch_size, 1, MAX_BATCH)
         total = size * integer("count", count, 1, MAX_BATCH // size)
         require_connection()
@@ -189,7 +191,7 @@ class ShardedReplayBuffer:
         return [self._weighted(batch[start : start + size]) for start in range(0, total, size)]
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """Set raw priorities. Ids since evicted, or from before a restart, are dropped."""
+        """Set priorities. Ids that were evicted, or drawn before a shard restarted, are skipped."""
         ids = as_ids(ids)
         priorities = Access(self._empty).check_priority(priorities, len(ids))
         lives, own_ids = mixing.split_ids(ids)
@@ -212,7 +214,7 @@ class ShardedReplayBuffer:
             answer(reference)
 
     def close(self) -> None:
-        """End the actors. What no checkpoint holds is gone."""
+        """End the shards' actors. Steps that are in no checkpoint are lost."""
         for actor in [*self._shards, self._gate]:
             if actor and ray.is_initialized():
                 ray.kill(actor)

@@ -30,9 +30,9 @@ class Writer(ReplayBuffer):
     """A buffer of the steps not yet sent: `add` to it, or `record` into it, as into any other.
 
     It sends them once it holds `parcel_size`, and at `flush` and the end of a `with` block.
-    Sending waits for back-pressure, and for a shard that is restarting. Episodes take turns at
-    the shards and each stays in one, so n-step windows run across parcels. A copy, such as a Ray
-    task receives, is a new and empty writer. The ids that `add` returns are not the shards'.
+    Sending waits while the learner is too far behind, or a shard is restarting. Episodes go to the
+    shards in turn and each stays in one, so n-step windows run across parcels. A copy, such as a
+    Ray task receives, is a new and empty writer. The ids that `add` returns are not the shards'.
     """
 
     def __init__(self, link: Link) -> None:

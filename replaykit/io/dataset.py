@@ -15,7 +15,7 @@ from replaykit.schema import integer
 
 
 class BufferDataset(IterableDataset):
-    """Batches of CPU tensors, for `DataLoader(dataset, batch_size=None)`.
+    """A buffer as a dataset of whole batches of tensors, for `DataLoader(..., batch_size=None)`.
 
     Iterating samples afresh. Each worker samples from a copy of the buffer made when it starts,
     with a generator of its own that is new in every epoch. An object buffer gives its
@@ -26,7 +26,7 @@ class BufferDataset(IterableDataset):
     when the dataset was first split, and priorities play no part in them.
 
     Args:
-        buffer: A replay buffer, a `Mixture` or a `Hindsight`. The last has no items.
+        buffer: A replay buffer, a `Mixture` or a `Hindsight`. A `Hindsight` cannot be split.
         batches: How many batches make an epoch, over all workers. By default it never ends.
         length, burn_in: With a `length`, the batches come from `sample_sequences`.
     """

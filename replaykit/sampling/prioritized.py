@@ -34,8 +34,9 @@ class Follower(Protocol):
 class PrioritizedSampler(UniformSampler):
     """New ids enter the tree only when it is next used, so adding a step never touches it.
 
-    A writer first tells it what it is about to do, with `promise` or `promise_clear`. The next use
-    sees from the window how much of that came true, so an interrupt at any moment does no harm.
+    Before a buffer adds or clears, it says so with `promise` or `promise_clear`. On its next use,
+    the sampler sees from the window how much of that was really done, so an interrupt at any moment
+    leaves the priorities right.
     """
 
     known: int  # ids below this are in the tree
@@ -232,7 +233,7 @@ class PrioritizedSampler(UniformSampler):
         self._promised = None
 
     def _enter(self, window: Window, start: int, priorities: np.ndarray) -> None:
-        """Evicted steps raise the largest priority too, so that looking sooner changes nothing."""
+        """Evicted steps raise the largest priority too, so it does not matter when this runs."""
         evicted = max(window[0] - start, 0)
         if evicted:
             seen = priorities[: evicted if priorities.strides[0] else 1]

@@ -1,4 +1,6 @@
-"""A sum tree with eight children a node: one cache line a level.
+"""A sum tree: each leaf holds a step's mass, and each other node the sum of its eight children.
+
+Eight children fill one cache line, so a draw reads one line on each level.
 
 A parent is always recomputed from its children, never adjusted, so rounding cannot drift.
 Batches go through it level by level, which lets their cache misses overlap.

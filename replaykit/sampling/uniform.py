@@ -1,4 +1,4 @@
-"""Every live id alike."""
+"""The sampler that gives every stored id the same chance."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ Window = list[int]
 class UniformSampler:
     def __init__(self, seed: int | None) -> None:
         self.generator = generator.seeded(seed)
-        self.offspring = 0  # generators seeded from this one, each of which must differ
+        self.offspring = 0  # counts the generators seeded from this one, so that each differs
 
     @property
     def nbytes(self) -> int:

@@ -117,7 +117,7 @@ def _fields(kind: Any) -> tuple[Callable[[Any], tuple[Any, ...]], Callable[..., 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Batch(Arrays):
-    """Transitions, with the batch axis first. The target is `reward + discount * V(next_obs)`.
+    """Sampled steps, a row for each. The learning target is `reward + discount * V(next_obs)`.
 
     For an n-step window of k steps, `reward` is the discounted sum and `discount` is gamma ** k,
     or 0 if it terminated. `next_obs`, `next_extras` and the flags are the last step's, and
@@ -167,9 +167,11 @@ class Batch(Arrays):
 
 @dataclasses.dataclass(slots=True, eq=False)
 class SequenceBatch(Batch):
-    """One-step transitions with axes (batch, time). Where `mask` is false, `id` is -1 and the
-    rest is zero. `is_first` marks the steps that start an episode. `probability` and `weight`
-    have one value a window."""
+    """Sequences of consecutive steps, with the axes (batch, time).
+
+    Where `mask` is false the sequence is padded: `id` is -1 and the rest is zero. `is_first` marks
+    the steps that start an episode. `probability` and `weight` have one value for each sequence.
+    """
 
     mask: Any
     next_extras: dict[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)
@@ -179,7 +181,7 @@ class SequenceBatch(Batch):
         Batch.__setstate__(self, (None, {"is_first": None} | state[1]))  # older pickles lack it
 
     def __getitem__(self, index: Any) -> Self:
-        """Chosen windows or, as in `batch[:, 4:]`, chosen windows and times."""
+        """Chosen sequences or, as in `batch[:, 4:]`, chosen sequences and times."""
         steps = dataclasses.replace(self, probability=None, weight=None)
         picked = Batch.__getitem__(steps, index)
         rows = index[0] if isinstance(index, tuple) else index

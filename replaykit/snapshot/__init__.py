@@ -1,4 +1,4 @@
-"""The file format: plain state in, checked state out."""
+"""The file format. It writes a buffer's state as plain data, and checks it when reading."""
 
 from replaykit.snapshot.errors import FormatError
 from replaykit.snapshot.objects import storable

@@ -19,14 +19,14 @@ from replaykit.snapshot.unpickler import SafeUnpickler
 
 T = TypeVar("T")
 
-_BATCH = 64  # items a pickle
+_BATCH = 64  # items in each pickle
 _KNOWN: dict[tuple[str, str], Any] = {}
 # Importing these registers their storable classes. A file can cause no other import of ours.
 _RECORD_MODULES = "replaykit.graphs.records", "replaykit.selfplay.experience"
 
 
 def storable(definition: T) -> T:
-    """Let one of replaykit's own classes load without `allow=`. Files then freeze its path."""
+    """Let a class of replaykit's load without `allow=`. Files name it, so it must never move."""
     _KNOWN[_name_of(definition)] = definition
     return definition
 

@@ -1,1 +1,4 @@
-"""What is kept: the ring of ids, rows, the frame log and its kernels, the episode index."""
+"""How steps are stored: the ring of ids, the rows, the frame log and the episode index.
+
+docs/architecture.md has a drawing of them, and explains the words that this package uses.
+"""

@@ -1,4 +1,4 @@
-"""The variable-size leaves of stored steps, which live beside the log, by id."""
+"""Blobs: the Text, Sequence, Graph and OneOf values of steps, kept by id beside the log."""
 
 import sys
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ class Blobs:
         return sys.getsizeof(self.steps) + sum(map(sys.getsizeof, parts.values()))
 
     def prepare(self, stage: Any, count: int, first_id: int) -> dict[int, tuple[bytes, ...]]:
-        """File staged blobs under the ids to come, and mark steps whose `obs` does not follow on.
+        """Store staged blobs under the next ids. Mark each `obs` that is not the last `next_obs`.
 
         Returns what to pass to `commit`. Until then the streams forget their last `next_obs`,
         so an interrupt in between can split an episode but never join two.

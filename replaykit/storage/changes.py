@@ -20,7 +20,7 @@ class Changes(NamedTuple):
     A new row's link back is also the link forward of the row that it names.
     """
 
-    mark: Mark  # pass it next time
+    mark: Mark  # pass it to the next call of `changes`
     afresh: bool  # the first look, or the store was cleared: forget all that came before
     first: int  # the oldest live id
     head: int  # its slot in the ring

@@ -41,7 +41,7 @@ class Ring:
         return self.cells[EPOCH]
 
     def window(self) -> list[int]:
-        """[first, count, head]: all that a sampler knows of a buffer."""
+        """[oldest id, number of ids, slot of the oldest]: all that a sampler knows of a buffer."""
         return self._window.tolist()
 
     def ids(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Checks that loaded values are such as `add` would have stored. They follow the audit."""
+"""Checks that `add` would have accepted a file's values. They run after log/audit.py's."""
 
 from collections.abc import Iterable
 

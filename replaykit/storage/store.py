@@ -44,7 +44,8 @@ class Store:
         self._stage: Stage | None = None
         self._single: tuple[Stage, Callable[..., None]] | None = None
         self._few: tuple[Stage, Callable[..., bool]] | None = None
-        # The kernel, bound to the arrays of those two. `_unbind` comes before any is replaced.
+        # The append kernel with each stage's arrays as its arguments. Call `_unbind` before
+        # replacing any of those arrays.
         self._append_single: Callable[[], int] | None = None
         self._append_few: Callable[[], int] | None = None
 
@@ -85,10 +86,10 @@ class Store:
         return self.rows.in_slots(self.ring)
 
     def check_rows(self, ids: np.ndarray | None) -> None:
-        """Comes with any other use of `rows`, since a folder's are checked when first used."""
+        """Call this before using `rows` directly, since a folder checks its rows on first use."""
 
     def check_windows(self, ids: np.ndarray, n_step: int, more: bool = False) -> None:
-        """Likewise before the frames of windows are read without `fill`."""
+        """As `check_rows`, before reading the frames of n-step windows other than by `fill`."""
 
     def open_steps(self) -> list[int]:
         """The last id of each open episode that is still stored."""
@@ -174,7 +175,7 @@ class Store:
     def add_many(self, leaves: list[Any], fields: dict[str, Any], *, whole: bool = False) -> None:
         """Store checked steps in order. `fields` are among `rows.STAGED_FIELDS`, with the stream.
 
-        An interrupt leaves the first so many stored; if `whole`, all or none.
+        After an interrupt only the first steps may be stored. With `whole`, it is all or none.
         """
         streams = fields["stream"]
         count = len(streams)
@@ -247,7 +248,7 @@ class Store:
             made_room = True
         if blobs:
             blobs.commit(last, ring.first)
-        if made_room:  # now and then, and never while a staged step names a lane
+        if made_room:  # only here, since it renumbers the lanes that staged steps refer to
             self._retire_streams()
         return first
 

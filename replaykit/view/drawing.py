@@ -24,7 +24,7 @@ _TILE = 168
 
 
 def step_image(buffer: ReplayBuffer, index: int | None = None) -> np.ndarray:
-    """`buffer[index]`, or a random step: `obs`, `next_obs` and their difference under a caption."""
+    """Draw the `obs`, `next_obs` and their difference of `buffer[index]`, or of a random step."""
     require_transitions(buffer)
     access = Access(buffer)
     with access.lock:
@@ -48,7 +48,7 @@ def contact_sheet(
 ) -> np.ndarray:
     """The newest frame of each `obs` in a batch from `buffer`, with its action, reward and flags.
 
-    Without a batch it shows 32 random steps, and the buffer's generator does not move.
+    Without a batch it shows 32 random steps. That does not change what the buffer samples later.
     """
     require_transitions(buffer)
     access = Access(buffer)
@@ -70,7 +70,7 @@ def contact_sheet(
 
 
 def write_episode(path: StrPath, buffer: ReplayBuffer, episode: int, *, fps: float = 15) -> None:
-    """Film `buffer.episodes()[episode]` as MP4 or GIF: a frame a step, then the last `next_obs`."""
+    """Film `buffer.episodes()[episode]` as MP4 or GIF: each `obs`, then the last `next_obs`."""
     require_transitions(buffer)
     catalog = Catalog(buffer)
     count = len(catalog.starts)

@@ -26,7 +26,7 @@ def debug_image(
     colour frames (H, W, 3).
 
     Args:
-        index: None takes a random step, without moving the buffer's generator.
+        index: None takes a random step. That does not change what the buffer samples later.
         key: Which leaf of a Dict or Tuple observation, as a key or a tuple of keys. By default
             the first image.
     """

@@ -1,4 +1,4 @@
-"""Going on with a folder: what the new buffer takes from it, and what it must agree with."""
+"""Reopening a folder to write: which settings come from the folder, and which must match it."""
 
 from pathlib import Path
 from typing import Any

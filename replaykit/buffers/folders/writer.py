@@ -167,7 +167,7 @@ class FolderWriter:
             raise ValueError(f"the buffer in {self.path} is closed: open it again to go on")
 
     def _throttle(self) -> None:
-        """Wait for a slow disk, or ever more steps would be unpublished."""
+        """Wait for a slow disk. Otherwise the unpublished steps would pile up without limit."""
         self._check_open()  # a signal's handler may have closed the buffer in the midst of an add
         if (started := self._started) and time.monotonic() - started > _PERIOD:
             with self._publishing:

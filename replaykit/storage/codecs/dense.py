@@ -6,8 +6,9 @@
     PLANES  the errors of the predicted rows, plane after plane, then each row's mode
     PIXELS  the same, with the planes' errors woven together
 
-The *reference* is the frame that the record's kind depends on, if any. Nothing here trusts a body:
-a damaged one makes a function report failure, and never makes it leave its memory.
+A *prefix* is earlier bytes that zstd may refer to. The *reference* is the frame that the record's
+kind depends on, and `timed` says whether there is one. Nothing here trusts a body: a damaged one
+makes a function report failure, and never makes it read or write outside its memory.
 """
 
 from replaykit._jit import INT, helper, inline, kernel

@@ -1,8 +1,9 @@
-"""The dense codec's working memory, and the door through which the shared kernels reach it.
+"""The *desk*: the dense codec's working memory, through which the shared kernels also call it.
 
-One pair of kernels stores and decodes for every codec. The dense one's own kernels are compiled
-apart, and only if it is used: their addresses lie on the *desk*, which follows the shared kernels'
-scratch memory. A desk holds zstd's context, the cells below, a chain's history, and some slots.
+The same two kernels, `append` and `decode`, serve both codecs. The dense codec's own kernels are
+compiled separately, and only if it is used, so those two call them by addresses that they read from
+the desk. The desk lies just after their scratch memory. It holds zstd's context, the cells below,
+the *history* (the latest deltas of the current chain), and *slots* that each have room for a frame.
 """
 
 import threading

@@ -1,8 +1,8 @@
 """Edits in a folder, where other processes read the rows while they are rewritten in place.
 
-`signals.bin` holds i64 counters that all processes map. One is odd while an edit is under way,
-so a reader that saw it move reads again. `edit.bin` holds that edit's bytes beforehand, so that
-whoever comes next can finish it if the writer is killed halfway.
+`signals.bin` holds i64 counters that all processes map. SEQUENCE is odd while an edit is under
+way, and a reader that sees it change repeats its read. Each edit is first written to `edit.bin`, so
+that the next process can finish it if the writer is killed halfway.
 """
 
 import contextlib

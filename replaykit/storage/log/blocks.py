@@ -1,7 +1,8 @@
 """An append-only log of bytes, in blocks that are freed from the oldest end.
 
-A position is block number * block size + offset. Each stored step pins the oldest block that it
-needs with its id, and a block goes once the steps that pinned it or any older one are evicted.
+A position is block number * block size + offset. Each stored step *pins* the oldest block that it
+needs, by writing its id into that block's entry. A block is freed once the steps that pinned it, or
+any older block, have been evicted.
 """
 
 import mmap

@@ -1,1 +1,1 @@
-"""From ids to arrays."""
+"""Reading: given ids, gather their small values and decode their frames into a batch."""

@@ -43,7 +43,8 @@ from replaykit.storage.rows import FIRST_LAYOUT, NBYTES, REFS_AT, ROW_BYTES
 
 OBS, NEXT_OBS, BOTH = range(3)
 SKIP = -2  # in place of a row's address: another buffer fills that part of the batch
-# A batch this large would not stay in the cache, so reading its old lines in is only a cost.
+# From this many bytes on, a batch would not stay in the processor's cache. It is then written
+# straight to memory, which saves first reading into the cache what is about to be overwritten.
 STREAM_FROM = 2**22
 
 
@@ -190,7 +191,7 @@ def decode(
     zeros. Threads share a batch of the dense codec, so its desk says which steps to decode.
     """
     nbytes, own = plan[channel, NBYTES], layouts[plan[channel, FIRST_LAYOUT] :]
-    # One side alone is always decoded as side 1.
+    # Side 0 is `obs` and side 1 is `next_obs`, but if only one is wanted it counts as side 1.
     first_side, refs_at = int(sides != BOTH), plan[channel, REFS_AT]
     refs = refs_at, refs_at + 8 * (sides != OBS), plan[0, ROW_BYTES]
     begin, end, side_bytes = 0, len(places) // 2, len(out) // (2 - first_side)

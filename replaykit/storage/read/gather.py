@@ -30,7 +30,8 @@ from replaykit._jit.memory import (
 from replaykit.storage import rows as r
 from replaykit.storage.log.blocks import locate
 
-# A column starts at its number here times the padded batch size. The leaves' columns follow.
+# A batch's small fields are columns in one block of memory. Each column starts at the byte offset
+# given here, times the padded batch size. The columns of the leaves follow, from LEAVES on.
 ID, PROBABILITY, PLACES, LAST = 0, 8, 16, 32  # LAST is the id of the window's last step
 REWARD, DISCOUNT, WEIGHT, TERMINATED, TRUNCATED = 40, 44, 48, 52, 53
 LEAVES = 54

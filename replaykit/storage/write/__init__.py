@@ -1,1 +1,1 @@
-"""From checked input to stored steps."""
+"""Writing: input is checked into a stage, and one kernel call then stores it."""

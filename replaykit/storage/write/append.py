@@ -24,7 +24,8 @@ from replaykit.storage.ring import CAPACITY, COUNT, FIRST, push
 from replaykit.storage.write.cursor import BASE, CURSOR, NEWEST, NONE
 from replaykit.storage.write.frames import write_step
 
-# A lane is the write state of one stream: these cells, a cursor a channel, its last `next_obs`.
+# A lane is what the writer remembers of one stream: the cells below, a cursor for each channel,
+# and its last `next_obs`.
 LAST_STEP, IS_OPEN, IS_WARM, CURSORS = range(4)  # a warm lane's cursors point into this log
 NEEDS_ROOM = -1
 

@@ -40,7 +40,7 @@ class Edits:
 
 @kernel(INTS, INTS, INTS, TABLE, BYTES, INTS)
 def _rewrite(ring: Any, rows: Any, ids: Any, spans: Any, values: Any, journal: Any) -> None:
-    """`values` holds one span of all the steps, then the next span."""
+    """`values` holds the first (offset, size) span for every step, then the second, and so on."""
     source = span_of(values)
     for span in range(len(spans)):
         for item in range(len(ids)):

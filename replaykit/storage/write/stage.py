@@ -90,7 +90,7 @@ def single_writer(plan: Plan, stage: Stage) -> Callable[..., None]:
 def batch_writer(plan: Plan, stage: Stage, lane_of: dict[int, int]) -> Callable[..., bool]:
     """As `single_writer`, for one step of each of `stage.size` streams that have lanes.
 
-    The function returns False, or raises, for all that is unusual. The general checks then decide.
+    The function returns False, or raises, for any unusual input. The full checks then look at it.
     """
     count, stride, cells, ndarray = stage.size, plan.staged_bytes, stage.memory.data, np.ndarray
     schema, rows, has_extras = plan.schema, list(range(count)), bool(plan.schema.defaults)
