@@ -36,7 +36,7 @@ def read_text(path: StrPath, limit: int | None = None) -> str:
     """
     try:
         with open(expanded(path), encoding="utf-8-sig") as file:
-            # In pieces, because `read(limit)` takes that much memory even for a short file.
+            # Read in pieces, because `read(limit)` takes that much memory even for a short file.
             pieces = iter(lambda: file.read(_PIECE), "")
             text = "".join(itertools.islice(pieces, None if limit is None else limit // _PIECE + 1))
     except UnicodeDecodeError:

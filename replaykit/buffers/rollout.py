@@ -26,6 +26,8 @@ _MASK = ArrayLeaf("mask", bool, ())
 
 @dataclasses.dataclass(slots=True, eq=False)
 class RolloutBatch(Arrays):
+    """A minibatch from a `RolloutBuffer`, with a row for each step."""
+
     obs: Any
     action: Any
     value: Any

@@ -16,7 +16,7 @@ from replaykit.wrappers.autoreset import AutoresetTracker, VectorStep
 
 
 def exploration_ladder(index: int, actors: int, num_envs: int) -> np.ndarray:
-    """Ape-X's epsilons, 0.4 to 0.4 ** 8, over all environments; each actor gets a spread."""
+    """Ape-X's epsilons, 0.4 to 0.4 ** 8, over all environments. Each actor gets high and low."""
     ranks = np.arange(num_envs) * actors + index
     return 0.4 ** (8 - 7 * ranks / max(1, actors * num_envs - 1))
 

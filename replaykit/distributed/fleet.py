@@ -1,4 +1,4 @@
-"""Keeping the collectors busy, through their deaths, up to an exact number of steps."""
+"""Handing out work to the collectors, and restarting dead ones, up to an exact number of steps."""
 
 import logging
 from collections.abc import Callable, Iterator

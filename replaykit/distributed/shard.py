@@ -26,7 +26,7 @@ class Status:
     pid: int
     size: int
     mass: float
-    largest: float  # priority
+    largest: float  # the largest priority seen
     nbytes: int
     compression: float
 

@@ -1,4 +1,4 @@
-"""Sources of any kind in, one buffer or file out."""
+"""`convert`, which merges sources of any kind into one buffer or file."""
 
 import contextlib
 import dataclasses

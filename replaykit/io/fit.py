@@ -1,4 +1,4 @@
-"""A buffer in another's layout: images with their channels first or last, and guessed dtypes."""
+"""Fitting a buffer to other spaces, by moving its images' channels and casting guessed dtypes."""
 
 from collections.abc import Callable
 from typing import Any

@@ -18,14 +18,14 @@ Spaces = tuple[Space | None, Space | None]
 
 
 def outline(source: Source) -> Source:
-    """`source` without its steps. Of a buffer, an empty twin stays, which samples as it does."""
+    """`source` without its steps. A buffer is replaced by an empty one that samples alike."""
     if isinstance(source.content, ReplayBuffer):
         return dataclasses.replace(source, content=make(source.spec, 1, like=source.content))
     return dataclasses.replace(source, content=())
 
 
 def merged_spec(sources: list[Source], given: Spaces) -> tuple[Spec, ReplayBuffer | None]:
-    """The spec that takes the steps of all `sources`, and the buffer to sample as, if any."""
+    """A spec that fits all `sources`, and the buffer whose way of sampling to copy, if any."""
     bound = [source for source in sources if is_bound(source.spec)] or sources[:1]
     specs = [source.spec for source in bound]
     spaces, inferred = [], []

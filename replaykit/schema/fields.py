@@ -18,7 +18,7 @@ _SIZE = struct.Struct("<I")
 
 
 class Field:
-    """A named space, such as `obs`, and the way between its values and its leaves."""
+    """A named space, such as `obs`. It splits its values into leaves, and nests them again."""
 
     def __init__(self, name: str, space: spaces.Space, depth: int = 0) -> None:
         if depth > MAX_NESTING:

@@ -1,4 +1,4 @@
-"""All the fields of a step, from given spaces or from a first example."""
+"""The schema of a step: all its fields, made from given spaces or from a first example."""
 
 import reprlib
 from collections.abc import Callable, Mapping
