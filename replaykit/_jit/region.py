@@ -25,6 +25,12 @@ def mapped(size: int) -> mmap.mmap:
     return memory
 
 
+def aligned_zeros(size: int) -> np.ndarray:
+    """`size` zero bytes that start on a cache line."""
+    spare = np.zeros(size + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][:size]
+
+
 class Region:
     """Bytes that grow at the end, with zeros. `array` is another object after each growth."""
 
@@ -44,8 +50,7 @@ class Region:
             return
         forget(self, "array")
         if size < _MAP_FROM:
-            spare = np.zeros(size + 64, np.uint8)
-            larger: np.ndarray | mmap.mmap = spare[-spare.ctypes.data % 64 :][:size]
+            larger: np.ndarray | mmap.mmap = aligned_zeros(size)
         elif isinstance(self._memory, mmap.mmap) and _resize(self._memory, size):
             return
         else:

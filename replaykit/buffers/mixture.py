@@ -155,7 +155,7 @@ class Mixture:
         batch = mixing.assemble(parts)
         if self._ranked:
             self._weigh(batch, self._shares, np.maximum([len(x.buffer) for x in members], 1))
-        return batch if np.ndim(ids) else batch[0]
+        return batch if isinstance(ids, list | tuple) or np.ndim(ids) else batch[0]
 
     def on(self, device: Any, *, resident: bool | None = None) -> "DeviceReplay":
         """As `ReplayBuffer.on`, but a mixture is always sampled on the CPU and then copied."""

@@ -355,7 +355,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
     def get(self, ids: Any) -> Batch:
         """The batch that `sample` would give for `ids`. An evicted id raises `KeyError`."""
         batch = self._read(ids, self._n_step)
-        return batch if np.ndim(ids) else map_batch(_first, batch)
+        return batch if isinstance(ids, list | tuple) or np.ndim(ids) else map_batch(_first, batch)
 
     def on(self, device: Any, *, resident: bool | None = None) -> "DeviceReplay":
         """An object that samples this buffer's batches as torch tensors on `device`.

@@ -1,5 +1,6 @@
 """First-in, first-out bookkeeping: which ids are alive, and the slot that each one has."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ class Ring:
         self.capacity = capacity
         self.state = np.array([first, count, head, capacity, 0], np.int64)
         self.cells = self.state.data  # reads as plain ints, several times faster
-        self._window = self.cells[:CAPACITY]
+        # Gives [first, count, head], which is all that a sampler knows of a buffer.
+        self.window: Callable[[], list[int]] = self.cells[:CAPACITY].tolist
 
     def __len__(self) -> int:
         return self.cells[COUNT]
@@ -39,10 +41,6 @@ class Ring:
     @property
     def epoch(self) -> int:
         return self.cells[EPOCH]
-
-    def window(self) -> list[int]:
-        """[oldest id, number of ids, slot of the oldest]: all that a sampler knows of a buffer."""
-        return self._window.tolist()
 
     def ids(self) -> np.ndarray:
         return np.arange(self.first, self.end, dtype=np.int64)

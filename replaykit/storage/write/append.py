@@ -4,6 +4,7 @@ from typing import Any
 
 from replaykit._jit import BYTES, INT, INTS, TABLE, inline, kernel
 from replaykit._jit.memory import (
+    LINE,
     Span,
     at,
     copy,
@@ -28,6 +29,12 @@ from replaykit.storage.write.frames import write_step
 # and its last `next_obs`.
 LAST_STEP, IS_OPEN, IS_WARM, CURSORS = range(4)  # a warm lane's cursors point into this log
 NEEDS_ROOM = -1
+
+
+@inline
+def last_obs_at(channels: int) -> int:
+    """Where in a lane the observation starts: on a cache line, so that it is quick to compare."""
+    return (8 * (CURSORS + CURSOR * channels) + LINE - 1) & -LINE
 
 
 @inline
@@ -114,7 +121,7 @@ def append(
     for step in range(first_step, first_step + count):
         staged = at(span_of(stage), (step - first_step) * plan[0, r.STAGED_BYTES])
         lane = lanes[read_u16(staged, r.S_LANE)]
-        last_obs = at(span_of(lane), 8 * (CURSORS + CURSOR * (len(plan) - 1)))
+        last_obs = at(span_of(lane), last_obs_at(len(plan) - 1))
         last = lane[LAST_STEP]
         expected = lane[IS_OPEN] != 0 and read_u8(staged, r.S_RESTART) == 0
         goes_on = (

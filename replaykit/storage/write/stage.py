@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaykit._jit.memory import PAD
+from replaykit._jit.region import aligned_zeros
 from replaykit.schema import ArrayLeaf, Field, as_array, steps
 from replaykit.storage.plan import Plan
 from replaykit.storage.rows import STAGED_FIELDS
@@ -21,7 +22,7 @@ class Stage:
 
     def __init__(self, plan: Plan, size: int) -> None:
         self.size = size
-        self.memory = np.zeros(size * plan.staged_bytes + PAD, np.uint8)
+        self.memory = aligned_zeros(size * plan.staged_bytes + PAD)
         fields = np.ndarray((size,), STAGED_FIELDS, self.memory, 0, (plan.staged_bytes,))
         self.fields = {name: fields[name] for name in STAGED_FIELDS.names or ()}
         self.ids = fields["id"]

@@ -7,8 +7,7 @@ import numpy as np
 from replaykit._atomic import forget, lazy
 from replaykit._jit.region import Region
 from replaykit.storage.plan import Plan, aligned
-from replaykit.storage.write.append import CURSORS, IS_OPEN, LAST_STEP
-from replaykit.storage.write.cursor import CURSOR
+from replaykit.storage.write.append import IS_OPEN, LAST_STEP, last_obs_at
 
 
 class Streams:
@@ -18,8 +17,8 @@ class Streams:
         self.lane_of: dict[int, int] = {}
         self.dormant: dict[int, int] = {}  # after loading: stream -> last id of its open episode
         self._retired: set[int] = set()  # streams that have given up their lanes
-        self._cursor_cells = CURSORS + CURSOR * plan.channels
-        self._lane_bytes = 8 * self._cursor_cells + aligned(plan.obs_bytes, 8)
+        self._cursor_cells = last_obs_at(plan.channels) // 8
+        self._lane_bytes = 8 * self._cursor_cells + aligned(plan.obs_bytes)
         self._region = Region()
 
     @property
