@@ -90,7 +90,10 @@ class Agent(abc.ABC, Generic[Config, Network]):
 
     @abc.abstractmethod
     def loss(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """The loss of a batch of tensors, and a by-product. It must not read a tensor's value."""
+        """The loss of a batch of tensors, and its TD errors (DQN) or entropy (PPO).
+
+        It may become a CUDA graph, so it must not read a tensor's value in Python.
+        """
 
     @abc.abstractmethod
     def rounds(self) -> Rounds:
@@ -234,7 +237,7 @@ class Agent(abc.ABC, Generic[Config, Network]):
         return agent
 
     def _descend(self, batch: Any) -> torch.Tensor:
-        """One step of Adam on `loss(batch)`, at the scheduled rate. Returns the by-product."""
+        """One step of Adam on `loss(batch)`, at the scheduled rate. Returns its second result."""
         config = self.config
         tensors = {name: getattr(batch, name) for name in self.batch_fields}
         tensors = to_tensors(tensors, self.device)

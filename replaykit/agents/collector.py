@@ -24,7 +24,7 @@ class RolloutCollector:
     """Plays `horizon` steps of every environment at each call of `collect`.
 
     `model(obs)` takes tensors in the observation space's dtype and returns a
-    `torch.distributions.Distribution` (or logits, for Discrete actions) and one value a row.
+    `torch.distributions.Distribution` (or logits, for Discrete actions) and each row's value.
     Box actions are stored as sampled, and clipped to their bounds for the environment. The model
     plays in eval mode, and then gets its mode back. With `terminal_on_life_loss`, a step at which
     `info["lives"]` falls is stored as terminated, though the game goes on.

@@ -27,10 +27,12 @@ _MUNCHAUSEN = 0.9  # the published weight of the penalty
 
 
 class DQN(Agent[DQNConfig, QNetwork]):
-    """`DQN("CartPole-v1").learn(50_000)`; see `Agent` for the arguments.
+    """A deep Q-network agent, for discrete actions: `DQN("CartPole-v1").learn(50_000)`.
 
-    `buffer` gives it recorded transitions to start from. One whose kind, capacity, `n_step` and
-    `gamma` are the config's is trained on in place; any other is copied.
+    Its base class `Agent` describes the arguments, and `DQNConfig` the settings.
+
+    `buffer` gives it recorded transitions to start from. If that buffer's kind, capacity, `n_step`
+    and `gamma` are the config's, the agent trains on it and adds to it. Any other is copied.
     """
 
     config_class = DQNConfig

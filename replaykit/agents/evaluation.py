@@ -40,7 +40,8 @@ def evaluate(
 ) -> list[float]:
     """The true returns of `episodes` whole episodes, on `env` or on new copies of the agent's.
 
-    An environment object that no id describes cannot be copied, so the agent's own is played.
+    If the agent was given an environment object that cannot be rebuilt from an id, it plays in that
+    same object.
 
     Args:
         deterministic: Play greedily, not as in training.

@@ -25,7 +25,9 @@ _COUNTERS = ("collections", "env_steps", "transitions", "seed_position")
 
 
 class PPO(Agent[PPOConfig, ActorCritic]):
-    """`PPO("Pendulum-v1").learn(100_000)`; see `Agent` for the arguments.
+    """A proximal policy optimization agent: `PPO("Pendulum-v1").learn(100_000)`.
+
+    Its base class `Agent` describes the arguments, and `PPOConfig` the settings.
 
     With `buffer`, or a `buffer_size` above 0, it records what it plays into `agent.buffer`.
     """

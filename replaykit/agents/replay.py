@@ -70,7 +70,7 @@ def describe(buffer: ReplayBuffer, env: VectorEnv) -> None:
     found: dict[str, Any] = {}
     describe_env(found, env)
     if found.get("env_id") not in (None, buffer.metadata.get("env_id")):
-        buffer.metadata.pop("env_spec", None)  # a recording's, which no longer tells the whole
+        buffer.metadata.pop("env_spec", None)  # a recording's spec does not describe the new steps
     buffer.metadata.update(found)
 
 

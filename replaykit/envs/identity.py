@@ -47,7 +47,7 @@ def score_changers(env: VectorEnv, largest_reward: float) -> list[str]:
     if is_ale(env):
         base = env.unwrapped
         options = base.metadata | (base.spec.kwargs if base.spec else {})
-        # ALE does not reveal this option. It is on by default, and a large reward shows it off.
+        # ALE does not reveal this option. It is on by default, and a large reward proves it is off.
         if options.get("reward_clipping", True) and largest_reward <= 1:
             found.append("ALE's vector environment clips rewards unless reward_clipping=False")
         if options.get("episodic_life"):

@@ -133,7 +133,7 @@ class PrioritizedDQN(_Prioritized, DQN):
 
     Args:
         alpha: How much priorities count; 0 is uniform replay.
-        beta: The first exponent of the importance weights. It rises to 1 over `learn`.
+        beta: How far the loss's weights undo the uneven draws. It rises to 1 during `learn`.
         double_q: Let the online network choose the next action and the target network value it.
     """
 

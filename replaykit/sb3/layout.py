@@ -38,7 +38,7 @@ class _Array:
 
 
 class _Parts(dict[str, LazyArray]):
-    """The arrays of a Dict observation. It is made on each use, so a new entry would be lost."""
+    """The arrays of a Dict observation. It is made on each use, so it refuses new entries."""
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError("observations cannot be rewritten: add the changed steps to a new buffer")

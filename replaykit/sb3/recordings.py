@@ -1,4 +1,4 @@
-"""A recorded buffer, given the observations and extras of an SB3 model."""
+"""Fitting a recorded buffer to the observations and extras of an SB3 model's buffer."""
 
 from typing import Any
 

@@ -271,7 +271,7 @@ class ReplayBuffer(Layout):
         return values.float()[:, None]
 
     def _meet_caller(self) -> None:
-        """A buffer that no model built may be filled by a loop, or be handed to a model later."""
+        """Find out whether a model or a loop is adding, which decides the scale of the actions."""
         model = callers.adding_model()
         if model is None:
             self._scale.meet_loop(self._buffer)
@@ -351,7 +351,7 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="prioritized"):
     """
 
     has_learner = False  # whether anything is known to update the priorities
-    _unanswered = 0  # batches since they were last updated
+    _unanswered = 0  # batches drawn since the priorities were last updated
 
     def __init__(
         self, *args: Any, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6, **kwargs: Any
@@ -368,7 +368,7 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="prioritized"):
         return PrioritizedSamples._make([*fields, self._column(weights), ids])
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """Set the raw priorities of a batch, usually to its absolute TD errors."""
+        """Set the priorities of a batch, usually to its absolute TD errors."""
         self._buffer.update_priorities(ids, priorities)
         self.has_learner, self._unanswered = True, 0
 

@@ -23,7 +23,7 @@ class RolloutBuffer(sb3.RolloutBuffer):
     `codec`, in `rollout_buffer_kwargs`, are those of `replaykit.ReplayBuffer`.
     """
 
-    # The rollout on the model's device, and the numbers that it had when it went there.
+    # The rollout on the model's device, and its values when it was sent, to notice later edits.
     _sent: tuple[Any, list[np.ndarray]] | None = None
     _frames: Frames = "auto"
     _codec: Codec = "fast"

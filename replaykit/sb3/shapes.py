@@ -1,4 +1,4 @@
-"""Between the shapes that a space gives its values and the shapes that SB3 gives them."""
+"""Converting between the shapes that a space gives its values and those that SB3 gives them."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence

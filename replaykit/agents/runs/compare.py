@@ -186,7 +186,7 @@ def _telling_settings(tasks: list[list[Run]]) -> dict[str, list[str]]:
         for same in _grouped(runs, lambda run: run.config.algorithm):
             names = telling[same[0].config.algorithm]
             for name in same[0].method:
-                # A user's encoder is always named, so that it is one needs no word.
+                # A user's encoder is always in the label by name, so "own" would add nothing.
                 values = {run.method[name] for run in same} - {"own"}
                 if len(values) > 1 and name not in (*names, "encoder"):
                     names.append(name)

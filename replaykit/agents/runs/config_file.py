@@ -45,7 +45,7 @@ def read_settings(path: StrPath, kind: type[AgentConfig]) -> dict[str, Any]:
         decided = protocol_of_id(config.env, config.env_kwargs)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from None
-    # What only repeats the file's own id follows the id, also when a flag names another.
+    # Values that only repeat what the file's id implies are dropped, so another --env gets its own.
     return {name: value for name, value in settings.items() if decided.get(name) != value}
 
 

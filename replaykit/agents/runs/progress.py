@@ -15,6 +15,8 @@ from replaykit.buffers import ReplayBuffer
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
+    """How far a run has come, and how well it is doing. `train` passes one to its callback."""
+
     steps: int
     fraction: float  # of the run, by steps or by time
     seconds: float
