@@ -10,9 +10,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def code_of(page):
-    """The blocks fenced as `python`; `py` marks one that needs a cluster or a long run."""
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+def code_of(page, fence="python"):
+    """The blocks with this fence. `py` marks one that needs Ray, or an environment of its own."""
+    return "\n".join(re.findall(rf"^```{fence}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 
 
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)

@@ -1,6 +1,7 @@
 """Tests that need a running Ray; `test_on_ray.py` runs them."""
 
 import os
+import runpy
 import signal
 import socket
 import time
@@ -19,6 +20,7 @@ from replaykit.cli import main
 from replaykit.distributed import ShardedReplayBuffer
 from replaykit.distributed.apex import ApeX
 from replaykit.envs import make_env
+from tests.test_docs import ROOT, code_of
 
 SPACES = gym.spaces.Discrete(10_000), gym.spaces.Discrete(2)
 PATIENCE = 300
@@ -229,3 +231,12 @@ def test_dqn_learns_through_a_killed_collector_and_shard_and_resumes(tmp_path, m
     assert (
         sum(len(rk.load(p)) for p in tmp_path.glob("shards/*.pkl")) == sum(map(len, shards)) + 300
     )
+
+
+def test_the_manuals_programs_for_ray_run(tmp_path):
+    names = {}
+    for page in ("cluster.md", "tuning.md"):
+        (tmp_path / "page.py").write_text(code_of(ROOT / "docs" / page, "py"), "utf-8")
+        names |= runpy.run_path(str(tmp_path / "page.py"), run_name="__main__")
+    assert len(names["batch"]) == 32
+    assert len(names["results"]) == 3 and not names["results"].errors
