@@ -82,7 +82,7 @@ def _follow_one(folder: Path, options: dict[str, Any]) -> Any:
     kind = PrioritizedFollowedBuffer if options["prioritized"] else FollowedBuffer
 
     def use(state: Any) -> Any:
-        buffer = kind._on_ring(Spec.unpack(state["spec"]), opening.ring_of(state))
+        buffer: Any = kind._on_ring(Spec.unpack(state["spec"]), opening.ring_of(state))
         buffer.reseed(options["seed"])
         buffer.n_step = options["n_step"] or buffer.n_step
         buffer.gamma = buffer.gamma if options["gamma"] is None else options["gamma"]

@@ -75,7 +75,7 @@ def single_game(spec: EnvSpec, skip: Any, stack: int | None) -> gym.Env:
         limit = limit and limit * options.get("frameskip", _SKIP)
         options["frameskip"] = 1
     bare = dataclasses.replace(spec, kwargs=options, max_episode_steps=None, additional_wrappers=())
-    env: gym.Env = _VariedStart(gym.make(bare), noops, fire)
+    env: Any = _VariedStart(gym.make(bare), noops, fire)
     if limit:
         env = gym.wrappers.TimeLimit(env, limit)
     for wrapper in spec.additional_wrappers:
@@ -99,7 +99,7 @@ class _VariedStart(gym.Wrapper):
         start = info["episode_frame_number"] + self.np_random.integers(max(self.noops, 1))
         noop = np.zeros(game.action_space.shape, game.action_space.dtype)[()]
         if self.fire and "FIRE" in (names := game.get_action_meanings()):
-            fire = np.float32([0, 0, 1]) if game.continuous else names.index("FIRE")
+            fire = np.array([0, 0, 1], np.float32) if game.continuous else names.index("FIRE")
             obs, *_, info = self.env.step(fire)
         while info["episode_frame_number"] < start:
             obs, _, terminated, truncated, info = self.env.step(noop)

@@ -33,6 +33,8 @@ def number(name: str, value: Any, low: float, high: float) -> float:
 
 def as_array(name: str, value: Any) -> np.ndarray:
     """Real numbers from an array, a list, a scalar or a tensor on any device."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
     try:
         array = np.asarray(_without_tensors(value))
         if array.dtype == object:

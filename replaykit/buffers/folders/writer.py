@@ -204,7 +204,8 @@ class FolderWriter:
         )
 
     def _draft(self, buffer: Any, jobs: list[Job], waiting: bool, closing: bool) -> dict[str, Any]:
-        store, ring, priorities = buffer._store, buffer._ring, None
+        store, ring = buffer._store, buffer._ring
+        priorities: dict[str, Any] | None = None
         if isinstance(buffer, Prioritized):
             sampler = buffer._sampler
             priorities = buffer._schedule(waiting) | {"files": []}
