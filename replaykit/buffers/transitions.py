@@ -325,7 +325,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
             block, values = store.reader.allocate(batch_size, True)
             self._sampler.draw(window, values[0], values[1], values[2], replace)
             self._sampler.advance()
-            return store.fill(block, values, self._n_step, self._gamma, True)
+            return store.reader.fill(store, block, values, self._n_step, self._gamma, True)
 
     def sample_sequences(
         self,

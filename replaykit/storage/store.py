@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -32,6 +32,8 @@ class Store:
 
     `ring`, `rows`, `log` and `blobs` are what is saved. The rest belongs to this process.
     """
+
+    is_checked_lazily: ClassVar[bool] = False  # as a folder's steps are, when first used
 
     def __init__(
         self, plan: Plan, ring: Ring, log: Log | None = None, rows: r.Rows | None = None
@@ -62,10 +64,6 @@ class Store:
         """The windows that start at `ids`, with probability and weight left unset."""
         block, values = self.reader.allocate(len(ids), reuse)
         values[0][:] = ids
-        return self.fill(block, values, n_step, gamma, reuse)
-
-    def fill(self, block: Any, values: list[Any], n_step: int, gamma: float, reuse: bool) -> Batch:
-        """As `read`, for ids that are already in memory from `reader.allocate`."""
         return self.reader.fill(self, block, values, n_step, gamma, reuse)
 
     def leaf(self, index: int, ids: np.ndarray, reuse: bool = False) -> Any:

@@ -8,7 +8,6 @@ import numpy as np
 
 from replaykit._jit.memory import PAD
 from replaykit.schema import integer
-from replaykit.schema.batch import Batch
 from replaykit.storage import episodes
 from replaykit.storage import rows as r
 from replaykit.storage.changes import Changes, Mark
@@ -34,6 +33,7 @@ class FolderStore(Store):
     log: FolderLog
     rows: FolderRows
     edits: FolderEdits
+    is_checked_lazily = True
 
     def __init__(self, plan: Plan, ring: Ring, signals: Signals, saved: Any = None) -> None:
         self.folder, writable = signals.path.parent, signals.writable
@@ -121,10 +121,6 @@ class FolderStore(Store):
             if n_step > 1:
                 ids = episodes.window_steps(self, ids, n_step)
             self._checks.of_frames(self, ids, more)
-
-    def fill(self, block: Any, values: list[Any], n_step: int, gamma: float, reuse: bool) -> Batch:
-        self.check_windows(values[0], n_step, more=reuse)
-        return self.reader.fill(self, block, values, n_step, gamma, reuse)
 
     def leaf(self, index: int, ids: np.ndarray, reuse: bool = False) -> Any:
         is_in_rows = index in self.plan.columns

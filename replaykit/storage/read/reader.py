@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -39,12 +39,15 @@ _PICK_BYTES = 2**20  # a longer read might never fit between two edits of anothe
 class Source(Protocol):
     ring: Ring
     blobs: Blobs | None
+    is_checked_lazily: ClassVar[bool]
 
     @property
     def rows(self) -> Rows: ...
 
     @property
     def log(self) -> Log: ...
+
+    def check_windows(self, ids: np.ndarray, n_step: int, more: bool = False) -> None: ...
 
 
 class Reader:
@@ -133,6 +136,8 @@ class Reader:
         reuse: bool,
     ) -> Batch:
         """The batch of the ids in `values`, with probability and weight left as they are."""
+        if source.is_checked_lazily:
+            source.check_windows(values[ID], n_step, more=reuse)
         plan, count = self._plan, len(values[ID])
         padded = count + 15 & -16
         self._gather(

@@ -51,7 +51,9 @@ def single_writer(plan: Plan, stage: Stage) -> Callable[..., None]:
     """A function that checks one step into `stage`. Every Python call saved here is measurable."""
     schema, cells, ndarray = plan.schema, stage.memory.data, np.ndarray
     put_obs, put_next_obs, put_action, put_extras = _field_writers(plan, stage, None)
-    dtype, shape, obs_target, next_target = _plain_box(plan, stage, None)
+    (dtype, shape, obs_target), (_, _, next_target), (act_dtype, act_shape, act_target) = (
+        _plain_box(plan, stage, field, None) for field in schema.fields[:3]
+    )
     has_extras = bool(schema.defaults)
 
     def put(
@@ -74,7 +76,10 @@ def single_writer(plan: Plan, stage: Stage) -> Callable[..., None]:
         else:
             put_obs(obs)
             put_next_obs(next_obs)
-        put_action(action)
+        if type(action) is ndarray and action.dtype is act_dtype and action.shape == act_shape:
+            act_target[...] = action
+        else:
+            put_action(action)
         if has_extras or extras is not None:
             put_extras(schema.with_defaults(extras))
         if type(reward) not in _NUMBERS or not -3.4e38 < reward < 3.4e38:  # float32's range
@@ -96,7 +101,9 @@ def batch_writer(plan: Plan, stage: Stage, lane_of: dict[int, int]) -> Callable[
     count, stride, cells, ndarray = stage.size, plan.staged_bytes, stage.memory.data, np.ndarray
     schema, rows, has_extras = plan.schema, list(range(count)), bool(plan.schema.defaults)
     put_obs, put_next_obs, put_action, put_extras = _field_writers(plan, stage, count)
-    dtype, shape, obs_target, next_target = _plain_box(plan, stage, count)
+    (dtype, shape, obs_target), (_, _, next_target), (act_dtype, act_shape, act_target) = (
+        _plain_box(plan, stage, field, count) for field in schema.fields[:3]
+    )
     unmasked = [True] * count
 
     def put(
@@ -139,7 +146,10 @@ def batch_writer(plan: Plan, stage: Stage, lane_of: dict[int, int]) -> Callable[
         else:
             put_obs(obs)
             put_next_obs(next_obs)
-        put_action(action)
+        if type(action) is ndarray and action.dtype is act_dtype and action.shape == act_shape:
+            act_target[...] = action
+        else:
+            put_action(action)
         if has_extras or (extras is not None and extras != {}):
             put_extras(schema.with_defaults(extras, count))
         return True
@@ -164,17 +174,14 @@ def _target(stage: Stage, index: int, rows: int | None) -> np.ndarray:
     return stage.views[index][0, ...] if rows is None else stage.views[index]
 
 
-def _plain_box(plan: Plan, stage: Stage, rows: int | None) -> tuple[Any, ...]:
-    """If an observation is one unchecked array: its dtype, its shape and its two targets."""
-    box = None if plan.schema.obs.is_nested else plan.arrays.get(0)
+def _plain_box(plan: Plan, stage: Stage, field: Field, rows: int | None) -> tuple[Any, Any, Any]:
+    """If `field` is one array whose values need no check: its dtype, shape and place."""
+    index = plan.schema.numbers(field).start
+    box = None if field.is_nested else plan.arrays.get(index)
     if box is None or box.bounds is not None:
-        return None, None, None, None
-    return (
-        box.dtype,
-        _target(stage, 0, rows).shape,
-        _target(stage, 0, rows),
-        _target(stage, 1, rows),
-    )
+        return None, None, None
+    target = _target(stage, index, rows)
+    return box.dtype, target.shape, target
 
 
 def _field_writers(plan: Plan, stage: Stage, rows: int | None) -> list[Callable[[Any], None]]:
