@@ -15,7 +15,7 @@ import tyro
 
 import replaykit as rk
 from benchmarks import recordings
-from benchmarks.measure import print_table, race
+from benchmarks.measure import print_table, race, seconds_of
 from benchmarks.peers import Cpprb, Replaykit, TorchRL
 from benchmarks.recordings import Recording
 
@@ -34,12 +34,6 @@ class Memmap(TorchRL):
         from torchrl.data import LazyMemmapStorage, ReplayBuffer
 
         self.buffer = ReplayBuffer(storage=LazyMemmapStorage(capacity, scratch_dir=folder))
-
-
-def _seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def _empty_page_cache(folder: Path) -> None:
@@ -73,7 +67,7 @@ def speed(title: str, data: Recording, capacity: int, root: Path) -> None:
     contenders["folder"].buffer.close()
     del contenders, calls, contender, rivals  # mapped pages would stay in the cache
     _empty_page_cache(root / title)
-    cold = _seconds(lambda: rk.follow(root / title).sample(256))
+    cold = seconds_of(lambda: rk.follow(root / title).sample(256))
     print(f"\nFrom the disk, opening and the first batch of 256 take {1e3 * cold:,.0f} ms.")
 
 
@@ -157,10 +151,10 @@ def large(root: Path, gigabytes: float, limit: int = 10**9) -> None:
                 batch = opened[0].sample(256)
                 assert np.array_equal(batch.next_obs[:8], stacks[batch.action[:8] + 1])
 
-        opening = _seconds(lambda: opened.append(rk.follow(folder)))
-        first, _ = _seconds(lambda: batches(1)), batches(100)
-        reopening = _seconds(lambda: rk.ReplayBuffer(count, path=folder).close())
-        return [opening, reopening, first, 10 * _seconds(lambda: batches(100))]
+        opening = seconds_of(lambda: opened.append(rk.follow(folder)))
+        first, _ = seconds_of(lambda: batches(1)), batches(100)
+        reopening = seconds_of(lambda: rk.ReplayBuffer(count, path=folder).close())
+        return [opening, reopening, first, 10 * seconds_of(lambda: batches(100))]
 
     row = _capped(write, limit)
     _empty_page_cache(folder)

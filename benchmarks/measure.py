@@ -25,6 +25,11 @@ def race(calls: Mapping[str, Callable[[], Any]], rounds: int = 25) -> dict[str, 
     return {name: 1e6 * statistics.median(seconds) for name, seconds in times.items()}
 
 
+def seconds_of(call: Callable[[], Any]) -> float:
+    """For a call that is too slow to race, or can be made only once."""
+    return _time(call, 1)
+
+
 def _time(call: Callable[[], Any], repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):

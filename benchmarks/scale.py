@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ import tyro
 
 import replaykit as rk
 from benchmarks import recordings
-from benchmarks.measure import print_table, race, resident
+from benchmarks.measure import print_table, race, resident, seconds_of
 from benchmarks.recordings import Recording
 
 _FIRST_SAMPLE = """
@@ -57,17 +56,11 @@ def growth(name: str, small: Any, large: Any, data: Recording | None) -> list[li
     return rows
 
 
-def _seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
 def files(buffer: Any, memory: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "buffer.pkl")
         rk.ReplayBuffer(1).save(path)
-        saving, loading = _seconds(lambda: buffer.save(path)), _seconds(lambda: rk.load(path))
+        saving, loading = seconds_of(lambda: buffer.save(path)), seconds_of(lambda: rk.load(path))
         row = [memory / 1e6, path.stat().st_size / 1e6, saving, loading]
     header = ["memory, MB", "file, MB", "save, s", "load, s"]
     print_table(f"{len(buffer):,} Atari transitions, prioritized", header, [row])

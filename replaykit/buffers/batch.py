@@ -1,5 +1,5 @@
 """Pickles of batches name this module, so it stays."""
 
-from replaykit.schema.batch import Batch, SequenceBatch, map_leaves, step_of
+from replaykit.schema.batch import Batch, SequenceBatch
 
-__all__ = ["Batch", "SequenceBatch", "map_leaves", "step_of"]
+__all__ = ["Batch", "SequenceBatch"]

@@ -26,7 +26,7 @@ def pack_store(store: Store, detached: bool) -> dict[str, Any]:
     if blobs := store.blobs:
         kept = [blob for step in range(ring.first, ring.end) for blob in blobs.steps[step]]
     return {
-        "stackings": [[list(option) for option in options] for options in store.plan.stackings],
+        "stackings": store.plan.saved_stackings(),
         "rows": pack_bytes(rows.copy() if detached else rows),
         "block_shift": store.log.shift,
         "first_block": store.log.oldest,
@@ -91,8 +91,7 @@ def _stackings(saved: Any, schema: Schema) -> list[list[layouts.Stacking]]:
 
 
 def _log(state: Any, plan: Plan) -> Log:
-    smallest = (8 * plan.largest_record - 1).bit_length()
-    shift = integer("the block size", state["block_shift"], min(smallest, MAX_SHIFT), MAX_SHIFT)
+    shift = integer("the block size", state["block_shift"], plan.smallest_shift, MAX_SHIFT)
     blocks = [unpack_bytes("a block", block) for block in expect("the log", state["blocks"], list)]
     last = (MAX_POSITION >> shift) - len(blocks)
     if not all(PAD <= block.size <= 1 << shift for block in blocks):

@@ -196,11 +196,6 @@ class SequenceBatch(Batch):
 Batch.__module__ = SequenceBatch.__module__ = "replaykit.buffers.batch"  # as pickles name them
 
 
-def step_of(batch: Batch) -> tuple[Any, ...]:
-    """The first six arguments of `add` and `extend`."""
-    return batch.obs, batch.action, batch.reward, batch.next_obs, batch.terminated, batch.truncated
-
-
 def concatenate(batches: Iterable[A]) -> A:
     """Join batches of one kind along their first axis. They may hold arrays or tensors.
 

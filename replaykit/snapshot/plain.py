@@ -1,5 +1,6 @@
 """Arrays and spaces as plain values, so that a file names no class of NumPy's or Gymnasium's."""
 
+import base64
 import json
 import math
 import pickle
@@ -47,6 +48,20 @@ def pack_metadata(metadata: Any) -> str:
         return json.dumps(dict(metadata), default=plain)
     except (TypeError, ValueError) as error:
         raise ValueError(f"metadata must be JSON data: {error}") from None
+
+
+def dump_json(state: Any) -> str:
+    """Plain data as JSON text, in which bytes stand as {"base64": ...}."""
+    return json.dumps(state, default=lambda data: {"base64": base64.b64encode(data).decode()})
+
+
+def load_json(text: str) -> Any:
+    """The inverse of `dump_json`."""
+
+    def with_bytes(value: dict[str, Any]) -> Any:
+        return base64.b64decode(value["base64"]) if value.keys() == {"base64"} else value
+
+    return json.loads(text, object_hook=with_bytes)
 
 
 def pack_array(array: Any) -> dict[str, Any]:

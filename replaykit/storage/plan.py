@@ -96,6 +96,14 @@ class Plan:
         """A pickled rollout holds its plan, whose tables must be those of this version."""
         Plan.__init__(self, state["schema"], state["stackings"], state.get("codec", "fast"))
 
+    @property
+    def smallest_shift(self) -> int:
+        """A saved log is refused if its blocks have fewer than 2**this bytes."""
+        return min((8 * self.largest_record - 1).bit_length(), MAX_SHIFT)
+
+    def saved_stackings(self) -> list[list[list[int]]]:
+        return [[list(option) for option in options] for options in self.stackings]
+
     def block_shift(self, capacity: int) -> int:
         """Blocks hold many records, yet one block is a small part of a full buffer."""
         expected = capacity * (self.flat_bytes + (self.obs_bytes - self.flat_bytes) // 128)

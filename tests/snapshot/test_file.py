@@ -1,10 +1,8 @@
 import hashlib
 import os
 import pickle
-import re
 import resource
 import signal
-import subprocess
 import sys
 import time
 import tracemalloc
@@ -16,6 +14,7 @@ import pytest
 import replaykit as rk
 from replaykit.buffers.base import restore
 from replaykit.snapshot import file
+from tests.fuzzing import run_fuzzer
 from tests.twin import fill, same_batches
 
 CALLS = []
@@ -188,16 +187,7 @@ def test_200_kills_during_save_leave_the_old_file_or_the_new(path):
 
 
 def test_damage_under_a_valid_checksum_is_refused_or_harmless():
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.snapshot.fuzz", "1500"],
-        env=os.environ | {"NUMBA_BOUNDSCHECK": "1"},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=500,
-    )
-    assert result.returncode == 0, result.stderr
-    assert all(int(count) > 200 for count in re.findall(r"\d+", result.stdout)), result.stdout
+    run_fuzzer("tests.snapshot.fuzz", 1500, more_than=200)
 
 
 def test_a_memory_mapped_item_loads_as_an_array(tmp_path):

@@ -3,14 +3,13 @@
 It is replaced in one go, after the segments that it lists have reached the disk.
 """
 
-import base64
 import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
 from replaykit._files import atomic_path, read_text
 from replaykit.snapshot.errors import FormatError, reading
+from replaykit.snapshot.plain import dump_json, load_json
 from replaykit.snapshot.versions import Format
 
 NAME = "manifest.json"
@@ -23,12 +22,12 @@ _LONGEST = 2**28  # characters
 def write(folder: Path, state: dict[str, Any]) -> None:
     state = FORMAT.stamp({"format": _MARK, **state})
     with atomic_path(folder / NAME) as temporary:
-        temporary.write_text(_text(state | {"sha256": _digest(state)}), "utf-8")
+        temporary.write_text(dump_json(state | {"sha256": _digest(state)}), "utf-8")
 
 
 def read(folder: Path) -> dict[str, Any]:
     with blamed(folder):
-        state = json.loads(read_text(folder / NAME, _LONGEST), object_hook=_with_bytes)
+        state = load_json(read_text(folder / NAME, _LONGEST))
         if not isinstance(state, dict) or state.get("format") != _MARK:
             raise FormatError("it is not the manifest of a replaykit buffer")
         digest = state.pop("sha256", None)
@@ -49,12 +48,4 @@ def blamed(folder: Path) -> Any:
 
 
 def _digest(state: dict[str, Any]) -> str:
-    return hashlib.sha256(_text(state).encode()).hexdigest()
-
-
-def _text(state: dict[str, Any]) -> str:
-    return json.dumps(state, default=lambda data: {"base64": base64.b64encode(data).decode()})
-
-
-def _with_bytes(value: dict[str, Any]) -> Any:
-    return base64.b64decode(value["base64"]) if value.keys() == {"base64"} else value
+    return hashlib.sha256(dump_json(state).encode()).hexdigest()

@@ -1,6 +1,5 @@
 """What an export records beside the arrays, so that it comes back as the buffer it was."""
 
-import base64
 import dataclasses
 import json
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from replaykit.buffers.spec import Spec
 from replaykit.schema import integer
-from replaykit.snapshot.plain import expect
+from replaykit.snapshot.plain import dump_json, expect, load_json
 from replaykit.snapshot.versions import Format
 
 FORMAT = Format("export")
@@ -35,11 +34,11 @@ class Description:
         del state["action_scale"]  # an export has the actions as they were played
         state["extras"] = [[k, json.loads(v) if type(v) is str else v] for k, v in state["extras"]]
         rows = {"unflagged": self.unflagged.tolist(), "both": self.both.tolist()}
-        return json.dumps(FORMAT.stamp(state | rows | {"steps": self.steps}), default=_from_bytes)
+        return dump_json(FORMAT.stamp(state | rows | {"steps": self.steps}))
 
     @classmethod
     def from_json(cls, text: Any) -> "Description":
-        state = json.loads(expect("its description", text, str), object_hook=_with_bytes)
+        state = load_json(expect("its description", text, str))
         state = _OPTIONAL | FORMAT.upgrade(state) | {"action_scale": "env"}
         state["extras"] = [[k, json.dumps(v) if type(v) is str else v] for k, v in state["extras"]]
         rows = (np.sort(np.array(state[name], np.int64)) for name in ("unflagged", "both"))
@@ -55,11 +54,3 @@ class Description:
         flags[unflagged] = False
         flags[both] |= terminated[both]
         return flags
-
-
-def _from_bytes(data: bytes) -> dict[str, str]:
-    return {"base64": base64.b64encode(data).decode()}
-
-
-def _with_bytes(value: dict[str, Any]) -> Any:
-    return base64.b64decode(value["base64"]) if value.keys() == {"base64"} else value

@@ -93,7 +93,7 @@ class FolderStore(Store):
         self.rows.touch(self._linkable)
         self._linkable = self.open_steps()
         return {
-            "stackings": [[list(option) for option in options] for options in self.plan.stackings],
+            "stackings": self.plan.saved_stackings(),
             "block_shift": self.log.shift,
             "row_shift": self.rows.shift,
             "first_block": self.log.oldest,
@@ -187,12 +187,11 @@ class FolderStore(Store):
 
 def _shifts(plan: Plan, saved: Any) -> tuple[int, int]:
     """A file of the log has 2**first bytes, and a file of rows has 2**second rows."""
-    smallest = min((8 * plan.largest_record - 1).bit_length(), MAX_SHIFT)
     if saved is None:
         size = segments.SEGMENT_BYTES
         rows = max(-(-size // plan.row_bytes) - 1, 1).bit_length()
-        return max((size - 1).bit_length(), smallest), rows
+        return max((size - 1).bit_length(), plan.smallest_shift), rows
     return (
-        integer("the block size", saved["block_shift"], smallest, MAX_SHIFT),
+        integer("the block size", saved["block_shift"], plan.smallest_shift, MAX_SHIFT),
         integer("the size of a file of rows", saved["row_shift"], 1, _MAX_ROW_SHIFT),
     )
