@@ -58,5 +58,6 @@ def test_a_wheel_from_the_sdist_trains_with_nowhere_to_cache_kernels(tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
 def test_the_kernels_are_exact_and_in_bounds_without_vector_extensions():
     settings = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "", "NUMBA_BOUNDSCHECK": "1"}
-    tests = "tests/buffers/test_against_twin.py", "-k", "bypass or (copies and 1)"
+    files = "tests/buffers/test_against_twin.py", "tests/agents/test_sparse.py"
+    tests = *files, "-k", "bypass or (copies and 1) or gradients"
     assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, **settings)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from replaykit.agents.config import AgentConfig
+from replaykit.agents.networks import sparse
 from replaykit.agents.networks.layers import Precision, normalisation
 from replaykit.agents.networks.pixels import shrink
 
@@ -67,7 +68,8 @@ class CNN(nn.Module):
         others = [axis for axis in range(len(shape)) if axis not in axes]
         self.order = (0, *(axis + 1 for axis in (*others, *axes)))
         self.kind = "small" if config.network == "auto" else config.network
-        self.precision = Precision(config.precision)
+        # The residual network's own kernels, in float32, save more than bfloat16 would.
+        self.precision = Precision(config.precision, on_cpu=self.kind != "residual")
         self.width = config.features
         blank = self._arrange(torch.zeros((1, *shape), dtype=torch.uint8)).float()
         self.register_buffer("background", blank)
@@ -80,11 +82,9 @@ class CNN(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         half = self.precision.is_half(images.device)
-        dtype = torch.bfloat16 if half else torch.float32
-        x = self._arrange(images).to(dtype).sub_(self.background.to(dtype)).mul_(self.scale)
         # A CUDA graph cannot use autocast's cache of converted weights.
         with torch.autocast(images.device.type, torch.bfloat16, half, cache_enabled=False):
-            x = self.convolutions(x)
+            x = self._convolve(self._arrange(images), torch.bfloat16 if half else torch.float32)
             # Channels-last flattens without a copy; the Nature network keeps the usual order.
             x = self.linear((x if self.kind == "nature" else x.permute(0, 2, 3, 1)).flatten(1))
         x = x.float()  # bfloat16 is too coarse for the gaps between the values of actions
@@ -97,6 +97,13 @@ class CNN(nn.Module):
         spread = (pixels - self.background).square().mean(dim=(1, 2, 3)).sqrt().median()
         self.scale.copy_(1 / (4 * spread).clamp(min=16))
         self.calibrated.fill_(True)
+
+    def _convolve(self, pixels: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if self.kind == "residual" and dtype == torch.float32:
+            inputs = pixels, self.background, self.scale, *self.convolutions.parameters()
+            if sparse.suits(*inputs):
+                return sparse.residual(*inputs)
+        return self.convolutions(pixels.to(dtype).sub_(self.background.to(dtype)).mul_(self.scale))
 
     def _arrange(self, images: torch.Tensor) -> torch.Tensor:
         """Any layout as uint8 (batch, channels, rows, columns), channels-last in memory."""

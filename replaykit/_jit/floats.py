@@ -1,0 +1,124 @@
+"""Arithmetic for kernels on a *pixel*, CHANNELS float32 values, and on a *window* of 3x3 pixels.
+
+With AVX-512 a whole window fits in registers. Offsets and strides count floats, not bytes.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from replaykit._jit.memory import I1, I8, I32, I64, INT, SPAN, Code, operation
+
+CHANNELS = 32
+
+_FLOATS = ir.VectorType(ir.FloatType(), CHANNELS)
+
+
+class _FloatsType(types.Type):
+    def __init__(self, name: str, layout: Any) -> None:
+        super().__init__(name)
+        self.layout = layout
+
+
+@register_model(_FloatsType)
+class _FloatsModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, kind.layout)
+
+
+_PIXEL = _FloatsType("Pixel", _FLOATS)
+_WINDOW = _FloatsType("Window", ir.ArrayType(_FLOATS, 9))
+
+
+def _pointer(code: Code, span: Any, offset: Any) -> Any:
+    return code.pointer(span, code.builder.mul(offset, I64(4)), 4 * CHANNELS, _FLOATS)
+
+
+def _pointers(code: Code, span: Any, corner: Any, stride: Any) -> Iterator[Any]:
+    b = code.builder
+    for row in range(3):
+        start = b.add(corner, b.mul(stride, I64(row)))
+        for column in range(3):
+            yield _pointer(code, span, b.add(start, I64(column * CHANNELS)))
+
+
+def _repeated(code: Code, value: Any) -> Any:
+    single = code.builder.insert_element(_FLOATS(None), value, I32(0))
+    return code.shuffle(single, single, [0] * CHANNELS)
+
+
+@operation(_PIXEL)
+def zeros(code: Code) -> Any:
+    return _FLOATS(None)
+
+
+@operation(_PIXEL, SPAN, INT)
+def load(code: Code, span: Any, offset: Any) -> Any:
+    return code.builder.load(_pointer(code, span, offset), align=4)
+
+
+@operation(types.void, SPAN, INT, _PIXEL)
+def store(code: Code, span: Any, offset: Any, pixel: Any) -> None:
+    code.builder.store(pixel, _pointer(code, span, offset), align=4)
+
+
+@operation(_PIXEL, _PIXEL, _PIXEL)
+def add(code: Code, left: Any, right: Any) -> Any:
+    return code.builder.fadd(left, right)
+
+
+@operation(_PIXEL, SPAN, INT, _PIXEL, types.float32)
+def load_centred(code: Code, span: Any, offset: Any, centre: Any, scale: Any) -> Any:
+    """`(bytes - centre) * scale`, for the CHANNELS bytes at `offset`."""
+    b = code.builder
+    values = b.uitofp(code.load(span, offset, ir.VectorType(I8, CHANNELS)), _FLOATS)
+    return b.fmul(b.fsub(values, centre), _repeated(code, scale))
+
+
+def _comparison(sign: str) -> Any:
+    """`compare(left, right)`: one bit for each channel, set where `sign` holds or one is NaN."""
+
+    def compare(code: Code, left: Any, right: Any) -> Any:
+        b = code.builder
+        return b.zext(b.bitcast(b.fcmp_unordered(sign, left, right), I32), I64)
+
+    return operation(INT, _PIXEL, _PIXEL)(compare)
+
+
+greater = _comparison(">")
+unequal = _comparison("!=")
+
+
+@operation(_PIXEL, INT, _PIXEL, _PIXEL)
+def where(code: Code, bits: Any, left: Any, right: Any) -> Any:
+    """The channels of `left` whose bit is set, and the others of `right`."""
+    b = code.builder
+    return b.select(b.bitcast(b.trunc(bits, I32), ir.VectorType(I1, CHANNELS)), left, right)
+
+
+@operation(_WINDOW, SPAN, INT, INT)
+def load_window(code: Code, span: Any, corner: Any, stride: Any) -> Any:
+    """The window that begins at `corner`, in rows that are `stride` apart."""
+    window = _WINDOW.layout(None)
+    for index, pointer in enumerate(_pointers(code, span, corner, stride)):
+        window = code.builder.insert_value(window, code.builder.load(pointer, align=4), index)
+    return window
+
+
+@operation(types.void, SPAN, INT, INT, _WINDOW)
+def store_window(code: Code, span: Any, corner: Any, stride: Any, window: Any) -> None:
+    for index, pointer in enumerate(_pointers(code, span, corner, stride)):
+        code.builder.store(code.builder.extract_value(window, index), pointer, align=4)
+
+
+@operation(_WINDOW, _WINDOW, types.float32, _WINDOW)
+def add_scaled(code: Code, total: Any, factor: Any, window: Any) -> Any:
+    """`total + factor * window`."""
+    b, factors = code.builder, _repeated(code, factor)
+    for index in range(9):
+        terms = factors, b.extract_value(window, index), b.extract_value(total, index)
+        total = b.insert_value(total, code.call("llvm.fmuladd.v32f32", _FLOATS, *terms), index)
+    return total

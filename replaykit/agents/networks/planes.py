@@ -1,0 +1,144 @@
+"""The layers of a CNN and their gradients, for one picture, as helpers of kernels.
+
+A *plane* is float32 (rows, columns, channels) with a border of one pixel, so that a 3x3 window fits
+around every real pixel. All but a network's input have CHANNELS channels. *Taps* are the weights of
+a convolution, one window for each channel of its input.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from replaykit._jit import floats, helper, inline
+from replaykit._jit.floats import CHANNELS, add, greater, load, store, where, zeros
+from replaykit._jit.memory import lowest_bit, span_of
+
+_ROW = 3 * CHANNELS  # floats in one row of a window
+
+
+@helper
+def centre(picture: np.ndarray, background: np.ndarray, scale: float, out: np.ndarray) -> None:
+    """`(picture - background) * scale`, from uint8 and float32 arrays that have no border."""
+    width = picture.shape[1] * picture.shape[2]
+    for i in range(picture.shape[0]):
+        for start in range(0, width, CHANNELS):
+            k = min(start, width - CHANNELS)  # a row's last piece overlaps the one before
+            usual = load(span_of(background), i * width + k)
+            centred = floats.load_centred(span_of(picture), i * width + k, usual, scale)
+            store(span_of(out), _at(out, i + 1, 1) + k, centred)
+
+
+@helper
+def convolve(plane: np.ndarray, taps: np.ndarray, out: np.ndarray) -> None:
+    """For each value of `plane` that is not zero, add it times its taps to the window of `out`."""
+    weights, totals, stride = span_of(taps), span_of(out), out.shape[1] * CHANNELS
+    for i in range(1, plane.shape[0] - 1):
+        for j in range(1, plane.shape[1] - 1):
+            for first in range(0, plane.shape[2], CHANNELS):
+                lit = _lit(plane, i, j, first)
+                if lit:
+                    total = floats.load_window(totals, _at(out, i - 1, j - 1), stride)
+                    while lit:
+                        c, lit = first + lowest_bit(lit), lit & (lit - 1)
+                        window = floats.load_window(weights, c * 3 * _ROW, _ROW)
+                        total = floats.add_scaled(total, plane[i, j, np.uint64(c)], window)
+                    floats.store_window(totals, _at(out, i - 1, j - 1), stride, total)
+
+
+@helper
+def correlate(plane: np.ndarray, other: np.ndarray, taps: np.ndarray) -> None:
+    """For each value of `plane` that is not zero, add it times its window of `other` to `taps`."""
+    others, totals, stride = span_of(other), span_of(taps), other.shape[1] * CHANNELS
+    for i in range(1, plane.shape[0] - 1):
+        for j in range(1, plane.shape[1] - 1):
+            for first in range(0, plane.shape[2], CHANNELS):
+                lit = _lit(plane, i, j, first)
+                if lit:
+                    window = floats.load_window(others, _at(other, i - 1, j - 1), stride)
+                    while lit:
+                        c, lit = first + lowest_bit(lit), lit & (lit - 1)
+                        total = floats.load_window(totals, c * 3 * _ROW, _ROW)
+                        total = floats.add_scaled(total, plane[i, j, np.uint64(c)], window)
+                        floats.store_window(totals, c * 3 * _ROW, _ROW, total)
+
+
+@helper
+def pool(plane: np.ndarray, out: np.ndarray, chosen: np.ndarray) -> None:
+    """The largest of each 2x2 block. `chosen` has a bit for the channels that each corner won."""
+    values = span_of(plane)
+    for i in range(chosen.shape[0]):
+        for j in range(chosen.shape[1]):
+            best = load(values, _corner(plane, i, j, 0))
+            for k in range(1, 4):
+                pixel = load(values, _corner(plane, i, j, k))
+                won = greater(pixel, best)  # as in torch, the first among equals wins
+                best, chosen[i, j, k] = where(won, pixel, best), won
+            chosen[i, j, 0] = -1
+            store(span_of(out), _at(out, i + 1, j + 1), best)
+
+
+@helper
+def unpool(gradient: np.ndarray, chosen: np.ndarray, plane: np.ndarray) -> None:
+    """The gradient of the input of `pool`, from that of its output."""
+    fill(plane, zeros())
+    for i in range(chosen.shape[0]):
+        for j in range(chosen.shape[1]):
+            rest = load(span_of(gradient), _at(gradient, i + 1, j + 1))
+            for k in range(3, -1, -1):  # a later corner's win overrules an earlier one's
+                store(
+                    span_of(plane), _corner(plane, i, j, k), where(chosen[i, j, k], rest, zeros())
+                )
+                rest = where(chosen[i, j, k], zeros(), rest)
+
+
+@helper
+def gate(plane: np.ndarray, by: np.ndarray, out: np.ndarray) -> None:
+    """`plane` where `by` is positive, else zero, as on the border: a ReLU, or its gradient."""
+    for i in range(out.shape[0]):
+        for j in range(out.shape[1]):
+            at, inside = _at(out, i, j), 0 < i < out.shape[0] - 1 and 0 < j < out.shape[1] - 1
+            positive = greater(load(span_of(by), at), zeros()) if inside else 0
+            store(span_of(out), at, where(positive, load(span_of(plane), at), zeros()))
+
+
+@helper
+def fill(plane: np.ndarray, pixel: Any) -> None:
+    for at in range(0, plane.size, CHANNELS):
+        store(span_of(plane), at, pixel)
+
+
+@helper
+def shift(plane: np.ndarray, pixel: Any) -> None:
+    for at in range(0, plane.size, CHANNELS):
+        store(span_of(plane), at, add(load(span_of(plane), at), pixel))
+
+
+@helper
+def accumulate(plane: np.ndarray, out: np.ndarray) -> None:
+    for at in range(0, plane.size, CHANNELS):
+        store(span_of(out), at, add(load(span_of(out), at), load(span_of(plane), at)))
+
+
+@helper
+def sum_into(plane: np.ndarray, pixel: np.ndarray) -> None:
+    total = zeros()
+    for at in range(0, plane.size, CHANNELS):
+        total = add(total, load(span_of(plane), at))
+    store(span_of(pixel), 0, add(load(span_of(pixel), 0), total))
+
+
+@inline
+def _at(plane: np.ndarray, i: int, j: int) -> int:
+    return (i * plane.shape[1] + j) * plane.shape[2]
+
+
+@inline
+def _corner(plane: np.ndarray, i: int, j: int, k: int) -> int:
+    return _at(plane, 2 * i + 1 + k // 2, 2 * j + 1 + k % 2)
+
+
+@inline
+def _lit(plane: np.ndarray, i: int, j: int, first: int) -> int:
+    """A bit for each channel from `first` on that is not zero. The border absorbs a long read."""
+    bits = floats.unequal(load(span_of(plane), _at(plane, i, j) + first), zeros())
+    return bits & ((1 << min(plane.shape[2] - first, CHANNELS)) - 1)

@@ -1,0 +1,157 @@
+"""The convolutions of the `residual` network on a CPU, without multiplying by zero.
+
+Most of what they are given is zero: a frame less its background, whatever follows a ReLU, and three
+quarters of a max pool's gradient. These kernels skip the zeros, and take each picture through all
+the layers while it is in the cache. The result is that of the torch modules, up to rounding.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import types
+from torch.autograd.function import once_differentiable
+
+from replaykit._jit import helper, kernel
+from replaykit._jit.floats import CHANNELS, load, zeros
+from replaykit._jit.memory import span_of
+from replaykit.agents.networks import planes
+
+_MOST_THREADS = 4  # these kernels use one, and torch's would overtake them with many
+
+
+def suits(
+    pixels: torch.Tensor, background: torch.Tensor, scale: torch.Tensor, *weights: torch.Tensor
+) -> bool:
+    """Whether to call `residual`. Its kernels check nothing, so odd inputs are left to torch."""
+    if not pixels.is_cpu or torch.get_num_threads() > _MOST_THREADS:
+        return False
+    depths = pixels.shape[1], CHANNELS, CHANNELS
+    shapes = [shape for depth in depths for shape in ((CHANNELS, depth, 3, 3), (CHANNELS,))]
+    return [(x.shape, x.dtype, x.is_cpu) for x in (background, *weights)] == [
+        (shape, torch.float32, True) for shape in ((1, *pixels.shape[1:]), *shapes)
+    ]
+
+
+def residual(
+    pixels: torch.Tensor, background: torch.Tensor, scale: torch.Tensor, *weights: torch.Tensor
+) -> torch.Tensor:
+    """The convolutions of `(pixels - background) * scale`, for uint8 (batch, C, rows, columns).
+
+    `weights` are the weight and the bias of each of the three convolutions in turn.
+    """
+    learns = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+    pictures = _channels_last(pixels), _channels_last(background), np.float32(scale.item())
+    return _Convolutions.apply(pictures, learns, *weights).permute(0, 3, 1, 2)
+
+
+class _Convolutions(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, pictures: Any, learns: bool, *weights: torch.Tensor) -> torch.Tensor:
+        count, rows, columns, _ = pictures[0].shape
+        half, quarter = (rows // 2, columns // 2), (rows // 4, columns // 4)
+        held = count if learns else 1  # only `backward` needs the layers of every picture
+        kept = (
+            *_planes((2, held), *half),
+            *(np.empty((held, *size, 4), np.uint32) for size in (half, quarter)),
+        )
+        # Spreading an input over the outputs around it mirrors the usual weights.
+        taps = tuple(_channels_last(weight.transpose(0, 1).flip(2, 3)) for weight in weights[::2])
+        biases, out = torch.stack(weights[1::2]).numpy(), _planes((count,), *quarter)
+        _forward.run(pictures, taps, biases, _scratch(pictures), kept, out)
+        features = torch.from_numpy(out)[:, 1:-1, 1:-1].relu()
+        context.pictures, context.kept = pictures, kept
+        context.save_for_backward(features, *weights[::2])
+        return features
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        features, *weights = context.saved_tensors
+        given = torch.constant_pad_nd(gradient * features.sign(), (0, 0, 1, 1, 1, 1)).contiguous()
+        sums = [features.new_zeros(weight.shape[1], 3, 3, CHANNELS) for weight in weights]
+        biases = features.new_zeros(3, CHANNELS)
+        _backward.run(
+            *(context.pictures, tuple(map(_channels_last, weights)), context.kept, given.numpy()),
+            *(_scratch(context.pictures), tuple(x.numpy() for x in sums), biases.numpy()),
+        )
+        first, one, two = (x.permute(0, 3, 1, 2) for x in sums)
+        first = first.transpose(0, 1).flip(2, 3)
+        return None, None, first, biases[0], one, biases[1], two, biases[2]
+
+
+def _channels_last(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().permute(0, 2, 3, 1).contiguous().numpy()
+
+
+def _planes(counts: tuple[int, ...], rows: int, columns: int, depth: int = CHANNELS) -> np.ndarray:
+    # Torch's memory begins on a cache line. With NumPy's, every load could straddle two.
+    shape = *counts, rows + 2, columns + 2, depth
+    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
+
+
+def _scratch(pictures: Any) -> tuple[np.ndarray, ...]:
+    """Planes for a centred picture, for its first convolution, and three of half that size."""
+    _, rows, columns, depth = pictures[0].shape
+    halves = _planes((3,), rows // 2, columns // 2)
+    return _planes((), rows, columns, depth), _planes((), rows, columns), *halves
+
+
+_PLANE, _PLANES = types.float32[:, :, ::1], types.float32[:, :, :, ::1]
+_PICTURES = types.Tuple((types.uint8[:, :, :, ::1], _PLANES, types.float32))
+_TAPS, _BIASES = types.UniTuple(_PLANES, 3), types.float32[:, ::1]
+_SCRATCH = types.UniTuple(_PLANE, 5)
+# For each picture: the inputs of the block's two convolutions, and the choices of the two pools.
+_KEPT = types.Tuple((_PLANES, _PLANES, types.uint32[:, :, :, ::1], types.uint32[:, :, :, ::1]))
+
+
+@kernel(_PICTURES, _TAPS, _BIASES, _SCRATCH, _KEPT, _PLANES)
+def _forward(pictures: Any, taps: Any, biases: Any, scratch: Any, kept: Any, out: Any) -> None:
+    (pixels, background, scale), (centred, wide, block, inner, _) = pictures, scratch
+    for index in range(len(out)):
+        one, two, first_pool, last_pool = _of_picture(kept, index % len(kept[0]))
+        planes.centre(pixels[index], background[0], scale, centred)
+        planes.fill(wide, load(span_of(biases[0]), 0))
+        planes.convolve(centred, taps[0], wide)
+        planes.fill(block, zeros())
+        planes.pool(wide, block, first_pool)
+        planes.gate(block, block, one)
+        planes.fill(inner, load(span_of(biases[1]), 0))
+        planes.convolve(one, taps[1], inner)
+        planes.gate(inner, inner, two)
+        planes.shift(block, load(span_of(biases[2]), 0))
+        planes.convolve(two, taps[2], block)
+        planes.pool(block, out[index], last_pool)
+
+
+@kernel(_PICTURES, _TAPS, _KEPT, _PLANES, _SCRATCH, _TAPS, _BIASES)
+def _backward(
+    pictures: Any, taps: Any, kept: Any, given: Any, scratch: Any, sums: Any, biases: Any
+) -> None:
+    """`_forward` from its end, where each plane of `scratch` now holds a gradient."""
+    (pixels, background, scale), (centred, wide, block, inner, before) = pictures, scratch
+    for index in range(len(given)):
+        one, two, first_pool, last_pool = _of_picture(kept, index)
+        planes.unpool(given[index], last_pool, block)
+        _through(block, two, taps[2], inner, sums[2], biases[2])
+        _through(inner, one, taps[1], before, sums[1], biases[1])
+        planes.accumulate(before, block)
+        planes.sum_into(block, biases[0])
+        planes.unpool(block, first_pool, wide)
+        planes.centre(pixels[index], background[0], scale, centred)
+        planes.correlate(centred, wide, sums[0])
+
+
+@helper
+def _through(gradient: Any, inputs: Any, taps: Any, out: Any, sums: Any, bias: Any) -> None:
+    """Take `gradient` back through a convolution and the ReLU before it, which gave `inputs`."""
+    planes.sum_into(gradient, bias)
+    planes.correlate(gradient, inputs, sums)
+    planes.fill(out, zeros())
+    planes.convolve(gradient, taps, out)
+    planes.gate(out, inputs, out)
+
+
+@helper
+def _of_picture(kept: Any, index: int) -> Any:
+    return kept[0][index], kept[1][index], kept[2][index], kept[3][index]
