@@ -1,6 +1,7 @@
-"""Arithmetic for kernels on a *pixel*, CHANNELS float32 values, and on a *window* of 3x3 pixels.
+"""Arithmetic for kernels on a *pixel*, CHANNELS float32 values, and on a *band* of pixels.
 
-With AVX-512 a whole window fits in registers. Offsets and strides count floats, not bytes.
+A band is as many rows of a 3x3 window as fit in registers: all three with AVX-512, otherwise one.
+Offsets and strides count floats, not bytes.
 """
 
 from collections.abc import Iterator
@@ -30,16 +31,20 @@ class _FloatsModel(models.PrimitiveModel):
 
 
 _PIXEL = _FloatsType("Pixel", _FLOATS)
-_WINDOW = _FloatsType("Window", ir.ArrayType(_FLOATS, 9))
+_BAND = _FloatsType("Band", ir.ArrayType(_FLOATS, 9))
 
 
 def _pointer(code: Code, span: Any, offset: Any) -> Any:
     return code.pointer(span, code.builder.mul(offset, I64(4)), 4 * CHANNELS, _FLOATS)
 
 
+def _rows(code: Code) -> int:
+    return 3 if code.has("avx512f") else 1
+
+
 def _pointers(code: Code, span: Any, corner: Any, stride: Any) -> Iterator[Any]:
     b = code.builder
-    for row in range(3):
+    for row in range(_rows(code)):
         start = b.add(corner, b.mul(stride, I64(row)))
         for column in range(3):
             yield _pointer(code, span, b.add(start, I64(column * CHANNELS)))
@@ -99,26 +104,31 @@ def where(code: Code, bits: Any, left: Any, right: Any) -> Any:
     return b.select(b.bitcast(b.trunc(bits, I32), ir.VectorType(I1, CHANNELS)), left, right)
 
 
-@operation(_WINDOW, SPAN, INT, INT)
-def load_window(code: Code, span: Any, corner: Any, stride: Any) -> Any:
-    """The window that begins at `corner`, in rows that are `stride` apart."""
-    window = _WINDOW.layout(None)
+@operation(INT)
+def band_rows(code: Code) -> Any:
+    return I64(_rows(code))
+
+
+@operation(_BAND, SPAN, INT, INT)
+def load_band(code: Code, span: Any, corner: Any, stride: Any) -> Any:
+    """The band that begins at `corner`, in rows that are `stride` apart."""
+    band = _BAND.layout(None)
     for index, pointer in enumerate(_pointers(code, span, corner, stride)):
-        window = code.builder.insert_value(window, code.builder.load(pointer, align=4), index)
-    return window
+        band = code.builder.insert_value(band, code.builder.load(pointer, align=4), index)
+    return band
 
 
-@operation(types.void, SPAN, INT, INT, _WINDOW)
-def store_window(code: Code, span: Any, corner: Any, stride: Any, window: Any) -> None:
+@operation(types.void, SPAN, INT, INT, _BAND)
+def store_band(code: Code, span: Any, corner: Any, stride: Any, band: Any) -> None:
     for index, pointer in enumerate(_pointers(code, span, corner, stride)):
-        code.builder.store(code.builder.extract_value(window, index), pointer, align=4)
+        code.builder.store(code.builder.extract_value(band, index), pointer, align=4)
 
 
-@operation(_WINDOW, _WINDOW, types.float32, _WINDOW)
-def add_scaled(code: Code, total: Any, factor: Any, window: Any) -> Any:
-    """`total + factor * window`."""
+@operation(_BAND, _BAND, types.float32, _BAND)
+def add_scaled(code: Code, total: Any, factor: Any, band: Any) -> Any:
+    """`total + factor * band`."""
     b, factors = code.builder, _repeated(code, factor)
-    for index in range(9):
-        terms = factors, b.extract_value(window, index), b.extract_value(total, index)
+    for index in range(3 * _rows(code)):
+        terms = factors, b.extract_value(band, index), b.extract_value(total, index)
         total = b.insert_value(total, code.call("llvm.fmuladd.v32f32", _FLOATS, *terms), index)
     return total

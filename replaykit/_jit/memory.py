@@ -31,6 +31,10 @@ class Code:
     def __init__(self, context: Any, builder: Any) -> None:
         self.context, self.builder = context, builder
 
+    def has(self, feature: str) -> bool:
+        """Whether the processor that the code is for has this set of instructions."""
+        return f"+{feature}" in self.context.codegen().magic_tuple()[2].split(",")
+
     def pointer(self, span: Any, offset: Any, size: Any, pointee: Any = I8) -> Any:
         b = self.builder
         if self.context.enable_boundscheck:
@@ -193,7 +197,7 @@ def paint(
     repeated = b.icmp_unsigned("!=", code.splat(b.trunc(repeat, I8)), VECTOR(None))
     value = b.select(repeated, code.shuffle(literal, literal, [0] * WIDTH), literal)
     mask = b.icmp_signed("<", VECTOR(list(range(WIDTH))), code.splat(b.trunc(size, I8)))
-    if "+avx512bw" in code.context.codegen().magic_tuple()[2]:
+    if code.has("avx512bw"):
         pointer = code.pointer(target, target_at, WIDTH, VECTOR)
         code.call("llvm.masked.store.v32i8.p0", ir.VoidType(), value, pointer, I32(1), mask)
     else:  # other processors have no masked byte store, and LLVM would emit one branch a byte

@@ -61,6 +61,7 @@ def as_on_cuda(device, monkeypatch):
             monkeypatch.setattr(graphs, "Recorder", Tape)
             monkeypatch.setattr(torch, "compile", compiler)
             monkeypatch.setattr("replaykit.agents.networks.cnn.shrink", shrink_with_torch)
+            monkeypatch.setattr("replaykit.agents.networks.sparse.suits", lambda *_: False)
 
     return switch
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from replaykit._jit import floats, helper, inline
 from replaykit._jit.floats import CHANNELS, add, greater, load, store, where, zeros
-from replaykit._jit.memory import lowest_bit, span_of
+from replaykit._jit.memory import lowest_bit, read_f32, span_of
 
 _ROW = 3 * CHANNELS  # floats in one row of a window
 
@@ -32,34 +32,39 @@ def centre(picture: np.ndarray, background: np.ndarray, scale: float, out: np.nd
 def convolve(plane: np.ndarray, taps: np.ndarray, out: np.ndarray) -> None:
     """For each value of `plane` that is not zero, add it times its taps to the window of `out`."""
     weights, totals, stride = span_of(taps), span_of(out), out.shape[1] * CHANNELS
-    for i in range(1, plane.shape[0] - 1):
-        for j in range(1, plane.shape[1] - 1):
-            for first in range(0, plane.shape[2], CHANNELS):
-                lit = _lit(plane, i, j, first)
-                if lit:
-                    total = floats.load_window(totals, _at(out, i - 1, j - 1), stride)
-                    while lit:
-                        c, lit = first + lowest_bit(lit), lit & (lit - 1)
-                        window = floats.load_window(weights, c * 3 * _ROW, _ROW)
-                        total = floats.add_scaled(total, plane[i, j, np.uint64(c)], window)
-                    floats.store_window(totals, _at(out, i - 1, j - 1), stride, total)
+    # From the bottom up, so that the sums have the same order whatever the size of a band.
+    for top in range(3 - floats.band_rows(), -1, -1):
+        for i in range(1, plane.shape[0] - 1):
+            for j in range(1, plane.shape[1] - 1):
+                for first in range(0, plane.shape[2], CHANNELS):
+                    lit, corner = _lit(plane, i, j, first), _at(out, i - 1 + top, j - 1)
+                    if lit:
+                        total = floats.load_band(totals, corner, stride)
+                        while lit:
+                            c, lit = first + lowest_bit(lit), lit & (lit - 1)
+                            band = floats.load_band(weights, (3 * c + top) * _ROW, _ROW)
+                            total = floats.add_scaled(total, plane[i, j, np.uint64(c)], band)
+                        floats.store_band(totals, corner, stride, total)
 
 
 @helper
-def correlate(plane: np.ndarray, other: np.ndarray, taps: np.ndarray) -> None:
-    """For each value of `plane` that is not zero, add it times its window of `other` to `taps`."""
+def correlate(plane: np.ndarray, other: np.ndarray, taps: np.ndarray, places: np.ndarray) -> None:
+    """For each value of `plane` that is not zero, add it times its window of `other` to `taps`.
+
+    It takes one channel at a time, so that the sums stay in registers. `places` is scratch space.
+    """
     others, totals, stride = span_of(other), span_of(taps), other.shape[1] * CHANNELS
-    for i in range(1, plane.shape[0] - 1):
-        for j in range(1, plane.shape[1] - 1):
-            for first in range(0, plane.shape[2], CHANNELS):
-                lit = _lit(plane, i, j, first)
-                if lit:
-                    window = floats.load_window(others, _at(other, i - 1, j - 1), stride)
-                    while lit:
-                        c, lit = first + lowest_bit(lit), lit & (lit - 1)
-                        total = floats.load_window(totals, c * 3 * _ROW, _ROW)
-                        total = floats.add_scaled(total, plane[i, j, np.uint64(c)], window)
-                        floats.store_window(totals, c * 3 * _ROW, _ROW, total)
+    values, depth = span_of(plane), plane.shape[2]
+    _find_lit(plane, places)
+    for c in range(depth):
+        for top in range(0, 3, floats.band_rows()):
+            total = floats.load_band(totals, (3 * c + top) * _ROW, _ROW)
+            for k in range(1, places[c, 0] + 1):
+                place = places[c, np.uint64(k)]
+                band = floats.load_band(others, (place - 1) * CHANNELS + (top - 1) * stride, stride)
+                value = np.float32(read_f32(values, 4 * (place * depth + c)))
+                total = floats.add_scaled(total, value, band)
+            floats.store_band(totals, (3 * c + top) * _ROW, _ROW, total)
 
 
 @helper
@@ -125,6 +130,21 @@ def sum_into(plane: np.ndarray, pixel: np.ndarray) -> None:
     for at in range(0, plane.size, CHANNELS):
         total = add(total, load(span_of(plane), at))
     store(span_of(pixel), 0, add(load(span_of(pixel), 0), total))
+
+
+@helper
+def _find_lit(plane: np.ndarray, places: np.ndarray) -> None:
+    """Give each channel's row of `places` a count, then the pixels in which it is not zero."""
+    for c in range(plane.shape[2]):
+        places[c, 0] = 0
+    for i in range(1, plane.shape[0] - 1):
+        for j in range(1, plane.shape[1] - 1):
+            for first in range(0, plane.shape[2], CHANNELS):
+                lit = _lit(plane, i, j, first)
+                while lit:
+                    row, lit = places[np.uint64(first + lowest_bit(lit))], lit & (lit - 1)
+                    row[0] += 1
+                    row[row[0]] = i * plane.shape[1] + j
 
 
 @inline

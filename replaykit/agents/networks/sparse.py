@@ -91,23 +91,25 @@ def _planes(counts: tuple[int, ...], rows: int, columns: int, depth: int = CHANN
 
 
 def _scratch(pictures: Any) -> tuple[np.ndarray, ...]:
-    """Planes for a centred picture, for its first convolution, and three of half that size."""
+    """Planes for a centred picture, its first convolution and three of half that size, and the
+    `places` that `correlate` needs."""
     _, rows, columns, depth = pictures[0].shape
     halves = _planes((3,), rows // 2, columns // 2)
-    return _planes((), rows, columns, depth), _planes((), rows, columns), *halves
+    places = np.empty((max(depth, CHANNELS), 1 + rows * columns), np.uint32)
+    return _planes((), rows, columns, depth), _planes((), rows, columns), *halves, places
 
 
 _PLANE, _PLANES = types.float32[:, :, ::1], types.float32[:, :, :, ::1]
 _PICTURES = types.Tuple((types.uint8[:, :, :, ::1], _PLANES, types.float32))
 _TAPS, _BIASES = types.UniTuple(_PLANES, 3), types.float32[:, ::1]
-_SCRATCH = types.UniTuple(_PLANE, 5)
+_SCRATCH = types.Tuple((*[_PLANE] * 5, types.uint32[:, ::1]))
 # For each picture: the inputs of the block's two convolutions, and the choices of the two pools.
 _KEPT = types.Tuple((_PLANES, _PLANES, types.uint32[:, :, :, ::1], types.uint32[:, :, :, ::1]))
 
 
 @kernel(_PICTURES, _TAPS, _BIASES, _SCRATCH, _KEPT, _PLANES)
 def _forward(pictures: Any, taps: Any, biases: Any, scratch: Any, kept: Any, out: Any) -> None:
-    (pixels, background, scale), (centred, wide, block, inner, _) = pictures, scratch
+    (pixels, background, scale), (centred, wide, block, inner, _, _) = pictures, scratch
     for index in range(len(out)):
         one, two, first_pool, last_pool = _of_picture(kept, index % len(kept[0]))
         planes.centre(pixels[index], background[0], scale, centred)
@@ -129,24 +131,26 @@ def _backward(
     pictures: Any, taps: Any, kept: Any, given: Any, scratch: Any, sums: Any, biases: Any
 ) -> None:
     """`_forward` from its end, where each plane of `scratch` now holds a gradient."""
-    (pixels, background, scale), (centred, wide, block, inner, before) = pictures, scratch
+    (pixels, background, scale), (centred, wide, block, inner, before, places) = pictures, scratch
     for index in range(len(given)):
         one, two, first_pool, last_pool = _of_picture(kept, index)
         planes.unpool(given[index], last_pool, block)
-        _through(block, two, taps[2], inner, sums[2], biases[2])
-        _through(inner, one, taps[1], before, sums[1], biases[1])
+        _through(block, two, taps[2], inner, sums[2], biases[2], places)
+        _through(inner, one, taps[1], before, sums[1], biases[1], places)
         planes.accumulate(before, block)
         planes.sum_into(block, biases[0])
         planes.unpool(block, first_pool, wide)
         planes.centre(pixels[index], background[0], scale, centred)
-        planes.correlate(centred, wide, sums[0])
+        planes.correlate(centred, wide, sums[0], places)
 
 
 @helper
-def _through(gradient: Any, inputs: Any, taps: Any, out: Any, sums: Any, bias: Any) -> None:
+def _through(
+    gradient: Any, inputs: Any, taps: Any, out: Any, sums: Any, bias: Any, places: Any
+) -> None:
     """Take `gradient` back through a convolution and the ReLU before it, which gave `inputs`."""
     planes.sum_into(gradient, bias)
-    planes.correlate(gradient, inputs, sums)
+    planes.correlate(gradient, inputs, sums, places)
     planes.fill(out, zeros())
     planes.convolve(gradient, taps, out)
     planes.gate(out, inputs, out)
