@@ -9,6 +9,7 @@ from pathlib import Path
 from replaykit.cli import main as replaykit
 
 GAME = "PongNoFrameskip-v4"  # no sticky actions
+RECIPE = f"train dqn --env {GAME} --preset quick --network residual"
 
 
 def main() -> int:
@@ -23,18 +24,7 @@ def main() -> int:
         f"DQN learns Pong for {options.minutes} minutes. A game scores from -21 to 21.", flush=True
     )
     for command in (
-        [
-            "train",
-            "dqn",
-            "--env",
-            GAME,
-            "--preset",
-            "quick",
-            "--minutes",
-            options.minutes,
-            "--out",
-            out,
-        ],
+        [*RECIPE.split(), "--minutes", options.minutes, "--out", out],
         ["show", buffer, "--index", "-1", "--out", strip],
         ["eval", out, "--episodes", "5"],
     ):
@@ -45,7 +35,7 @@ def main() -> int:
     print(
         f"\nLearning curve  {out / 'curve.png'}\nDebug strip     {strip}\n"
         f"Saved buffer    {buffer}\n\nThe full run, and its score over 30 games:\n"
-        f"  {program} train dqn --env {GAME} --preset quick --out runs/pong\n"
+        f"  {program} {RECIPE} --out runs/pong\n"
         f"  {program} eval runs/pong --episodes 30"
     )
     return 0

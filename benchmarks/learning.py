@@ -24,7 +24,8 @@ from replaykit.agents.runs.metrics import read_metrics
 
 _BREAKOUT = "ALE/Breakout-v5"
 _SEEDS = 1, 2, 3
-_CPU = {"dqn": "--preset cpu", "ppo": "--preset cpu --minutes 30 --steps 1e8"}
+_AGENTS = "dqn", "ppo"
+_CPU = "--preset cpu"
 _TIMED = "--preset quick --minutes 20 --steps 1e8"
 # Dopamine's training scores after 2.5 million steps, with sticky actions: DQN, and Rainbow.
 _DOPAMINE = {"ALE/Qbert-v5": (1658, 5354), "ALE/SpaceInvaders-v5": (663, 744)}
@@ -59,12 +60,12 @@ def _mean_score(outcomes: list[Outcome], wanted: float) -> str:
     return _at_least("the mean score", statistics.fmean(x.score for x in outcomes), wanted)
 
 
-def _breakout_dqn(outcomes: list[Outcome]) -> list[str]:
+def _breakout_cpu(outcomes: list[Outcome], wanted: float) -> list[str]:
     longest = max(outcome.minutes for outcome in outcomes)
     time = (
         f"{'met' if longest <= 30 else 'MISSED'}: the longest run took {longest:.1f} minutes of 30"
     )
-    return [_mean_score(outcomes, 70), time]
+    return [_mean_score(outcomes, wanted), time]
 
 
 def _breakout_gpu(outcomes: list[Outcome]) -> list[str]:
@@ -106,17 +107,21 @@ GROUPS: dict[str, tuple[list[Run], Callable[[list[Outcome]], list[str]]]] = {
         _no_target,
     ),
     "pong": (
-        [run for agent in _CPU for run in _seeds(agent, "PongNoFrameskip-v4", "--preset quick")],
+        [run for agent in _AGENTS for run in _seeds(agent, "PongNoFrameskip-v4", "--preset quick")],
         _no_target,
     ),
     "timed": (
-        [Run(x, env, 1, _TIMED) for env in ("ALE/Pong-v5", "BreakoutNoFrameskip-v4") for x in _CPU],
+        [
+            Run(x, env, 1, _TIMED)
+            for env in ("ALE/Pong-v5", "BreakoutNoFrameskip-v4")
+            for x in _AGENTS
+        ],
         _no_target,
     ),
-    "breakout-dqn": (_seeds("dqn", _BREAKOUT, _CPU["dqn"]), _breakout_dqn),
-    "breakout-ppo": (_seeds("ppo", _BREAKOUT, _CPU["ppo"]), lambda x: [_mean_score(x, 100)]),
+    "breakout-dqn": (_seeds("dqn", _BREAKOUT, _CPU), lambda x: _breakout_cpu(x, 70)),
+    "breakout-ppo": (_seeds("ppo", _BREAKOUT, _CPU), lambda x: _breakout_cpu(x, 100)),
     "other-games": (
-        [Run(agent, env, 1, flags) for env in _DOPAMINE for agent, flags in _CPU.items()],
+        [Run(agent, env, 1, _CPU) for env in _DOPAMINE for agent in _AGENTS],
         _beside_dopamine,
     ),
     "breakout-gpu": (

@@ -81,7 +81,7 @@ class AgentConfig:
     activation: Literal["relu", "tanh"] = "relu"
     """Of the hidden layers."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the encoder; auto is bfloat16 for a CNN where the hardware has instructions for it."""
+    """Of the encoder; auto is bfloat16 for a CNN where that is quicker than float32."""
     compile: bool = False
     """On CUDA, compile updates and acting, and replay them as CUDA graphs."""
     device: str = "auto"

@@ -120,9 +120,12 @@ _PPO_QUICK = {
 }
 _PPO_CPU = _PPO_QUICK | {
     "steps": 1_500_000,
+    "num_envs": 32,
+    "horizon": 32,
     "network": "residual",
-    "gamma": 0.99,
-    "gae_lambda": 0.9,
+    "gamma": 0.97,
+    "entropy_weight": 0.02,
+    "value_weight": 10.0,
     "eval_epsilon": 0.001,
 }
 _PPO_PAPER = _NATURE | {
@@ -204,6 +207,6 @@ def _threads(algorithm: str, name: str) -> dict[str, int]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     if name == "gpu":  # two cores are left for feeding the GPU and for storing steps
         return {"env_threads": max(1, min(64, (cores or 1) - 2))}
-    if name == "cpu" and algorithm == "ppo":  # DQN's second core steps the emulators
-        return {"threads": min(2, cores or 1)}
+    if name == "cpu" and algorithm == "ppo":  # DQN's emulators have the second core to themselves
+        return {"env_threads": min(2, cores or 1)}
     return {}
