@@ -119,13 +119,15 @@ _PPO_QUICK = {
     "max_grad_norm": 0.5,
 }
 _PPO_CPU = _PPO_QUICK | {
-    "steps": 1_500_000,
+    "steps": 2_000_000,
     "num_envs": 32,
     "horizon": 32,
     "network": "residual",
     "gamma": 0.97,
+    "gae_lambda": 0.8,
+    "learning_rate": 5e-4,
     "entropy_weight": 0.02,
-    "value_weight": 10.0,
+    "value_weight": 50.0,
     "eval_epsilon": 0.001,
 }
 _PPO_PAPER = _NATURE | {
