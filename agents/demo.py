@@ -9,7 +9,7 @@ from pathlib import Path
 from replaykit.cli import main as replaykit
 
 GAME = "PongNoFrameskip-v4"  # no sticky actions
-RECIPE = f"train dqn --env {GAME} --preset quick --network residual"
+RECIPE = f"train dqn --env {GAME} --preset quick --network residual --layer-norm"
 
 
 def main() -> int:
