@@ -19,8 +19,8 @@ from benchmarks import cameras, peers, recordings
 from benchmarks.measure import print_table
 from benchmarks.memory import TEN_GAMES
 from benchmarks.recordings import Recording
+from replaykit._threads import thread_count
 from replaykit.buffers.access import Access
-from replaykit.storage.read.threads import thread_count
 
 BATCH = 256
 _DEPTH = 3  # frames in a camera's stack

@@ -2,6 +2,7 @@
 
 import functools
 
+import numba
 import numpy as np
 import torch
 import tyro
@@ -45,6 +46,7 @@ def main(runs: tuple[str, ...] = ()) -> None:
     """Time the agents of the run folders `runs`, or else an untrained one, and then noise."""
     agents = [load_agent(run, num_envs=1, device="cpu") for run in runs]
     rows = []
+    numba.config.NUMBA_NUM_THREADS = 1  # as many as torch gets
     with fast_torch(1):
         for agent in agents or [DQN("ALE/Breakout-v5", preset="cpu", num_envs=1, device="cpu")]:
             images, (cnn,) = _played(agent), agent.network.encoder.parts

@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,22 +36,30 @@ def fast_torch(threads: int, *, tune_kernels: bool = False) -> Iterator[None]:
     With `tune_kernels`, cuDNN times its convolutions on the first batch and keeps the quickest.
     """
     before, was_tuning = torch.get_num_threads(), torch.backends.cudnn.benchmark
-    was_flushing = (torch.tensor(1e-30) * 1e-10).item() == 0
     try:
         torch.set_num_threads(threads)
-        torch.set_flush_denormal(True)
         # Once glibc has freed a block this large, it keeps smaller ones instead of giving them back
         # to the system. Otherwise each update of a CNN pays for thousands of fresh pages.
         np.empty(_LARGE_BLOCK, np.uint8)
         if tune_kernels:
             torch.backends.cudnn.benchmark = True
-        with _keeping_modes():
+        with flushing_denormals(), _keeping_modes():
             yield
     finally:
-        torch.set_flush_denormal(was_flushing)
         torch.set_num_threads(before)
         if tune_kernels:
             torch.backends.cudnn.benchmark = was_tuning
+
+
+@contextlib.contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """In this thread, treat the tiniest floats as zero: a CPU is many times slower with them."""
+    was_flushing = sys.float_info.min / 2 == 0
+    try:
+        torch.set_flush_denormal(True)
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ def results(encoder, images):
 
 @pytest.mark.parametrize("lit", [0, 0.002, 1])
 @pytest.mark.parametrize(
-    "shape", [(5, 4, 84, 84), (1, 1, 36, 36), (3, 3, 47, 61), (2, 12, 40, 44), (2, 8, 36, 52)]
+    "shape", [(35, 4, 84, 84), (1, 1, 36, 36), (3, 3, 47, 61), (2, 12, 40, 44), (2, 8, 36, 52)]
 )
 def test_outputs_and_gradients_match_torchs(shape, lit, monkeypatch):
     encoder, images = encoder_and_images(shape, lit)
@@ -40,6 +40,17 @@ def test_outputs_and_gradients_match_torchs(shape, lit, monkeypatch):
         wanted = results(encoder, images)
     for ours, torchs in zip(found, wanted, strict=True):
         torch.testing.assert_close(ours, torchs, rtol=0, atol=2e-5 * torchs.abs().max().item())
+
+
+@pytest.mark.parametrize("count", [16, 100])
+def test_the_number_of_cores_changes_no_bit(count, monkeypatch):
+    encoder, images = encoder_and_images((count, 4, 36, 36), 0.1)
+    found = []
+    for cores in (1, 2, 8):
+        monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", cores)
+        with fast_torch(1):
+            found.append(results(encoder, images))
+    torch.testing.assert_close(found[1:], [found[0]] * 2, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("layer", range(6))

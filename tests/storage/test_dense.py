@@ -12,10 +12,10 @@ import pytest
 from gymnasium import spaces
 
 import replaykit as rk
+from replaykit import _threads as threads
 from replaykit.buffers.access import Access
 from replaykit.buffers.estimate import dense_gain
 from replaykit.storage.codecs import dense
-from replaykit.storage.read import threads
 from tests import scenario
 from tests.camera import STYLES, Camera, film
 from tests.twin import LAYOUTS, fill, identical, row, same_batches

@@ -3,8 +3,12 @@
 Most of what they are given is zero: a frame less its background, whatever follows a ReLU, and three
 quarters of a max pool's gradient. These kernels skip the zeros, and take each picture through all
 the layers while it is in the cache. The result is that of the torch modules, up to rounding.
+
+Idle cores take parts of a batch. Each part has its own sums, so the result does not depend on which
+thread took it, or on how many there are.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,9 +19,12 @@ from torch.autograd.function import once_differentiable
 from replaykit._jit import helper, kernel
 from replaykit._jit.floats import CHANNELS, load, zeros
 from replaykit._jit.memory import span_of
+from replaykit._threads import share
 from replaykit.agents.networks import planes
+from replaykit.agents.runtime import flushing_denormals
 
-_MOST_THREADS = 4  # these kernels use one, and torch's would overtake them with many
+_MOST_THREADS = 4  # with many more, torch's kernels would overtake these
+_PART = 16  # pictures: about a millisecond of work, which repays waking a thread
 
 
 def suits(
@@ -50,15 +57,20 @@ class _Convolutions(torch.autograd.Function):
     def forward(context: Any, pictures: Any, learns: bool, *weights: torch.Tensor) -> torch.Tensor:
         count, rows, columns, _ = pictures[0].shape
         half, quarter = (rows // 2, columns // 2), (rows // 4, columns // 4)
-        held = count if learns else 1  # only `backward` needs the layers of every picture
+        held = _PART if learns else 1  # only `backward` needs the layers of every picture
+        counts = -(-count // _PART), held
         kept = (
-            *_planes((2, held), *half),
-            *(np.empty((held, *size, 4), np.uint32) for size in (half, quarter)),
+            *_planes((2, *counts), *half),
+            *(np.empty((*counts, *size, 4), np.uint32) for size in (half, quarter)),
         )
         # Spreading an input over the outputs around it mirrors the usual weights.
         taps = tuple(_channels_last(weight.transpose(0, 1).flip(2, 3)) for weight in weights[::2])
         biases, out = torch.stack(weights[1::2]).numpy(), _planes((count,), *quarter)
-        _forward.run(pictures, taps, biases, _scratch(pictures), kept, out)
+
+        def run(part: int, span: slice, some: Any) -> None:
+            _forward.run(some, taps, biases, _scratch(some), _of_part(kept, part), out[span])
+
+        _in_parts(run, pictures)
         features = torch.from_numpy(out)[:, 1:-1, 1:-1].relu()
         context.pictures, context.kept = pictures, kept
         context.save_for_backward(features, *weights[::2])
@@ -68,16 +80,35 @@ class _Convolutions(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> Any:
         features, *weights = context.saved_tensors
-        given = torch.constant_pad_nd(gradient * features.sign(), (0, 0, 1, 1, 1, 1)).contiguous()
-        sums = [features.new_zeros(weight.shape[1], 3, 3, CHANNELS) for weight in weights]
-        biases = features.new_zeros(3, CHANNELS)
-        _backward.run(
-            *(context.pictures, tuple(map(_channels_last, weights)), context.kept, given.numpy()),
-            *(_scratch(context.pictures), tuple(x.numpy() for x in sums), biases.numpy()),
-        )
-        first, one, two = (x.permute(0, 3, 1, 2) for x in sums)
-        first = first.transpose(0, 1).flip(2, 3)
-        return None, None, first, biases[0], one, biases[1], two, biases[2]
+        padded = torch.constant_pad_nd(gradient * features.sign(), (0, 0, 1, 1, 1, 1))
+        given, kept, parts = padded.contiguous().numpy(), context.kept, len(context.kept[0])
+        taps = tuple(map(_channels_last, weights))
+        sums = [features.new_zeros(parts, weight.shape[1], 3, 3, CHANNELS) for weight in weights]
+        arrays, biases = [x.numpy() for x in sums], np.zeros((parts, 3, CHANNELS), np.float32)
+
+        def run(part: int, span: slice, some: Any) -> None:
+            totals = _of_part(arrays, part), biases[part]
+            _backward.run(some, taps, _of_part(kept, part), given[span], _scratch(some), *totals)
+
+        _in_parts(run, context.pictures)
+        first, one, two = (x.sum(0).permute(0, 3, 1, 2) for x in sums)
+        first, bias = first.transpose(0, 1).flip(2, 3), torch.from_numpy(biases).sum(0)
+        return None, None, first, bias[0], one, bias[1], two, bias[2]
+
+
+def _in_parts(run: Callable[[int, slice, Any], None], pictures: Any) -> None:
+    """Call `run` with each part's number, its span of the batch, and its share of `pictures`."""
+
+    def work(part: int) -> None:
+        span = slice(part * _PART, (part + 1) * _PART)
+        with flushing_denormals():  # the same in every thread
+            run(part, span, (pictures[0][span], *pictures[1:]))
+
+    share(work, range(-(-len(pictures[0]) // _PART)))
+
+
+def _of_part(arrays: Any, part: int) -> tuple[np.ndarray, ...]:
+    return tuple(array[part] for array in arrays)
 
 
 def _channels_last(tensor: torch.Tensor) -> np.ndarray:

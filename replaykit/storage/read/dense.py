@@ -6,6 +6,7 @@ import numpy as np
 
 from replaykit._jit import kernel
 from replaykit._jit.memory import Span, at, fill, write_i64
+from replaykit._threads import share, thread_count
 from replaykit.snapshot import FormatError
 from replaykit.storage.codecs import dense, desk
 from replaykit.storage.log.blocks import locate
@@ -21,7 +22,6 @@ from replaykit.storage.log.records import (
 )
 from replaykit.storage.plan import Plan
 from replaykit.storage.read import decode as shared
-from replaykit.storage.read.threads import share, thread_count
 from replaykit.storage.rows import NBYTES
 
 _PART_BYTES = 2**19  # of stacks: about a millisecond's work, which is worth waking a thread for

@@ -11,7 +11,7 @@ from typing import Any
 
 import numba
 
-_MAX_THREADS = 8  # beyond this, writing the batch to memory takes most of the time
+_MAX_THREADS = 8  # beyond this, the jobs mostly wait for memory
 
 
 def thread_count() -> int:
@@ -22,7 +22,7 @@ def thread_count() -> int:
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """A forked process inherits no threads, so it gets a pool of its own."""
-    return ThreadPoolExecutor(_MAX_THREADS - 1, "replaykit-decode")
+    return ThreadPoolExecutor(_MAX_THREADS - 1, "replaykit")
 
 
 def share(work: Callable[[Any], None], parts: Sequence[Any]) -> None:
