@@ -8,6 +8,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 import replaykit as rk
+from replaykit.agents.networks.layers import Precision
 from replaykit.envs.corridor import Corridor
 from replaykit.sb3 import PrioritizedDQN
 from replaykit.snapshot import file
@@ -66,7 +67,9 @@ def test_an_sb3_model_and_its_buffer_open_and_learn_on():
     assert model.replay_buffer.buffer[-1:].id.tolist() == [119]
 
 
-def test_an_agent_that_was_swapped_into_sb3_opens_and_learns_on():
+def test_an_agent_that_was_swapped_into_sb3_opens_and_learns_on(monkeypatch):
+    # The file's precision is `auto`, and the CPU that wrote the number below had no bfloat16.
+    monkeypatch.setattr(Precision, "is_half", lambda self, device: False)
     model = PPO.load(FILES / "sb3-swapped-v1.zip", Corridor(pixels=True), force_reset=True)
     obs = model.policy.obs_to_tensor(Corridor(pixels=True).reset()[0])[0]
     assert model.policy.predict_values(obs).item() == pytest.approx(-0.0513696149, abs=1e-5)
