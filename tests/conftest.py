@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -18,6 +19,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Triton reads this as it is imported. Its interpreter runs the GPU kernels on CPU tensors.
     os.environ["TRITON_INTERPRET"] = "0" if config.getoption("gpu") else "1"
+    # A shell that starts the tests in the background makes them, and their children, ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -119,11 +119,7 @@ def test_a_mistake_gets_one_line(run, line, message):
 
 
 def test_view_serves_until_ctrl_c(files):
-    # A shell that starts tests in the background makes their children ignore Ctrl-C.
-    code = (
-        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "from replaykit.cli import main; sys.exit(main())"
-    )
+    code = "import sys; from replaykit.cli import main; sys.exit(main())"
     command = [sys.executable, "-c", code, "view", str(files / "cartpole"), "--no-browser"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as process:
