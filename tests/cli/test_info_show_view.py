@@ -119,8 +119,7 @@ def test_a_mistake_gets_one_line(run, line, message):
 
 
 def test_view_serves_until_ctrl_c(files):
-    code = "import sys; from replaykit.cli import main; sys.exit(main())"
-    command = [sys.executable, "-c", code, "view", str(files / "cartpole"), "--no-browser"]
+    command = [sys.executable, "-m", "replaykit", "view", str(files / "cartpole"), "--no-browser"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as process:
         try:
