@@ -19,9 +19,9 @@ from replaykit.sampling import generator
 from replaykit.sampling.stream_index import StreamIndex
 from replaykit.schema import Schema
 from replaykit.schema.batch import Batch
-from replaykit.storage import episodes
 from replaykit.storage import rows as r
 from replaykit.storage.changes import Changes, Mark
+from replaykit.storage.episodes import index, links
 
 
 class Marks(NamedTuple):
@@ -207,7 +207,7 @@ class Access:
         with self.lock:
             if not self.is_bound:
                 return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.int64)
-            return episodes.index(self._store)
+            return index.build(self._store)
 
     def follow(self, ids: Any, before: int, after: int) -> np.ndarray:
         """For each id a row: `before` earlier ids of its episode, itself, and `after` later ones.
@@ -215,7 +215,7 @@ class Access:
         Past either end of what is stored of the episode, the row holds -1.
         """
         with self.lock:
-            return episodes.follow(self._store, self.live(ids), before, after)
+            return links.walk(self._store, self.live(ids), before, after)
 
     def stream_index(self) -> StreamIndex:
         """For long jumps along episodes and streams. Hold `lock` while you use it."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from replaykit.schema import ArrayLeaf, as_array, steps
 from replaykit.schema.batch import map_leaves
-from replaykit.storage import episodes
 from replaykit.storage import rows as r
+from replaykit.storage.episodes import links
 from replaykit.storage.store import Store
 
 _SPACES = "obs", "next_obs", "action", "extras"
@@ -35,7 +35,7 @@ def read_column(store: Store | None, name: str, ids: np.ndarray | None, key: Any
             raise ValueError("the buffer is empty and has no spaces yet")
         return np.zeros(0, _NUMBERS[name])
     if name == "episode":
-        return episodes.first_steps(store, ids)
+        return links.first_steps(store, ids)
     ids = store.ring.ids() if ids is None else ids
     if name in _SPACES:
         field = getattr(store.plan.schema, name)

@@ -8,11 +8,13 @@ from replaykit._jit.memory import PAD
 from replaykit.schema import ArrayLeaf, Schema, integer
 from replaykit.snapshot.errors import FormatError
 from replaykit.snapshot.plain import expect, pack_bytes, unpack_bytes
-from replaykit.storage import episodes, soundness
 from replaykit.storage import rows as r
-from replaykit.storage.codecs import Codec, layouts
-from replaykit.storage.log.audit import SOUND, audit
+from replaykit.storage import soundness
+from replaykit.storage.audit import SOUND, audit
+from replaykit.storage.codecs import Codec, stacks
+from replaykit.storage.episodes import index
 from replaykit.storage.log.blocks import MAX_POSITION, MAX_SHIFT, Log
+from replaykit.storage.log.records import MAX_DEPTH
 from replaykit.storage.plan import Plan
 from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store
@@ -47,7 +49,7 @@ def unpack_store(state: Any, schema: Schema, stored: Ring, ring: Ring, codec: Co
     store = Store(
         plan, ring, _log(state, plan), r.Rows(plan.row_bytes, np.require(rows, None, "W"))
     )
-    if not episodes.links_agree(store):
+    if not index.links_agree(store):
         raise FormatError("the links between the steps of an episode are damaged")
     budget = 4 * sum(memoryview(block).nbytes for block in state["blocks"])
     bad = audit.run(ring.state, store.rows.table, store.log.table, plan.table, plan.layouts, budget)
@@ -67,23 +69,23 @@ def unpack_plan(state: Any, schema: Schema, codec: Codec) -> Plan:
     return Plan(schema, _stackings(state["stackings"], schema), codec)
 
 
-def _stackings(saved: Any, schema: Schema) -> list[list[layouts.Stacking]]:
+def _stackings(saved: Any, schema: Schema) -> list[list[stacks.Stacking]]:
     """Rows number their layouts, so the list comes from the file, not from today's candidates."""
     result = []
     for options, leaf in zip(saved, schema.obs.leaves, strict=True):
         stackings = [
             (
                 integer("a stack's axis", axis, 0, 63),
-                integer("its depth", depth, 1, layouts.MAX_DEPTH),
+                integer("its depth", depth, 1, MAX_DEPTH),
             )
             for axis, depth in options
         ]
         if stackings and not (
             isinstance(leaf, ArrayLeaf)
-            and len(stackings) <= layouts.MAX_LAYOUTS
-            and (len(stackings) == 1 or stackings[0] == layouts.WHOLE)
-            and all(layouts.fits(leaf.shape, option) for option in stackings)
-            and all(leaf.nbytes // depth >= layouts.MIN_FRAME for _, depth in stackings)
+            and len(stackings) <= stacks.MAX_LAYOUTS
+            and (len(stackings) == 1 or stackings[0] == stacks.WHOLE)
+            and all(stacks.fits(leaf.shape, option) for option in stackings)
+            and all(leaf.nbytes // depth >= stacks.MIN_FRAME for _, depth in stackings)
         ):
             raise FormatError(f"the frame layout does not fit {leaf.name}")
         result.append(stackings)

@@ -24,8 +24,8 @@ from replaykit.sampling.stream_index import StreamIndex
 from replaykit.schema import Field, Schema, as_ids, extra_defaults, integer, number
 from replaykit.schema.batch import Batch, SequenceBatch, map_batch
 from replaykit.schema.steps import infer_space
-from replaykit.storage import episodes
 from replaykit.storage.codecs import Codec, check_codec
+from replaykit.storage.episodes import links
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
 from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store
@@ -412,7 +412,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
         """
         gamma = self._gamma if gamma is None else number("gamma", gamma, 0, 1)
         with self._lock:
-            return episodes.returns(self._store, gamma) if self._store else np.zeros(0, np.float32)
+            return links.returns(self._store, gamma) if self._store else np.zeros(0, np.float32)
 
     def subset(self, ids: Any) -> Self:
         """A new buffer of the same kind, in memory, with these steps in stored order.

@@ -9,8 +9,9 @@ import numpy as np
 from replaykit._jit.memory import PAD
 from replaykit.schema import ArrayLeaf, BlobLeaf, Schema, integer
 from replaykit.storage import rows as r
-from replaykit.storage.codecs import CODECS, Codec, layouts, pictures
-from replaykit.storage.codecs.layouts import Stacking
+from replaykit.storage.codecs import CODECS, Codec, stacks
+from replaykit.storage.codecs.dense import pictures
+from replaykit.storage.codecs.stacks import Stacking
 from replaykit.storage.log import records
 from replaykit.storage.log.blocks import MAX_SHIFT
 
@@ -32,7 +33,7 @@ def check_frames(frames: Any) -> Frames:
             f'frames must be "auto", None or (axis, depth), got {reprlib.repr(frames)}'
         )
     axis = integer("the axis in frames", frames[0], -32, 31)
-    return axis, integer("the depth in frames", frames[1], 1, layouts.MAX_DEPTH)
+    return axis, integer("the depth in frames", frames[1], 1, records.MAX_DEPTH)
 
 
 def choose_stackings(schema: Schema, frames: Frames) -> list[list[Stacking]]:
@@ -42,11 +43,11 @@ def choose_stackings(schema: Schema, frames: Frames) -> list[list[Stacking]]:
         options: list[Stacking] = []
         if isinstance(leaf, ArrayLeaf):
             if leaf.nbytes >= _MIN_IMAGE and (len(leaf.shape) > 1 or leaf.dtype.itemsize == 1):
-                whole = [layouts.WHOLE]
-                options = whole if frames is None else layouts.candidates(leaf.shape, leaf.nbytes)
-            if isinstance(frames, tuple) and layouts.fits(leaf.shape, frames):
+                whole = [stacks.WHOLE]
+                options = whole if frames is None else stacks.candidates(leaf.shape, leaf.nbytes)
+            if isinstance(frames, tuple) and stacks.fits(leaf.shape, frames):
                 stated = True
-                if leaf.nbytes // frames[1] >= layouts.MIN_FRAME:
+                if leaf.nbytes // frames[1] >= stacks.MIN_FRAME:
                     options = [(frames[0] % len(leaf.shape), frames[1])]
         chosen.append(options)
     if isinstance(frames, tuple) and not stated:
@@ -87,7 +88,7 @@ class Plan:
         self.largest_image, self.is_dense = largest, codec == "dense" and bool(self.images)
         self.largest_record = max(largest + records.KEY_HEADER, self.flat_bytes) + PAD
         self.work_bytes = aligned(records.WORK_HEADER + 3 * (largest + PAD) + 2 * PAD)
-        headers = len(self.images) * layouts.MAX_DEPTH * records.KEY_HEADER
+        headers = len(self.images) * records.MAX_DEPTH * records.KEY_HEADER
         # Two whole observations, and the end of a block that a record did not fit.
         self.worst_step = 3 * (self.obs_bytes + headers) + self.largest_record
         self.table, self.layouts = self._tables()
@@ -140,10 +141,10 @@ class Plan:
             leaf, options = self.arrays[index], self.stackings[index]
             table[channel, : r.REFS_AT] = self.offsets[index], leaf.nbytes, len(found), len(options)
             found += [self._layout_row(leaf, option) for option in options]
-        return table, np.array(found, np.int64).reshape(-1, layouts.ROW_WIDTH)
+        return table, np.array(found, np.int64).reshape(-1, stacks.ROW_WIDTH)
 
     def _layout_row(self, leaf: ArrayLeaf, stacking: Stacking) -> tuple[int, ...]:
-        layout = layouts.layout_of(leaf.shape, leaf.nbytes, stacking)
-        frame = layouts.frame_shape(leaf.shape, stacking)
+        layout = stacks.layout_of(leaf.shape, leaf.nbytes, stacking)
+        frame = stacks.frame_shape(leaf.shape, stacking)
         picture = pictures.picture_of(frame, leaf.dtype.itemsize)
         return *layout, CODECS.index(self.codec), self.work_bytes, *picture

@@ -1,4 +1,4 @@
-"""Checks that `add` would have accepted a file's values. They run after log/audit.py's."""
+"""Checks that `add` would have accepted a file's values. They run after audit.py's."""
 
 from collections.abc import Iterable
 

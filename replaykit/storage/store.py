@@ -13,11 +13,11 @@ from replaykit.schema.batch import Batch
 from replaykit.storage import rows as r
 from replaykit.storage.blobs import Blobs
 from replaykit.storage.changes import Changes, Mark
+from replaykit.storage.codecs.dense.write import work_for
 from replaykit.storage.log.blocks import Log
 from replaykit.storage.plan import Plan
 from replaykit.storage.read.reader import Reader
 from replaykit.storage.ring import Ring
-from replaykit.storage.write import dense
 from replaykit.storage.write.append import NEEDS_ROOM, append
 from replaykit.storage.write.edit import Edits
 from replaykit.storage.write.stage import Stage, batch_writer, single_writer
@@ -257,7 +257,7 @@ class Store:
             plan.layouts, self.streams.lanes, stage.memory,
         )  # fmt: skip
         if plan.is_dense:
-            return lambda: run(dense.work_for(plan), count)
+            return lambda: run(work_for(plan.work_bytes, plan.largest_image), count)
         return functools.partial(run, self.reader.work, count)
 
     def _unbind(self) -> None:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 import replaykit as rk
 from replaykit.buffers.access import Access
 from replaykit.buffers.transfer import make, transfer
-from replaykit.storage import episodes
+from replaykit.storage.episodes import links
 from replaykit.storage.read.reader import Reader
 from tests.scenario import Scenario
 from tests.twin import Screen, fill, identical, same_batches
@@ -90,9 +90,9 @@ def test_a_follower_of_the_changes_has_the_same_rows_and_log(seed, tmp_path):
 
 def test_walking_back_and_one_pass_find_the_same_episodes():
     store = fill(rk.ReplayBuffer(300), 400)._store
-    ids, every = store.ring.ids(), episodes.first_steps(store, None)
-    assert identical(episodes.first_steps(store, ids[::60]), every[::60])
-    assert identical(episodes.first_steps(store, ids), every)
+    ids, every = store.ring.ids(), links.first_steps(store, None)
+    assert identical(links.first_steps(store, ids[::60]), every[::60])
+    assert identical(links.first_steps(store, ids), every)
     assert identical(every, np.maximum(ids - ids % 17, 100))
 
 

@@ -22,8 +22,9 @@ from replaykit._jit import BYTES, INT, TABLE, kernel
 from replaykit._jit.memory import read_u32, span_of
 from replaykit.buffers.base import restore
 from replaykit.snapshot import file
-from replaykit.storage.codecs import DENSE, dense, desk
-from replaykit.storage.codecs.pictures import picture_of
+from replaykit.storage.codecs import DENSE
+from replaykit.storage.codecs.dense import methods, workspace
+from replaykit.storage.codecs.dense.pictures import picture_of
 from tests.camera import film
 from tests.twin import Screen, fill
 
@@ -37,8 +38,8 @@ def _read_past_the_end(data):
 
 @kernel(BYTES, TABLE, BYTES, BYTES, INT, INT)
 def _unpack(work, layouts, canvas, body, method, timed):
-    memory = desk.desk_for(span_of(work), layouts, 0)
-    return dense.unpack(memory, span_of(canvas), span_of(body), method, len(body), timed)
+    memory = workspace.workspace_for(span_of(work), layouts, 0)
+    return methods.unpack(memory, span_of(canvas), span_of(body), method, len(body), timed)
 
 
 def originals():
@@ -101,7 +102,7 @@ def unpack_forged(rng):
     length = rng.choice([size, size + height, size + height + 1, rng.integers(9), 50 * size])
     contents = rng.integers(rng.choice([1, 2, 8, 256]), size=length, dtype=np.uint8)
     body = np.frombuffer(zstandard.compress(contents.tobytes())[4:], np.uint8).copy()  # no magic
-    work, _ = desk.lay(0, size, {desk.UNPACK: dense.unpacker})
+    work, _ = workspace.prepare(0, size, {workspace.UNPACK: methods.unpacker})
     layouts, canvas = np.array([[1, 1, size, DENSE, 0, *picture]]), np.zeros(size + 64, np.uint8)
     return _unpack.run(work, layouts, canvas, body, rng.integers(1, 8), rng.integers(2))
 

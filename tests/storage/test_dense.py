@@ -15,7 +15,7 @@ import replaykit as rk
 from replaykit import _threads as threads
 from replaykit.buffers.access import Access
 from replaykit.buffers.estimate import dense_gain
-from replaykit.storage.codecs import dense
+from replaykit.storage.codecs.dense import methods as dense
 from tests import scenario
 from tests.camera import STYLES, Camera, film
 from tests.twin import LAYOUTS, fill, identical, row, same_batches
@@ -204,11 +204,10 @@ def test_an_unknown_codec_is_refused(codec):
 def test_the_fast_codec_neither_compiles_nor_imports_the_dense_one():
     program = """
 import sys, replaykit as rk
-from replaykit.storage.read import dense as read
-from replaykit.storage.write import dense as write
+from replaykit.storage.codecs.dense import read, write
 from tests.twin import fill
 fill(rk.ReplayBuffer(9), 9).sample(2)
-assert not any("_compiled" in vars(k) for k in (read._KERNELS | write._KERNELS).values())
+assert not any("_compiled" in vars(k) for k in (read.KERNELS | write._KERNELS).values())
 assert "zstandard" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

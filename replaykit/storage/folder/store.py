@@ -8,9 +8,9 @@ import numpy as np
 
 from replaykit._jit.memory import PAD
 from replaykit.schema import integer
-from replaykit.storage import episodes
 from replaykit.storage import rows as r
 from replaykit.storage.changes import Changes, Mark
+from replaykit.storage.episodes import links
 from replaykit.storage.folder import segments
 from replaykit.storage.folder.checks import Checks
 from replaykit.storage.folder.edits import FolderEdits, Signals
@@ -119,7 +119,7 @@ class FolderStore(Store):
     def check_windows(self, ids: np.ndarray, n_step: int, more: bool = False) -> None:
         if self._checks.frames:
             if n_step > 1:
-                ids = episodes.window_steps(self, ids, n_step)
+                ids = links.window_steps(self, ids, n_step)
             self._checks.of_frames(self, ids, more)
 
     def leaf(self, index: int, ids: np.ndarray, reuse: bool = False) -> Any:

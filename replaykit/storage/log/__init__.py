@@ -1,1 +1,1 @@
-"""The append-only log of observations: its blocks, its records, and their audit."""
+"""The append-only log of observations: its blocks and its records."""

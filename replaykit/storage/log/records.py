@@ -11,20 +11,20 @@ A stack is a reference, position << 8 | layout, to the record of its newest fram
 row of the plan's table, which also names the codec. The above is the fast codec. In the dense one,
 a kind says only what the frame depends on, and but for FILL the count is method << 27 | amount.
 With method 0 the record is the fast codec's. Any other has a body of `amount` bytes, which
-codecs/dense.py describes.
+codecs/dense/methods.py describes.
 """
 
 from typing import Any
 
 from replaykit._jit import helper, inline
 from replaykit._jit.memory import Span, read_u32
-from replaykit.storage.codecs.layouts import MAX_DEPTH, Layout
 from replaykit.storage.log.blocks import locate
 
 RAW, FILL, KEY, DELTA = range(4)
 HEADER = 8
 KEY_HEADER = 12
 
+MAX_DEPTH = 64  # frames in a stack
 MAX_DELTAS = 32  # the format allows this many deltas in a row
 MAX_CHAIN = MAX_DEPTH + MAX_DELTAS
 
@@ -55,11 +55,6 @@ def method_of(count: int) -> tuple[int, int]:
 @inline
 def base_of(record: Span, position: int) -> int:
     return position - read_u32(record, HEADER)
-
-
-@inline
-def layout_at(layouts: Any, index: int) -> Layout:
-    return layouts[index, 0], layouts[index, 1], layouts[index, 2]
 
 
 @helper

@@ -20,8 +20,14 @@ from replaykit._jit.memory import (
     write_i64,
 )
 from replaykit.storage.codecs import delta
-from replaykit.storage.codecs.desk import ADVANCE, END_ITEM, FIRST_ITEM, call_advance, desk_for
-from replaykit.storage.codecs.layouts import MAX_DEPTH, Layout, interleave
+from replaykit.storage.codecs.dense.workspace import (
+    ADVANCE,
+    END_ITEM,
+    FIRST_ITEM,
+    call_advance,
+    workspace_for,
+)
+from replaykit.storage.codecs.stacks import Layout, interleave, layout_at
 from replaykit.storage.log.blocks import locate
 from replaykit.storage.log.records import (
     CHAIN_BYTES,
@@ -33,11 +39,11 @@ from replaykit.storage.log.records import (
     KEY_HEADER,
     LAYOUT_BITS,
     LAYOUT_MASK,
+    MAX_DEPTH,
     RAW,
     WORK_HEADER,
     base_of,
     header_of,
-    layout_at,
 )
 from replaykit.storage.rows import FIRST_LAYOUT, NBYTES, REFS_AT, ROW_BYTES
 
@@ -150,7 +156,7 @@ def _play(
     later: Span,
     shift: int,
     streaming: bool,
-    desk: Span,
+    workspace: Span,
 ) -> None:
     """Write a stack's frames from `start` on, and those from `shift` on to the stack `later` too.
 
@@ -161,8 +167,8 @@ def _play(
     for index in range(min(depth - length, start), depth):
         if index >= depth - length:
             position = read_i64(chain, 8 * (depth - 1 - index))
-            if desk[0]:
-                call_advance(read_i64(desk, ADVANCE), log, position, canvas, desk)
+            if workspace[0]:
+                call_advance(read_i64(workspace, ADVANCE), log, position, canvas, workspace)
             else:
                 _advance(log, position, canvas, size)
             source = canvas
@@ -188,7 +194,7 @@ def decode(
     """Fill `out` with the stacks of `obs`, of `next_obs`, or of BOTH in two equal parts.
 
     `places` has the addresses of two rows a step, the first and the last of its window; -1 gives
-    zeros. Threads share a batch of the dense codec, so its desk says which steps to decode.
+    zeros. Threads share a batch of the dense codec, so its workspace says which steps to decode.
     """
     nbytes, own = plan[channel, NBYTES], layouts[plan[channel, FIRST_LAYOUT] :]
     # Side 0 is `obs` and side 1 is `next_obs`, but if only one is wanted it counts as side 1.
@@ -196,9 +202,9 @@ def decode(
     refs = refs_at, refs_at + 8 * (sides != OBS), plan[0, ROW_BYTES]
     begin, end, side_bytes = 0, len(places) // 2, len(out) // (2 - first_side)
     chains = span_of(work)
-    desk = desk_for(chains, own, 0)
-    if desk[0]:
-        begin, end = read_i64(desk, FIRST_ITEM), read_i64(desk, END_ITEM)
+    workspace = workspace_for(chains, own, 0)
+    if workspace[0]:
+        begin, end = read_i64(workspace, FIRST_ITEM), read_i64(workspace, END_ITEM)
     # Each frame is built on one canvas, which stays in the first-level cache, and copied out.
     canvas = at(chains, WORK_HEADER + (-(chains[0] + WORK_HEADER) & (LINE - 1)))
     planes = at(canvas, nbytes + PAD)  # for two stacks whose frames have yet to be interleaved
@@ -234,8 +240,8 @@ def decode(
             elif first_side == 0:
                 start = max(depth - newer, 0)
             streaming = bypass and outer == 1 and inner % PIECE == 0
-            if desk[0]:
-                desk_for(chains, own, pair[side] & LAYOUT_MASK)
+            if workspace[0]:
+                workspace_for(chains, own, pair[side] & LAYOUT_MASK)
             _play(
                 log,
                 chain,
@@ -248,7 +254,7 @@ def decode(
                 later,
                 shift,
                 streaming,
-                desk,
+                workspace,
             )
             if outer > 1:
                 interleave(stack, frames, layout)

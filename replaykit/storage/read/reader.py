@@ -14,8 +14,8 @@ from replaykit.schema.batch import Batch
 from replaykit.storage.blobs import Blobs
 from replaykit.storage.log.blocks import Log
 from replaykit.storage.plan import Plan, aligned
-from replaykit.storage.read import dense
 from replaykit.storage.read import gather as g
+from replaykit.storage.read import threads
 from replaykit.storage.read.decode import BOTH, decode
 from replaykit.storage.read.pool import Pool
 from replaykit.storage.ring import Ring
@@ -197,7 +197,7 @@ class Reader:
         """Run the `decode` kernel on one image leaf."""
         plan, log, channel = self._plan, source.log.table, self._plan.channel_of[index]
         if plan.is_dense:
-            dense.decode(plan, log, channel, places, sides, out)
+            threads.decode(plan, log, channel, places, sides, out)
         else:
             decode.run(log, plan.table, plan.layouts, channel, places, sides, out, self.work)
 

@@ -19,10 +19,10 @@ from replaykit._jit.memory import (
     write_u32,
 )
 from replaykit.storage import rows as r
+from replaykit.storage.codecs.cursor import BASE, CURSOR, NEWEST, NONE
 from replaykit.storage.log.blocks import ROOM, TAIL, can_trim, commit, locate, pin, reserve
 from replaykit.storage.log.records import LAYOUT_BITS, LAYOUT_MASK, oldest_needed
 from replaykit.storage.ring import CAPACITY, COUNT, FIRST, push
-from replaykit.storage.write.cursor import BASE, CURSOR, NEWEST, NONE
 from replaykit.storage.write.frames import write_step
 
 # A lane is what the writer remembers of one stream: the cells below, a cursor for each channel,

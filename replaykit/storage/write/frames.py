@@ -14,22 +14,7 @@ from replaykit._jit.memory import (
     write_u32,
 )
 from replaykit.storage.codecs import delta
-from replaykit.storage.codecs.desk import WRITE, call_write, desk_for
-from replaykit.storage.codecs.layouts import Layout, frame_of, is_shift
-from replaykit.storage.log.blocks import TAIL, commit, locate, reserve
-from replaykit.storage.log.records import (
-    DELTA,
-    FILL,
-    HEADER,
-    KEY,
-    KEY_HEADER,
-    LAYOUT_BITS,
-    MAX_DELTAS,
-    RAW,
-    header_of,
-    layout_at,
-)
-from replaykit.storage.write.cursor import (
+from replaykit.storage.codecs.cursor import (
     BASE,
     BASE_FRAMES,
     BASE_STEP,
@@ -42,6 +27,20 @@ from replaykit.storage.write.cursor import (
     NEWEST,
     NONE,
     base_is_worn,
+)
+from replaykit.storage.codecs.dense.workspace import WRITE, call_write, workspace_for
+from replaykit.storage.codecs.stacks import Layout, frame_of, is_shift, layout_at
+from replaykit.storage.log.blocks import TAIL, commit, locate, reserve
+from replaykit.storage.log.records import (
+    DELTA,
+    FILL,
+    HEADER,
+    KEY,
+    KEY_HEADER,
+    LAYOUT_BITS,
+    MAX_DELTAS,
+    RAW,
+    header_of,
 )
 
 _BASE_FRAMES = 2048  # an old base keeps every block after it from being freed
@@ -83,7 +82,7 @@ def _write_frames(
     prior: Span,
     step: int,
     work: Span,
-    desk: Span,
+    workspace: Span,
 ) -> None:
     """Append the frames of `stack` from `skip` on. `prior` is the stack that the cursor ends on."""
     outer, depth, inner = layout
@@ -95,8 +94,10 @@ def _write_frames(
         position = reserve(log, KEY_HEADER + size)
         if same(frame, at(frame, 1), size - 1):
             kind, count, used = FILL, read_u8(frame, 0), HEADER
-        elif desk[0]:
-            used = call_write(read_i64(desk, WRITE), log, cursor, position, frame, before, desk)
+        elif workspace[0]:
+            used = call_write(
+                read_i64(workspace, WRITE), log, cursor, position, frame, before, workspace
+            )
             _, kind, count = header_of(locate(log, position))
         else:
             scratch = at(work, 2 * room)
@@ -162,8 +163,10 @@ def write_step(
     if cursor[BASE_STEP] < oldest_base or cursor[BASE_FRAMES] > _BASE_FRAMES:
         cursor[BASE] = NONE
     layout = layout_at(layouts, index)
-    first, desk = NONE, desk_for(work, layouts, index)
+    first, workspace = NONE, workspace_for(work, layouts, index)
     for side in range(0 if cursor[NEWEST] == NONE else 1, 2):
         first, skip = cursor[NEWEST], (layout[1] - 1) if side and shifted else 0
-        _write_frames(log, cursor, next_obs if side else obs, layout, skip, obs, step, work, desk)
+        _write_frames(
+            log, cursor, next_obs if side else obs, layout, skip, obs, step, work, workspace
+        )
     return first << LAYOUT_BITS | index, cursor[NEWEST] << LAYOUT_BITS | index, shifted

@@ -5,6 +5,7 @@ frames lie one after another; otherwise they are interleaved, as in channel-last
 """
 
 import math
+from typing import Any
 
 from replaykit._jit import helper, inline
 from replaykit._jit.memory import (
@@ -23,11 +24,10 @@ from replaykit._jit.vectors import weave_four
 Stacking = tuple[int, int]  # (axis, depth)
 Layout = tuple[int, int, int]
 
-# A row of a plan's table of layouts: a `Layout`, the codec, where its desk is, and a `Picture`.
-CODEC, DESK, PICTURE, ROW_WIDTH = 3, 4, 5, 10
+# A row of the table of layouts: a `Layout`, the codec, its workspace's offset, and a `Picture`.
+CODEC, WORKSPACE, PICTURE, ROW_WIDTH = 3, 4, 5, 10
 
 WHOLE: Stacking = (0, 1)
-MAX_DEPTH = 64
 MAX_LAYOUTS = 256
 MIN_FRAME = 64  # in a smaller frame, the record header would outweigh the saving
 
@@ -59,6 +59,11 @@ def layout_of(shape: tuple[int, ...], nbytes: int, stacking: Stacking) -> Layout
 def frame_shape(shape: tuple[int, ...], stacking: Stacking) -> tuple[int, ...]:
     axis, depth = stacking
     return *shape[:axis], shape[axis] // depth, *shape[axis + 1 :]
+
+
+@inline
+def layout_at(layouts: Any, index: int) -> Layout:
+    return layouts[index, 0], layouts[index, 1], layouts[index, 2]
 
 
 @helper

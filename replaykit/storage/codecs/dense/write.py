@@ -11,16 +11,18 @@ import numpy as np
 from replaykit._jit import INT, INTS, inline, kernel
 from replaykit._jit.calls import kernel_caller
 from replaykit._jit.memory import SPAN, Span, at, copy, read_i64, write_i64, write_u32
-from replaykit.storage.codecs import delta, dense
-from replaykit.storage.codecs.dense import PIXELS, PLAIN, REPEATS, TOKENS
-from replaykit.storage.codecs.desk import (
+from replaykit.storage.codecs import cursor as c
+from replaykit.storage.codecs import delta
+from replaykit.storage.codecs.dense import methods
+from replaykit.storage.codecs.dense.methods import PIXELS, PLAIN, REPEATS, TOKENS
+from replaykit.storage.codecs.dense.workspace import (
     PACK,
     SMALLEST,
     UNPACK,
     WRITE,
     WRITE_ARGUMENTS,
-    lay,
     picture_on,
+    prepare,
     slot,
 )
 from replaykit.storage.log.blocks import locate
@@ -35,11 +37,9 @@ from replaykit.storage.log.records import (
     header_of,
     method_of,
 )
-from replaykit.storage.plan import Plan
-from replaykit.storage.write import cursor as c
 
-# The desk's slots that hold a trial, the base's frame, and the best body of each kind.
-_TRIAL, _BASE_FRAME, _BODIES = range(dense.FREE_SLOT, dense.FREE_SLOT + 3)
+# The workspace's slots that hold a trial, the base's frame, and the best body of each kind.
+_TRIAL, _BASE_FRAME, _BODIES = range(methods.FREE_SLOT, methods.FREE_SLOT + 3)
 
 _TRY_ALL_EVERY = 16  # in between, only the method that did best last time is tried
 _CHEAP = 4096  # packed bytes that take little time to decode, as a chain or as a base
@@ -53,14 +53,14 @@ _call_smallest = kernel_caller(*_SMALLEST_ARGUMENTS)
 
 
 @inline
-def _slot_for(desk: Span, kind: int) -> Span:
-    return slot(desk, _BODIES + max(kind - 1, 0))  # FILL, which follows RAW, has no body
+def _slot_for(workspace: Span, kind: int) -> Span:
+    return slot(workspace, _BODIES + max(kind - 1, 0))  # FILL, which follows RAW, has no body
 
 
 @inline
-def _recall_chain(log: Any, cursor: Any, desk: Span) -> bool:
+def _recall_chain(log: Any, cursor: Any, workspace: Span) -> bool:
     """Fill the history as a reader will have it. The log has it all, so no cursor keeps a copy."""
-    dense.forget(desk)
+    methods.forget(workspace)
     for age in range(cursor[c.DELTAS], -1, -1):
         position = cursor[c.NEWEST]
         for _ in range(age):
@@ -69,28 +69,28 @@ def _recall_chain(log: Any, cursor: Any, desk: Span) -> bool:
         _, kind, count = header_of(record)
         method, amount = method_of(count)
         if kind < KEY or method > TOKENS:
-            dense.forget(desk)
+            methods.forget(workspace)
             continue
         body = at(record, KEY_HEADER if kind == KEY else HEADER)
-        if dense.recall(desk, body, method, amount)[1] < 0:
+        if methods.recall(workspace, body, method, amount)[1] < 0:
             return False
     return True
 
 
 @inline
 def _best_picture(
-    cursor: Any, desk: Span, out: Span, limit: int, kind: int, frame: Span, reference: Span
+    cursor: Any, workspace: Span, out: Span, limit: int, kind: int, frame: Span, reference: Span
 ) -> tuple[int, int]:
     """Try the methods that see the frame as a picture. Returns (method, bytes), or PLAIN."""
     try_all = cursor[c.TURNS + kind] % _TRY_ALL_EVERY == 0
     cursor[c.TURNS + kind] += 1
-    best, trial = PLAIN, slot(desk, _TRIAL)
+    best, trial = PLAIN, slot(workspace, _TRIAL)
     for method in range(REPEATS, PIXELS + 1):
         wanted = try_all or method == cursor[c.FAVOURITES + kind]
-        if wanted and dense.is_worth_trying(desk, method):
+        if wanted and methods.is_worth_trying(workspace, method):
             # zstd gives up some bytes short of its room.
-            used = dense.pack_picture(
-                desk, trial, limit + 32, method, frame, reference, kind != RAW
+            used = methods.pack_picture(
+                workspace, trial, limit + 32, method, frame, reference, kind != RAW
             )
             if 0 <= used < limit:
                 best, limit = method, used
@@ -102,26 +102,28 @@ def _best_picture(
 
 @kernel(*_SMALLEST_ARGUMENTS)
 def _write_smallest(
-    log: Any, cursor: Any, desk: Span, out: Span, kind: int, frame: Span, reference: Span
+    log: Any, cursor: Any, workspace: Span, out: Span, kind: int, frame: Span, reference: Span
 ) -> int:
     """Write the best body of one kind to `out`, except a plain RAW one: that is the frame.
 
     Returns its count, and leaves the rest of a `Body` in the slot for trials.
     """
-    size = picture_on(desk)[0]
-    trial, count, used = slot(desk, _TRIAL), 0, -1
+    size = picture_on(workspace)[0]
+    trial, count, used = slot(workspace, _TRIAL), 0, -1
     if kind != RAW:
         count, used = delta.encode(out, frame, reference, size, size - size // 4, trial)
     plain = used = size if used < 0 else used
     if 8 < plain < size // 2:
-        dense.forget(desk)
-        if kind == KEY or _recall_chain(log, cursor, desk):
-            packed = dense.pack_tokens(desk, trial, plain + 32, out, plain)
+        methods.forget(workspace)
+        if kind == KEY or _recall_chain(log, cursor, workspace):
+            packed = methods.pack_tokens(workspace, trial, plain + 32, out, plain)
             if 0 <= packed < plain:
                 count, used = TOKENS << METHOD_SHIFT | packed, packed
                 copy(out, trial, packed)
     if used > size // 32:
-        method, packed = _best_picture(cursor, desk, out, used - used // 8, kind, frame, reference)
+        method, packed = _best_picture(
+            cursor, workspace, out, used - used // 8, kind, frame, reference
+        )
         if method != PLAIN:
             count, used = method << METHOD_SHIFT | packed, packed
     write_i64(trial, 0, used)
@@ -130,30 +132,34 @@ def _write_smallest(
 
 
 @inline
-def _smallest(log: Any, cursor: Any, desk: Span, kind: int, frame: Span, reference: Span) -> Body:
-    out, trial = _slot_for(desk, kind), slot(desk, _TRIAL)
-    count = _call_smallest(read_i64(desk, SMALLEST), log, cursor, desk, out, kind, frame, reference)
+def _smallest(
+    log: Any, cursor: Any, workspace: Span, kind: int, frame: Span, reference: Span
+) -> Body:
+    out, trial = _slot_for(workspace, kind), slot(workspace, _TRIAL)
+    count = _call_smallest(
+        read_i64(workspace, SMALLEST), log, cursor, workspace, out, kind, frame, reference
+    )
     return kind, count, read_i64(trial, 0), read_i64(trial, 8)
 
 
 @inline
-def _start_of_chain(log: Any, cursor: Any, desk: Span, frame: Span, size: int) -> Body:
+def _start_of_chain(log: Any, cursor: Any, workspace: Span, frame: Span, size: int) -> Body:
     """A key frame, or a frame that depends on nothing and becomes the new base."""
     key, worn, unpacked = (KEY, 0, size, size), False, (RAW, 0, size, size)
     # Nearly every read needs a base. Where bases last, they are not worth the time to unpack.
     lasting = cursor[c.KEYS] >= _LASTING_KEYS and cursor[c.SAVED_BYTES] >= size
     if cursor[c.BASE] != c.NONE:
-        record, base = locate(log, cursor[c.BASE]), slot(desk, _BASE_FRAME)
+        record, base = locate(log, cursor[c.BASE]), slot(workspace, _BASE_FRAME)
         method, amount = method_of(header_of(record)[2])
         base_bytes = size if method == PLAIN else amount
         if lasting and method != PLAIN and amount > _CHEAP:
             return unpacked
-        if dense.unpack(desk, base, at(record, HEADER), method, amount, False):
-            key = _smallest(log, cursor, desk, KEY, frame, base)
+        if methods.unpack(workspace, base, at(record, HEADER), method, amount, False):
+            key = _smallest(log, cursor, workspace, KEY, frame, base)
             worn = c.base_is_worn(cursor, key[2], base_bytes)
             if not worn and 2 * key[2] < base_bytes:
                 return key
-    raw = _smallest(log, cursor, desk, RAW, frame, frame)
+    raw = _smallest(log, cursor, workspace, RAW, frame, frame)
     # A key frame costs its readers the base as well.
     if key[2] < size and not worn and (4 * key[2] < 3 * raw[2] or key[3] < raw[2]):
         return key
@@ -163,41 +169,52 @@ def _start_of_chain(log: Any, cursor: Any, desk: Span, frame: Span, size: int) -
 
 
 @inline
-def _choose(log: Any, cursor: Any, desk: Span, frame: Span, before: Span, size: int) -> Body:
+def _choose(log: Any, cursor: Any, workspace: Span, frame: Span, before: Span, size: int) -> Body:
     deltas, chain = cursor[c.DELTAS], cursor[c.CHAIN_BYTES]
     too_long = deltas >= (MAX_DELTAS if chain < _CHEAP else c.KEY_EVERY - 1)
     step, worth = (DELTA, 0, size, size), size
     if cursor[c.NEWEST] != c.NONE and not too_long:
-        step = _smallest(log, cursor, desk, DELTA, frame, before)
+        step = _smallest(log, cursor, workspace, DELTA, frame, before)
         # The longer the chain, the more bytes it is worth to end it; never more than fast takes.
         worth = min(step[2] + max(chain + step[2] - _CHEAP, 0) // 4, step[3])
         if step[2] < size and cursor[c.START_BYTES] > worth:
             return step
-    start = _start_of_chain(log, cursor, desk, frame, size)
+    start = _start_of_chain(log, cursor, workspace, frame, size)
     cursor[c.START_BYTES] = start[2]
     return step if step[2] < size and start[2] + KEY_HEADER - HEADER > worth else start
 
 
 @kernel(*WRITE_ARGUMENTS)
-def _write(log: Any, cursor: Any, position: int, frame: Span, before: Span, desk: Span) -> int:
+def _write(log: Any, cursor: Any, position: int, frame: Span, before: Span, workspace: Span) -> int:
     """Write the chosen record, all but its link back. Returns its bytes."""
-    kind, count, used, plain = _choose(log, cursor, desk, frame, before, picture_on(desk)[0])
+    kind, count, used, plain = _choose(
+        log, cursor, workspace, frame, before, picture_on(workspace)[0]
+    )
     record, header = locate(log, position), KEY_HEADER if kind == KEY else HEADER
     write_u32(record, 4, count << 2 | kind)
     if kind == KEY:
         write_u32(record, HEADER, position - cursor[c.BASE])
         cursor[c.KEYS] += 1
         cursor[c.KEY_BYTES] += used
-    copy(at(record, header), frame if kind == RAW and count == 0 else _slot_for(desk, kind), used)
+    copy(
+        at(record, header),
+        frame if kind == RAW and count == 0 else _slot_for(workspace, kind),
+        used,
+    )
     cursor[c.CHAIN_BYTES] = cursor[c.CHAIN_BYTES] + used if kind == DELTA else 0
     if kind != KEY:
         cursor[c.SAVED_BYTES] = cursor[c.SAVED_BYTES] + plain - used if kind == DELTA else 0
     return header + used
 
 
-_KERNELS = {WRITE: _write, SMALLEST: _write_smallest, PACK: dense.packer, UNPACK: dense.unpacker}
+_KERNELS = {
+    WRITE: _write,
+    SMALLEST: _write_smallest,
+    PACK: methods.packer,
+    UNPACK: methods.unpacker,
+}
 
 
-def work_for(plan: Plan) -> np.ndarray:
+def work_for(work_bytes: int, frame_bytes: int) -> np.ndarray:
     """The calling thread's scratch memory for one call of `append`."""
-    return lay(plan.work_bytes, plan.largest_image, _KERNELS)[0]
+    return prepare(work_bytes, frame_bytes, _KERNELS)[0]

@@ -1,8 +1,8 @@
-"""The *desk*: the dense codec's working memory, through which the shared kernels also call it.
+"""The *workspace*: the dense codec's working memory, through which the shared kernels call it.
 
 The same two kernels, `append` and `decode`, serve both codecs. The dense codec's own kernels are
 compiled separately, and only if it is used, so those two call them by addresses that they read from
-the desk. The desk lies just after their scratch memory. It holds zstd's context, the cells below,
+the workspace, which lies just after their scratch memory. It holds zstd's context, the cells below,
 the *history* (the latest deltas of the current chain), and *slots* that each have room for a frame.
 """
 
@@ -14,8 +14,9 @@ import numpy as np
 from replaykit._jit import INT, INTS, Kernel, inline
 from replaykit._jit.calls import kernel_caller
 from replaykit._jit.memory import PAD, SPAN, Span, at, read_i64, write_i64
-from replaykit.storage.codecs import DENSE, zstd
-from replaykit.storage.codecs.layouts import CODEC, DESK, PICTURE
+from replaykit.storage.codecs import DENSE
+from replaykit.storage.codecs.dense import zstd
+from replaykit.storage.codecs.stacks import CODEC, PICTURE, WORKSPACE
 
 # Cells, by byte offset. The first five hold the addresses of kernels.
 WRITE, ADVANCE, SMALLEST, PACK, UNPACK, FIRST_ITEM, END_ITEM, FAILED, HELD, _ROOM, _PICTURE = range(
@@ -25,7 +26,7 @@ _HEADER = 256
 HISTORY_BYTES = 2**14  # part of the format: a chain's deltas are forgotten when they pass this
 _SLOTS = 10
 
-# (log, cursor, position, frame, the frame before, desk) and (log, position, canvas, desk)
+# (log, cursor, position, frame, the frame before, workspace) and (log, position, canvas, workspace)
 WRITE_ARGUMENTS = INTS, INTS, INT, SPAN, SPAN, SPAN
 ADVANCE_ARGUMENTS = INTS, INT, SPAN, SPAN
 call_write, call_advance = kernel_caller(*WRITE_ARGUMENTS), kernel_caller(*ADVANCE_ARGUMENTS)
@@ -41,8 +42,10 @@ class _Own(threading.local):
 _own = _Own()
 
 
-def lay(start: int, frame_bytes: int, kernels: dict[int, Kernel]) -> tuple[np.ndarray, np.ndarray]:
-    """Scratch memory with a desk at `start`, for the calling thread; and the desk's cells."""
+def prepare(
+    start: int, frame_bytes: int, kernels: dict[int, Kernel]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Scratch memory with a workspace at `start`, for the calling thread; and its cells."""
     room = (2 * frame_bytes + 3 * PAD) & -PAD  # a frame, and a mode for each of its rows
     size = start + _HEADER + HISTORY_BYTES + _SLOTS * room
     if _own.memory.size < size:
@@ -58,29 +61,29 @@ def lay(start: int, frame_bytes: int, kernels: dict[int, Kernel]) -> tuple[np.nd
 
 
 @inline
-def desk_for(work: Span, layouts: Any, index: int) -> Span:
-    """The desk, made ready for the frames of one layout. Its address is 0 for the fast codec."""
+def workspace_for(work: Span, layouts: Any, index: int) -> Span:
+    """The workspace, ready for the frames of one layout. Its address is 0 for the fast codec."""
     if layouts[index, CODEC] != DENSE:
         return 0, 0
-    desk = at(work, layouts[index, DESK])
+    workspace = at(work, layouts[index, WORKSPACE])
     for part in range(5):
-        write_i64(desk, _PICTURE + 8 * part, layouts[index, PICTURE + part])
-    return desk
+        write_i64(workspace, _PICTURE + 8 * part, layouts[index, PICTURE + part])
+    return workspace
 
 
 @inline
-def picture_on(desk: Span) -> tuple[int, int, int, int, int]:
-    cells = at(desk, _PICTURE)
+def picture_on(workspace: Span) -> tuple[int, int, int, int, int]:
+    cells = at(workspace, _PICTURE)
     size, height, width = read_i64(cells, 0), read_i64(cells, 8), read_i64(cells, 16)
     return size, height, width, read_i64(cells, 24), read_i64(cells, 32)
 
 
 @inline
-def history_on(desk: Span) -> Span:
+def history_on(workspace: Span) -> Span:
     """Its newest delta may reach into slot 0."""
-    return at(desk, _HEADER)
+    return at(workspace, _HEADER)
 
 
 @inline
-def slot(desk: Span, number: int) -> Span:
-    return at(desk, _HEADER + HISTORY_BYTES + number * read_i64(desk, _ROOM))
+def slot(workspace: Span, number: int) -> Span:
+    return at(workspace, _HEADER + HISTORY_BYTES + number * read_i64(workspace, _ROOM))

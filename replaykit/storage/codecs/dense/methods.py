@@ -14,8 +14,10 @@ makes a function report failure, and never makes it read or write outside its me
 from replaykit._jit import INT, helper, inline, kernel
 from replaykit._jit.calls import kernel_caller
 from replaykit._jit.memory import SPAN, Span, at, copy, read_i64, write_i64
-from replaykit.storage.codecs import delta, pictures, zstd
-from replaykit.storage.codecs.desk import (
+from replaykit.storage.codecs import delta
+from replaykit.storage.codecs.dense import pictures, zstd
+from replaykit.storage.codecs.dense.pictures import Picture
+from replaykit.storage.codecs.dense.workspace import (
     HELD,
     HISTORY_BYTES,
     PACK,
@@ -24,12 +26,11 @@ from replaykit.storage.codecs.desk import (
     picture_on,
     slot,
 )
-from replaykit.storage.codecs.pictures import Picture
 
 PLAIN, TOKENS, REPEATS, PLANES, PIXELS = range(5)
 
 _MAX_WOVEN = 16  # planes
-_MODES, _OLD, _NEW, _ERRORS, _WOVEN, FREE_SLOT = range(6)  # slots of the desk
+_MODES, _OLD, _NEW, _ERRORS, _WOVEN, FREE_SLOT = range(6)  # slots of the workspace
 
 _PACK_ARGUMENTS = SPAN, SPAN, INT, INT, SPAN, SPAN, INT
 _UNPACK_ARGUMENTS = SPAN, SPAN, SPAN, INT, INT, INT
@@ -46,97 +47,101 @@ def _planes_to_weave(picture: Picture, method: int) -> int:
 
 
 @inline
-def is_worth_trying(desk: Span, method: int) -> bool:
+def is_worth_trying(workspace: Span, method: int) -> bool:
     """False for rows too short to predict, and for a method that would only repeat another."""
-    picture = picture_on(desk)
+    picture = picture_on(workspace)
     if method == REPEATS:
         return True
     return picture[2] >= 8 and (method == PLANES or _planes_to_weave(picture, method) > 1)
 
 
 @inline
-def _woven(desk: Span, number: int, data: Span, size: int, planes: int) -> Span:
+def _woven(workspace: Span, number: int, data: Span, size: int, planes: int) -> Span:
     if planes == 1 or size == 0:
         return data
-    pictures.weave(slot(desk, number), data, size, planes)
-    return slot(desk, number)
+    pictures.weave(slot(workspace, number), data, size, planes)
+    return slot(workspace, number)
 
 
 @inline
-def forget(desk: Span) -> None:
+def forget(workspace: Span) -> None:
     """Start a new chain, with no deltas before it."""
-    write_i64(desk, HELD, 0)
+    write_i64(workspace, HELD, 0)
 
 
 @helper
-def recall(desk: Span, body: Span, method: int, amount: int) -> tuple[Span, int]:
+def recall(workspace: Span, body: Span, method: int, amount: int) -> tuple[Span, int]:
     """Add a PLAIN or TOKENS delta to the history. Returns it, and its count of tokens or -1."""
-    history, held, size = history_on(desk), read_i64(desk, HELD), picture_on(desk)[0]
+    history, held, size = history_on(workspace), read_i64(workspace, HELD), picture_on(workspace)[0]
     newest, tokens, length = at(history, held), -1, 0
     if method == TOKENS:
-        length = zstd.decompress(desk, newest, size, body, amount, history, held)
+        length = zstd.decompress(workspace, newest, size, body, amount, history, held)
         tokens = delta.count_tokens(newest, length, size)
     else:
         length = delta.length_of(body, amount)
         if length <= size:
             copy(newest, body, length)
             tokens = amount
-    write_i64(desk, HELD, held + length if tokens >= 0 and held + length <= HISTORY_BYTES else 0)
+    write_i64(
+        workspace, HELD, held + length if tokens >= 0 and held + length <= HISTORY_BYTES else 0
+    )
     return newest, tokens
 
 
 @inline
-def pack_tokens(desk: Span, out: Span, limit: int, tokens: Span, length: int) -> int:
+def pack_tokens(workspace: Span, out: Span, limit: int, tokens: Span, length: int) -> int:
     """The bytes of a TOKENS body that follows the history, or a negative number past `limit`."""
-    history, held = history_on(desk), read_i64(desk, HELD)
+    history, held = history_on(workspace), read_i64(workspace, HELD)
     copy(at(history, held), tokens, length)
-    return zstd.compress(desk, out, limit, at(history, held), length, history, held, 4)
+    return zstd.compress(workspace, out, limit, at(history, held), length, history, held, 4)
 
 
 @kernel(*_PACK_ARGUMENTS)
 def packer(
-    desk: Span, out: Span, limit: int, method: int, frame: Span, reference: Span, timed: int
+    workspace: Span, out: Span, limit: int, method: int, frame: Span, reference: Span, timed: int
 ) -> int:
-    picture = picture_on(desk)
+    picture = picture_on(workspace)
     size, height, planes = picture[0], picture[1], _planes_to_weave(picture, method)
     if method == REPEATS:
-        data, length, known = _woven(desk, _NEW, frame, size, planes), size, size * timed
-        reference = _woven(desk, _OLD, reference, known, planes)
+        data, length, known = _woven(workspace, _NEW, frame, size, planes), size, size * timed
+        reference = _woven(workspace, _OLD, reference, known, planes)
     else:
-        new, old, errors = slot(desk, _NEW), slot(desk, _OLD), slot(desk, _ERRORS)
+        new, old, errors = slot(workspace, _NEW), slot(workspace, _OLD), slot(workspace, _ERRORS)
         pictures.to_planes(new, frame, picture)
         if timed:
             pictures.to_planes(old, reference, picture)
-        modes = slot(desk, _MODES)
+        modes = slot(workspace, _MODES)
         pictures.predict(errors, modes, new, old, picture, timed)
-        data, length, known = _woven(desk, _WOVEN, errors, size, planes), size + height, 0
+        data, length, known = _woven(workspace, _WOVEN, errors, size, planes), size + height, 0
         copy(at(data, size), modes, height)
-    return zstd.compress(desk, out, limit, data, length, reference, known, 6)
+    return zstd.compress(workspace, out, limit, data, length, reference, known, 6)
 
 
 @inline
 def pack_picture(
-    desk: Span, out: Span, limit: int, method: int, frame: Span, reference: Span, timed: bool
+    workspace: Span, out: Span, limit: int, method: int, frame: Span, reference: Span, timed: bool
 ) -> int:
     """As `pack_tokens`, for the methods after TOKENS. Only if `timed` is there a reference."""
-    return _call_pack(read_i64(desk, PACK), desk, out, limit, method, frame, reference, timed)
+    return _call_pack(
+        read_i64(workspace, PACK), workspace, out, limit, method, frame, reference, timed
+    )
 
 
 @inline
 def _unpack_picture(
-    desk: Span, canvas: Span, body: Span, method: int, amount: int, timed: int
+    workspace: Span, canvas: Span, body: Span, method: int, amount: int, timed: int
 ) -> bool:
-    picture = picture_on(desk)
+    picture = picture_on(workspace)
     size, height, planes = picture[0], picture[1], _planes_to_weave(picture, method)
-    data, new, old = slot(desk, _WOVEN), slot(desk, _NEW), slot(desk, _OLD)
+    data, new, old = slot(workspace, _WOVEN), slot(workspace, _NEW), slot(workspace, _OLD)
     length, known = (size, size * timed) if method == REPEATS else (size + height, 0)
-    prefix = _woven(desk, _OLD, canvas, known, planes)
-    if zstd.decompress(desk, data, length, body, amount, prefix, known) != length:
+    prefix = _woven(workspace, _OLD, canvas, known, planes)
+    if zstd.decompress(workspace, data, length, body, amount, prefix, known) != length:
         return False
     if method == REPEATS:
         pictures.unweave(canvas, data, size, planes)
         return True
-    errors = data if planes == 1 else slot(desk, _ERRORS)
+    errors = data if planes == 1 else slot(workspace, _ERRORS)
     if planes > 1:
         pictures.unweave(errors, data, size, planes)
     if timed:
@@ -147,20 +152,27 @@ def _unpack_picture(
 
 
 @kernel(*_UNPACK_ARGUMENTS)
-def unpacker(desk: Span, canvas: Span, body: Span, method: int, amount: int, timed: int) -> int:
+def unpacker(
+    workspace: Span, canvas: Span, body: Span, method: int, amount: int, timed: int
+) -> int:
     if timed and method <= TOKENS:
-        changes, tokens = recall(desk, body, method, amount)
+        changes, tokens = recall(workspace, body, method, amount)
         delta.apply(canvas, changes, max(tokens, 0))
         return int(tokens >= 0)
-    forget(desk)
+    forget(workspace)
     if method == PLAIN:
-        copy(canvas, body, picture_on(desk)[0])
+        copy(canvas, body, picture_on(workspace)[0])
         return 1
     known = REPEATS <= method <= PIXELS
-    return int(known and _unpack_picture(desk, canvas, body, method, amount, timed))
+    return int(known and _unpack_picture(workspace, canvas, body, method, amount, timed))
 
 
 @inline
-def unpack(desk: Span, canvas: Span, body: Span, method: int, amount: int, timed: bool) -> bool:
+def unpack(
+    workspace: Span, canvas: Span, body: Span, method: int, amount: int, timed: bool
+) -> bool:
     """Turn the canvas, which holds the reference if `timed`, into the frame. False if damaged."""
-    return _call_unpack(read_i64(desk, UNPACK), desk, canvas, body, method, amount, timed) != 0
+    return (
+        _call_unpack(read_i64(workspace, UNPACK), workspace, canvas, body, method, amount, timed)
+        != 0
+    )

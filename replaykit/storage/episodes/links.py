@@ -1,4 +1,4 @@
-"""The episode index: each row links to the steps before and after it in its episode."""
+"""Walking along episodes: each row links to the steps before and after it in its episode."""
 
 from typing import Any
 
@@ -12,37 +12,18 @@ from replaykit.storage.ring import FIRST
 from replaykit.storage.store import Store
 
 
-def by_stream(store: Store) -> tuple[np.ndarray, np.ndarray]:
-    """Positions (0 is the oldest step) sorted by stream, and which of them start an episode.
-
-    In that order an episode's steps are neighbours. One whose start is evicted starts later.
-    """
-    order = np.argsort(store.field("stream"), kind="stable")
-    back = store.field("back")[order]
-    return order, (back == 0) | (back > order)
-
-
-def index(store: Store) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(ids, starts, ends): episode k is ids[starts[k]:ends[k]], in order of their first steps."""
-    order, is_start = by_stream(store)
-    starts = np.flatnonzero(is_start)
-    ends = np.append(starts[1:], len(order))
-    ranking = np.argsort(order[starts])
-    return order + store.ring.first, starts[ranking], ends[ranking]
-
-
-def follow(store: Store, ids: np.ndarray, before: int, after: int) -> np.ndarray:
+def walk(store: Store, ids: np.ndarray, before: int, after: int) -> np.ndarray:
     """For each live id a row: `before` earlier ids, itself, `after` later ones; -1 past an end."""
     windows = np.full((len(ids), before + 1 + after), -1, np.int64)
     windows[:, before] = ids
-    _follow.run(store.ring.state, store.rows.table, windows, before)
+    _walk.run(store.ring.state, store.rows.table, windows, before)
     store.check_rows(windows)
     return windows
 
 
 def window_steps(store: Store, ids: np.ndarray, n_step: int) -> np.ndarray:
     """Every id in the n-step windows of `ids`, and -1."""
-    return follow(store, ids, 0, max(min(n_step, len(store.ring)) - 1, 0)).ravel()
+    return walk(store, ids, 0, max(min(n_step, len(store.ring)) - 1, 0)).ravel()
 
 
 def first_steps(store: Store, ids: np.ndarray | None) -> np.ndarray:
@@ -67,26 +48,8 @@ def returns(store: Store, gamma: float) -> np.ndarray:
     return found
 
 
-def links_agree(store: Store) -> bool:
-    """Whether links join neighbours in one stream, both ways, and none leaves an ended step."""
-    order, is_start = by_stream(store)
-    stream, back, ahead, flags = (
-        store.field(name)[order] for name in ("stream", "back", "ahead", "flags")
-    )
-    joined = ~is_start[1:]
-    gaps = np.where(joined, np.diff(order), 0)
-    ended = flags & (r.TERMINATED | r.TRUNCATED) != 0
-    return not len(order) or bool(
-        is_start[0]
-        and np.array_equal(ahead, np.append(gaps, 0))
-        and np.array_equal(back[1:][joined], gaps[joined])
-        and np.array_equal(stream[1:][joined], stream[:-1][joined])
-        and not ahead[ended].any()
-    )
-
-
 @kernel(INTS, INTS, TABLE, INT)
-def _follow(ring: Any, rows: Any, windows: Any, before: int) -> None:
+def _walk(ring: Any, rows: Any, windows: Any, before: int) -> None:
     """One link of every window in turn, so that their cache misses overlap."""
     for direction in (-1, 1):
         time, going = before, True

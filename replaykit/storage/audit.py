@@ -9,7 +9,7 @@ from replaykit._jit import INT, INTS, TABLE, helper, inline, kernel
 from replaykit._jit.memory import at, read_i64, read_u32
 from replaykit.storage import rows as r
 from replaykit.storage.codecs import DENSE, delta
-from replaykit.storage.codecs.layouts import CODEC
+from replaykit.storage.codecs.stacks import CODEC, layout_at
 from replaykit.storage.log.blocks import available, locate, pin
 from replaykit.storage.log.records import (
     DELTA,
@@ -23,7 +23,6 @@ from replaykit.storage.log.records import (
     RAW,
     base_of,
     header_of,
-    layout_at,
     method_of,
 )
 from replaykit.storage.ring import COUNT, FIRST

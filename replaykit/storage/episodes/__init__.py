@@ -1,0 +1,1 @@
+"""Episodes: the links from each row to its neighbours, and the index that is built from them."""
