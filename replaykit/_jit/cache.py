@@ -97,9 +97,7 @@ class _Entry:
 
 
 def _remove_unused(folder: Path) -> None:
-    """Delete the files of kernels and machines that are gone, and any left by Numba's cache."""
+    """Delete the files of kernels and machines that are gone."""
     for path in folder.glob("*.kernel"):
         if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
             path.unlink()
-    for path in folder.glob(f"*_{'[0-9a-f]' * 8}-*.nb[ic]"):
-        path.unlink()

@@ -163,7 +163,7 @@ def test_two_kinds_of_machine_keep_a_file_each(toy, monkeypatch):
 def test_only_unused_kernel_files_are_cleared_away(toy):
     folder = toy.folder / "__pycache__"
     folder.mkdir()
-    stale = ["main.gone-0.kernel", "main.answer_2e2f9707-9.py311.nbi"]
+    stale = ["main.gone-0.kernel"]
     kept = ["main.cpython-311.pyc", "main.theirs-9.py311.nbi"]
     for name in stale + kept:
         (folder / name).touch()
