@@ -104,21 +104,39 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
     if target.exists() and not target.is_file():
         kind = IsADirectoryError if target.is_dir() else OSError
         raise kind(f"cannot write {path}: it is not a regular file")
+    with writing(path), made_folder(target.parent), temporary_path(target) as temporary:
+        yield temporary
+        _sync_file(temporary)
+        with contextlib.suppress(OSError):  # a new file, or a folder that keeps no modes
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    sync_folder(target.parent)
+
+
+@contextlib.contextmanager
+def writing(path: StrPath) -> Iterator[None]:
+    """Report the system's errors under the name that the user knows, not a temporary one."""
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with temporary_path(target) as temporary:
-            yield temporary
-            _sync_file(temporary)
-            with contextlib.suppress(OSError):  # a new file, or a folder that keeps no modes
-                shutil.copymode(target, temporary)
-            os.replace(temporary, target)
+        yield
     except OSError as error:
         if error.errno is None:
             raise
         hint = "; in a container, mount its folder rather than the file itself"
-        cause = f"{error.strerror}{hint if error.errno == errno.EBUSY else ''}"
+        cause = f"{os.strerror(error.errno)}{hint if error.errno == errno.EBUSY else ''}"
         raise OSError(error.errno, f"cannot write {path}: {cause}") from None
-    sync_folder(target.parent)
+
+
+@contextlib.contextmanager
+def made_folder(folder: Path) -> Iterator[None]:
+    """Create `folder` and those above it. At the end, remove the new ones that are still empty."""
+    new = list(itertools.takewhile(lambda above: not above.exists(), (folder, *folder.parents)))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for path in new:
+            with contextlib.suppress(OSError):
+                path.rmdir()
 
 
 def sync_folder(folder: StrPath) -> None:
@@ -162,7 +180,7 @@ def temporary_path(target: Path) -> Iterator[Path]:
             yield temporary
         finally:
             with contextlib.suppress(OSError):
-                _remove(temporary)
+                remove(temporary)
 
 
 def _remove_abandoned(folder: Path, start: str, own: str) -> None:
@@ -175,12 +193,13 @@ def _remove_abandoned(folder: Path, start: str, own: str) -> None:
                     stem = leftover.name.removesuffix("-lock")
                     for part in found:
                         if held and part != leftover and part.name.startswith(stem):
-                            _remove(part)
+                            remove(part)
             elif time.time() - leftover.stat().st_mtime > _STALE_SECONDS:
                 leftover.unlink()  # where there are no locks, only its age can tell
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
+    """Delete a file, a link or a whole folder."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

@@ -2,7 +2,9 @@
 
 A command gives a path flag one of the four types at the end of this file. The flag then arrives
 as a `Path` with `~` expanded, and a mistake is reported before any work starts. A check never
-creates anything. Names that may also be Minari ids go through `source` and `target`.
+creates anything. Whether an output may replace something depends on other flags, so the command
+asks `_outputs` once it has them all. Names that may also be Minari ids go through `source` and
+`target`.
 """
 
 import os
@@ -13,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tyro.constructors import PrimitiveConstructorSpec
 
 from replaykit._files import expanded
+from replaykit._outputs import check_file, check_in_folder
 
 if TYPE_CHECKING:
     from replaykit.io.target import Target
@@ -36,20 +39,13 @@ def existing_file(text: str) -> Path:
 
 def new_file(text: str) -> Path:
     """A file to write or to replace. The folders above it need not exist yet."""
-    path = _path(text)
-    if path.is_dir() or text.endswith(("/", os.sep)):
-        raise IsADirectoryError(f"cannot write {text}: it names a folder, and a file is needed")
-    if path.exists() and not path.is_file():
-        raise OSError(f"cannot write {text}: it is not a regular file")
-    _check_writable(text, Path(os.path.realpath(path)).parent)
-    return path
+    return check_file(text, overwrite=True)
 
 
 def new_folder(text: str) -> Path:
     """A folder to write in, which need not exist yet."""
-    path = _path(text)
-    _check_writable(text, Path(os.path.realpath(path)))
-    return path
+    check_in_folder(text, (), overwrite=False)
+    return expanded(text)
 
 
 def source(text: str) -> str:
@@ -75,14 +71,6 @@ def _path(text: str) -> Path:
     if not text.strip():
         raise FileNotFoundError("a path is empty")
     return expanded(text)
-
-
-def _check_writable(text: str, folder: Path) -> None:
-    nearest = next(above for above in (folder, *folder.parents) if above.exists())
-    if not nearest.is_dir():
-        raise NotADirectoryError(f"cannot write {text}: {nearest} is a file, not a folder")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise PermissionError(f"cannot write {text}: {nearest} is not writable")
 
 
 def _flag(shown: str, check: Callable[[str], Path]) -> Any:

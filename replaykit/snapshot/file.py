@@ -7,7 +7,8 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from replaykit._files import StrPath, atomic_path
+from replaykit._files import StrPath
+from replaykit._outputs import new_file
 from replaykit.snapshot.errors import FormatError
 from replaykit.snapshot.plain import unpack_bytes
 from replaykit.snapshot.unpickler import TreeUnpickler
@@ -55,7 +56,7 @@ class _Hashing:
 
 
 def write(path: StrPath, restore: Callable[[Any], Any], state: dict[str, Any]) -> None:
-    with atomic_path(path) as temporary, open(temporary, "wb") as file:
+    with new_file(path, overwrite=True) as temporary, open(temporary, "wb") as file:
         hashing = _Hashing(file)
         pickler = pickle.Pickler(hashing, protocol=5)
         pickler.fast = True  # no memo, which would keep every written part alive
