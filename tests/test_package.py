@@ -39,7 +39,7 @@ def test_a_wheel_from_the_sdist_trains_with_nowhere_to_cache_kernels(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["replaykit"]
-    assert (site / "replaykit/view/static/style.css").exists()
+    assert (site / "replaykit/view/web/static/style.css").exists()
     # A file in the way stops even root, whom permissions do not.
     for blocked in [*(path.with_name("__pycache__") for path in site.rglob("*.py")), site / "home"]:
         blocked.touch()

@@ -22,7 +22,7 @@ _ATARI_ZOOM = 4
 
 def film(games: Evaluation, path: StrPath) -> None:
     """Write an episode from the first start of `games`."""
-    from replaykit.view.video import write_video
+    from replaykit.view.pictures.video import write_video
 
     agent, fresh = games.agent, games.agent.environments.fresh
     with contextlib.closing(fresh(agent.config, 1)) as env:

@@ -11,7 +11,7 @@ from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.view import summary
 from replaykit.view.labels import printable
-from replaykit.view.shelf import buffers_at
+from replaykit.view.web.site import buffers_at
 
 
 @dataclass

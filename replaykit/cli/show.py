@@ -14,8 +14,8 @@ from replaykit.cli._parse import parse
 from replaykit.view import step_image, write_image
 from replaykit.view.labels import describe_step, printable, read_fields, text_of
 from replaykit.view.parts import find_parts, id_at, other_parts, require_transitions
-from replaykit.view.scan import Scan, holds_floats
-from replaykit.view.shelf import buffers_at
+from replaykit.view.summary.scan import Scan, holds_floats
+from replaykit.view.web.site import buffers_at
 
 
 @dataclass

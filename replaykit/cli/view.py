@@ -13,7 +13,7 @@ from replaykit.buffers import load
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.view import Viewer
-from replaykit.view.shelf import Shelf
+from replaykit.view.web.site import Site
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Options:
 def main(argv: Sequence[str]) -> None:
     options = parse(Options, argv, "view")
     path, live = options.file, options.file.is_dir()
-    viewer = Viewer(Shelf(path if live else load(path), path.absolute().name, live), options.port)
+    viewer = Viewer(Site(path if live else load(path), path.absolute().name, live), options.port)
     with viewer, contextlib.suppress(KeyboardInterrupt):
         print(f"The viewer is at {viewer.url} (Ctrl-C ends it)", flush=True)
         if options.browser and _has_display():

@@ -3,12 +3,12 @@
 Looking never samples, so it never changes training.
 """
 
-from replaykit.view.drawing import contact_sheet, step_image, write_episode
-from replaykit.view.images import write_image
-from replaykit.view.report import show_in_notebooks, summary
-from replaykit.view.server import Viewer, serve
-from replaykit.view.strips import debug_image
-from replaykit.view.video import write_video
+from replaykit.view.pictures.drawing import contact_sheet, step_image, write_episode
+from replaykit.view.pictures.files import write_image
+from replaykit.view.pictures.strips import debug_image
+from replaykit.view.pictures.video import write_video
+from replaykit.view.summary.report import show_in_notebooks, summary
+from replaykit.view.web.server import Viewer, serve
 
 __all__ = [
     "Viewer",

@@ -8,7 +8,7 @@ import pytest
 
 import replaykit as rk
 from replaykit import view
-from replaykit.view.shelf import Shelf
+from replaykit.view.web.site import Site
 from tests.view.buffers import train
 from tests.view.chromium import poll, shows, visiting
 
@@ -18,7 +18,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 def test_the_page_follows_a_run_and_its_other_buffers(page, tmp_path):
     with rk.PrioritizedReplayBuffer(100, path=tmp_path / "b") as writer:
         train(writer, range(8)).flush()
-        with view.Viewer(Shelf(tmp_path, "run", True), 0) as viewer, visiting(page, viewer.url):
+        with view.Viewer(Site(tmp_path, "run", True), 0) as viewer, visiting(page, viewer.url):
             shows(page, 5)
             expect(page.locator("#buffers")).to_be_hidden()
             train(writer, range(8, 12))
@@ -44,7 +44,7 @@ def test_a_run_that_starts_afresh_is_followed_again(tmp_path):
 
     record(8)
     with (
-        view.Viewer(Shelf(tmp_path / "run", None, True), 0) as viewer,
+        view.Viewer(Site(tmp_path / "run", None, True), 0) as viewer,
         httpx.Client(base_url=viewer.url, trust_env=False) as client,
     ):
         before = client.get("api/overview").json()
@@ -72,5 +72,5 @@ def test_what_follow_returns_can_be_served(tmp_path):
 
 def test_a_mixture_is_shown_one_buffer_at_a_time():
     mixture = rk.Mixture([train(rk.ReplayBuffer(9), range(count)) for count in (3, 7)])
-    data = Shelf(mixture, None, False).answer("overview", "1", {})
+    data = Site(mixture, None, False).answer("overview", "1", {})
     assert (data["buffers"], data["size"]) == (["0", "1"], 7)

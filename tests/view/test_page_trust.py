@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import replaykit as rk
 from replaykit import view
-from replaykit.view import checks
+from replaykit.view.summary import checks
 from tests.view import buffers
 from tests.view.chromium import every_window, opened, shows
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 import replaykit as rk
 from replaykit import view
-from replaykit.view import checks, report
+from replaykit.view.summary import checks, report
 from tests.view import buffers
 
 

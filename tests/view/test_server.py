@@ -15,9 +15,9 @@ from gymnasium import spaces
 import replaykit as rk
 from replaykit import view
 from replaykit.buffers.access import Access
-from replaykit.view import plots
-from replaykit.view.browse import Browser
 from replaykit.view.parts import Part
+from replaykit.view.web import plots
+from replaykit.view.web.answers import Answers
 from tests.view import buffers
 
 
@@ -94,7 +94,7 @@ def test_moves_and_lists_agree_with_the_episodes(seed):
         reward, done, skips = generator.random(3) < [0.3, 0.1, 0.05]
         clock[stream] += 1 + int(skips)
         buffer.add(clock[stream], 0, -float(reward), clock[stream] + 1, done, stream=stream)
-    browser, episodes = Browser(buffer, None, False), list(buffer.episodes())
+    browser, episodes = Answers(buffer, None, False), list(buffer.episodes())
     ids = np.concatenate([episode.id for episode in episodes]).tolist()
     targets = {
         "reward": {step for step in ids if buffer.get(step).reward},
@@ -115,7 +115,7 @@ def test_moves_and_lists_agree_with_the_episodes(seed):
 def test_a_long_timeline_keeps_every_reward():
     buffer, t = rk.ReplayBuffer(5000), np.arange(5000)
     buffer.extend(t, t % 2, (t == 1234) * 3.0 - (t == 4321), t + 1, t == 4999)
-    line = Browser(buffer, None, False).timeline(0)
+    line = Answers(buffer, None, False).timeline(0)
     assert len(line["times"]) < 500 and (max(line["highs"]), min(line["lows"])) == (3, -1)
 
 
@@ -141,7 +141,7 @@ def test_thinned_lines_keep_what_every_stretch_holds(count):
 def test_a_spot_shows_what_would_be_left_out():
     stacks = buffers.stacks(np.random.default_rng(0).random((9, 200)))
     buffer = buffers.of([{**dict.fromkeys(map(str, range(70)), 0.5), "z": s} for s in stacks])
-    browser = Browser(buffer, None, False)
+    browser = Answers(buffer, None, False)
     assert browser.step(0)["hidden_parts"] == 7
     newest, older = (browser.step(0, leaf=70, component=at)["parts"][-1] for at in (750, 5))
     assert (newest["indices"][0], newest["newest"], newest["later"]) == ("3, 128", True, None)
@@ -155,7 +155,7 @@ def test_a_spot_shows_what_would_be_left_out():
 def test_only_the_frames_on_show_are_decoded(monkeypatch):
     frames = buffers.noise(301, 16, 16)
     buffer = buffers.of([{"camera": frame, "state": t} for t, frame in enumerate(frames)])
-    browser = Browser(buffer, None, False)
+    browser = Answers(buffer, None, False)
     decoded = buffers.count_decoding(monkeypatch)
     browser.overview(), browser.episodes(), browser.timeline(5), browser.step(5)
     assert (decoded["obs['camera']"], decoded["next_obs['camera']"]) == (1, 1)
@@ -182,7 +182,7 @@ def test_every_kind_of_space_can_be_looked_at(space):
     buffer = rk.ReplayBuffer(9, space, space)
     for _ in range(3):
         buffer.add(space.sample(), space.sample(), 1, space.sample(), True)
-    browser = Browser(buffer, None, False)
+    browser = Answers(buffer, None, False)
     assert browser.step(1)["parts"] and browser.timeline(1)["length"] == 1
     assert browser.overview()["size"] == browser.checks()["steps_checked"] == 3
     assert view.step_image(buffer).ndim == view.contact_sheet(buffer).ndim == 3
@@ -192,7 +192,7 @@ def test_actions_show_as_they_were_played():
     buffer = rk.ReplayBuffer(9, spaces.Discrete(2), spaces.Box(0, 10, (1,)))
     Access(buffer).set_action_scale("unit")
     buffer.add(0, [0.5], 1, 1, True)
-    assert Browser(buffer, None, False).step(0)["action"] == "[7.5]"
+    assert Answers(buffer, None, False).step(0)["action"] == "[7.5]"
 
 
 def test_a_buffer_that_wraps_while_it_is_read():
@@ -224,7 +224,7 @@ def test_a_buffer_that_wraps_while_it_is_read():
 
 def test_browsing_changes_nothing():
     buffer = buffers.pong()
-    before, browser = pickle.dumps(buffer), Browser(buffer, None, True)
+    before, browser = pickle.dumps(buffer), Answers(buffer, None, True)
     assert browser.step(jump="priority")["id"] == 777
     browser.overview(), browser.checks(), browser.timeline(5)
     assert pickle.dumps(buffer) == before

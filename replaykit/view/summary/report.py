@@ -8,12 +8,13 @@ from typing import Any
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
 from replaykit.buffers.access import Access
 from replaykit.buffers.estimate import dense_gain
-from replaykit.view import checks, drawing
 from replaykit.view.catalog import Catalog
-from replaykit.view.images import data_url
 from replaykit.view.labels import printable
-from replaykit.view.overview import facts, overview
 from replaykit.view.parts import kind_of
+from replaykit.view.pictures import drawing
+from replaykit.view.pictures.files import data_url
+from replaykit.view.summary import checks
+from replaykit.view.summary.overview import facts, overview
 
 
 class Summary:

@@ -9,19 +9,19 @@ from typing import Self
 from replaykit.buffers import Mixture, ReplayBuffer
 from replaykit.schema import integer
 from replaykit.view.parts import require_transitions
-from replaykit.view.shelf import Shelf
+from replaykit.view.web.site import Site
 
 
 class Viewer:
     """A running web page, as `serve` returns it. It ends with `close`, or with the program."""
 
-    def __init__(self, shelf: Shelf, port: int) -> None:
+    def __init__(self, site: Site, port: int) -> None:
         import uvicorn
 
-        from replaykit.view.app import make_app
+        from replaykit.view.web.app import make_app
 
         config = uvicorn.Config(
-            make_app(shelf),
+            make_app(site),
             log_config=None,  # the program's own logging stays as it is
             access_log=False,
             lifespan="off",
@@ -31,7 +31,7 @@ class Viewer:
         config.load()  # so that a failure is raised here, not in the thread
         self._socket = _listen(integer("port", port, 0, 65535))
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/"
-        self._shelf, self._server = shelf, uvicorn.Server(config)
+        self._site, self._server = site, uvicorn.Server(config)
         self._thread = threading.Thread(
             target=self._server.run, args=([self._socket],), name="replaykit-view", daemon=True
         )
@@ -43,7 +43,7 @@ class Viewer:
             self._thread.join(0.5)  # Windows cannot interrupt an endless join
 
     def close(self) -> None:
-        self._shelf.closing.set()
+        self._site.closing.set()
         self._server.should_exit = True
         self._thread.join()
         self._socket.close()
@@ -75,7 +75,7 @@ def serve(
     """
     if not isinstance(buffer, Mixture):
         require_transitions(buffer, filled=False)
-    viewer = Viewer(Shelf(buffer, None if title is None else str(title), bool(live)), port)
+    viewer = Viewer(Site(buffer, None if title is None else str(title), bool(live)), port)
     if open_browser:
         webbrowser.open(viewer.url)
     return viewer

@@ -10,7 +10,7 @@ import numpy as np
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.access import Access
 from replaykit.view.parts import Part, find_parts, other_parts, scatter
-from replaykit.view.scan import Scan, holds_floats
+from replaykit.view.summary.scan import Scan, holds_floats
 
 SCAN_BYTES = 2**27  # beyond this much decoding, large leaves are judged by a sample
 

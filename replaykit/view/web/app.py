@@ -13,9 +13,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from replaykit.view.browse import Browser
-from replaykit.view.finder import EvictedError
-from replaykit.view.shelf import Shelf
+from replaykit.view.web.answers import Answers
+from replaykit.view.web.finder import EvictedError
+from replaykit.view.web.site import Site
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {
@@ -30,15 +30,15 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-_QUESTIONS = "overview", "episodes", "step", "timeline", "checks"  # methods of `Browser`
+_QUESTIONS = "overview", "episodes", "step", "timeline", "checks"  # methods of `Answers`
 _TEXT_PARAMETERS = ("sort", "jump")
 
 
-def make_app(shelf: Shelf) -> Starlette:
+def make_app(site: Site) -> Starlette:
     routes = [
         Route("/", _file(_STATIC / "index.html")),
         *(Route(f"/{p.name}", _file(p)) for p in _STATIC.iterdir() if p.suffix in _TYPES),
-        *(Route(f"/api/{name}", _question(shelf, name)) for name in _QUESTIONS),
+        *(Route(f"/api/{name}", _question(site, name)) for name in _QUESTIONS),
     ]
     # Another site can point its own name at this machine; its requests then carry that name.
     hosts = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
@@ -50,12 +50,12 @@ def _file(path: Path) -> Callable[[Request], Response]:
     return lambda request: Response(content, 200, _HEADERS, _TYPES[path.suffix])
 
 
-def _question(shelf: Shelf, question: str) -> Callable[[Request], Response]:
+def _question(site: Site, question: str) -> Callable[[Request], Response]:
     def endpoint(request: Request) -> Response:
         try:
             given = dict(request.query_params)
             name = given.pop("buffer", None)
-            status, data = 200, shelf.answer(question, name, _arguments(question, given))
+            status, data = 200, site.answer(question, name, _arguments(question, given))
         except EvictedError as error:
             status, data = 404, {"error": str(error), "evicted": True}
         except LookupError as error:
@@ -71,7 +71,7 @@ def _question(shelf: Shelf, question: str) -> Callable[[Request], Response]:
 
 def _arguments(question: str, arguments: dict[str, Any]) -> dict[str, Any]:
     try:
-        inspect.signature(getattr(Browser, question)).bind(None, **arguments)
+        inspect.signature(getattr(Answers, question)).bind(None, **arguments)
     except TypeError as error:
         raise ValueError(str(error)) from None
     for name in arguments.keys() - _TEXT_PARAMETERS:

@@ -10,18 +10,20 @@ import numpy as np
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.access import Access
 from replaykit.buffers.summaries import format_bytes
-from replaykit.view import checks, labels, panels, plots
+from replaykit.view import labels
 from replaykit.view.catalog import ENDINGS
-from replaykit.view.finder import Finder
-from replaykit.view.overview import overview
 from replaykit.view.parts import Part, other_parts
+from replaykit.view.summary import checks
+from replaykit.view.summary.overview import overview
+from replaykit.view.web import panels, plots
+from replaykit.view.web.finder import Finder
 
 PAGE = 50  # episodes
 
 _MAX_PARTS = 64
 
 
-class Browser:
+class Answers:
     """Steps are named by id, which stays true while a live buffer moves on.
 
     `leaf` and `component` name a *spot*: one value of a step, which is shown even where it would

@@ -10,10 +10,11 @@ from replaykit._files import StrPath
 from replaykit.buffers import Batch, ReplayBuffer
 from replaykit.buffers.access import Access
 from replaykit.schema import integer
-from replaykit.view import canvas, frames, labels
+from replaykit.view import frames, labels
 from replaykit.view.catalog import Catalog
 from replaykit.view.parts import Part, find_parts, id_at, leaves_of, require_transitions
-from replaykit.view.video import write_video
+from replaykit.view.pictures import canvas
+from replaykit.view.pictures.video import write_video
 
 MAX_SHEET = 1024  # steps
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaykit._files import StrPath, atomic_path
-from replaykit.view.video import as_rgb
+from replaykit.view.pictures.video import as_rgb
 
 _SUFFIXES = (".png", ".jpg", ".jpeg")
 

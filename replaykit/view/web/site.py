@@ -9,8 +9,8 @@ from replaykit.buffers.access import Access
 from replaykit.buffers.base import Prioritized
 from replaykit.buffers.follow import FollowedFolders, buffer_folders, follow
 from replaykit.snapshot.errors import FormatError
-from replaykit.view.browse import Browser
 from replaykit.view.parts import require_transitions
+from replaykit.view.web.answers import Answers
 
 
 def buffers_at(path: Path) -> dict[str, Path]:
@@ -19,14 +19,14 @@ def buffers_at(path: Path) -> dict[str, Path]:
     return found or {".": path}
 
 
-class Shelf:
+class Site:
     """Opens each buffer when the page first asks for it. A folder is followed as it is written."""
 
     def __init__(
         self, source: ReplayBuffer | Mixture | Path, title: str | None, live: bool
     ) -> None:
         self._source, self._title, self._live = source, title, live
-        self._browsers: dict[str, Browser] = {}
+        self._browsers: dict[str, Answers] = {}
         self._turn = threading.Lock()
         self.closing = threading.Event()  # ends checks, which can take minutes
         self._default: str | None = None
@@ -36,7 +36,7 @@ class Shelf:
             )  # so that a mistake is raised here, and the first answer is quick
 
     def answer(self, question: str, name: str | None, arguments: dict[str, Any]) -> Any:
-        """What the method `question` of the named buffer's `Browser` says."""
+        """What the method `question` of the named buffer's `Answers` says."""
         with self._turn:
             name = name or self._first()
             browser = self._open(name)
@@ -63,7 +63,7 @@ class Shelf:
             raise LookupError("there is no buffer yet")
         return self._default
 
-    def _open(self, name: str) -> Browser:
+    def _open(self, name: str) -> Answers:
         if name not in self._browsers:
             member = self._members().get(name)
             if member is None:
@@ -71,7 +71,7 @@ class Shelf:
             if isinstance(member, Path):
                 member = follow(member, prioritized=isinstance(load(member), Prioritized))
             require_transitions(member, filled=False)
-            self._browsers[name] = Browser(member, self._title, self._live, self.closing)
+            self._browsers[name] = Answers(member, self._title, self._live, self.closing)
         return self._browsers[name]
 
     def _overview(self, name: str) -> dict[str, Any]:

@@ -8,9 +8,9 @@ import numpy as np
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.access import Access
-from replaykit.view import panels
 from replaykit.view.catalog import Catalog
 from replaykit.view.parts import Part, spread, still_stored
+from replaykit.view.web import panels
 
 POINTS = 400  # on a plot
 

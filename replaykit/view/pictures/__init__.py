@@ -1,0 +1,1 @@
+"""Pictures and videos of steps, batches and episodes."""

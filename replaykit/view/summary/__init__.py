@@ -1,0 +1,1 @@
+"""A buffer's figures, and the checks of its data."""

@@ -1,0 +1,1 @@
+"""The web page, and the local server that answers its questions."""
