@@ -109,3 +109,12 @@ def test_importing_loads_no_heavy_library():
     heavy = {"cv2", "matplotlib", "torch", "starlette", "uvicorn", "PIL", "IPython"}
     code = f"import sys, replaykit.view; print(sorted({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_the_viewer_is_loaded_on_first_use():
+    code = (
+        "import sys, replaykit as rk; print('replaykit.view' in sys.modules); "
+        "print(rk.debug_image is rk.view.debug_image, hasattr(rk, 'other'))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed.split() == ["False", "True", "False"]
