@@ -18,8 +18,8 @@ from replaykit.buffers.transitions import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.sampling import generator
 from replaykit.schema import integer, number
 from replaykit.snapshot.errors import FormatError
-from replaykit.storage.folder.edits import PUBLISHED, Signals
-from replaykit.storage.folder.segments import segment_files
+from replaykit.storage.mapped.edits import PUBLISHED, Signals
+from replaykit.storage.mapped.segments import segment_files
 
 _PERIOD = 0.25  # seconds between looks for what no counter announces
 

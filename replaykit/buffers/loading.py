@@ -16,8 +16,8 @@ from replaykit.buffers.transitions import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.schema import integer
 from replaykit.snapshot import file
 from replaykit.snapshot.errors import FormatError, reading
-from replaykit.storage.folder.edits import Signals
-from replaykit.storage.folder.segments import segment_files
+from replaykit.storage.mapped.edits import Signals
+from replaykit.storage.mapped.segments import segment_files
 from replaykit.storage.ring import EPOCH
 
 

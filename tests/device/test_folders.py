@@ -5,7 +5,7 @@ import pytest
 
 import replaykit as rk
 from replaykit.device import mirror
-from replaykit.storage.folder import segments
+from replaykit.storage.mapped import segments
 from tests.device.helpers import add_vectors, assert_follows, assert_same
 from tests.twin import fill
 

@@ -1,6 +1,6 @@
 import pytest
 
-from replaykit.storage.folder import segments
+from replaykit.storage.mapped import segments
 
 
 @pytest.fixture(autouse=True)

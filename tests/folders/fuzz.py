@@ -17,7 +17,7 @@ import replaykit as rk
 from replaykit.buffers.access import Access
 from replaykit.buffers.folders import manifest
 from replaykit.buffers.transfer import make, transfer
-from replaykit.storage.folder import segments
+from replaykit.storage.mapped import segments
 from tests.snapshot.fuzz import ODD, damage, originals, places, use
 
 

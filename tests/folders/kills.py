@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 import replaykit as rk
-from replaykit.storage.folder import segments
+from replaykit.storage.mapped import segments
 
 CAPACITY, STREAMS, PERIOD = 3000, 3, 997
 FRAMES = np.zeros((PERIOD + 4, 16, 16), np.uint8)

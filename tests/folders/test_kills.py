@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import replaykit as rk
-from replaykit.storage.folder import edits
+from replaykit.storage.mapped import edits
 from tests.buffers.test_concurrency import in_a_child
 from tests.folders import kills
 

@@ -11,8 +11,8 @@ from replaykit.buffers.spec import Spec
 from replaykit.buffers.store_state import unpack_plan
 from replaykit.schema import Schema, integer
 from replaykit.snapshot.errors import FormatError
-from replaykit.storage.folder.edits import Signals
-from replaykit.storage.folder.store import FolderStore
+from replaykit.storage.mapped.edits import Signals
+from replaykit.storage.mapped.store import FolderStore
 from replaykit.storage.ring import EPOCH, MAX_ID, Ring
 
 T = TypeVar("T")

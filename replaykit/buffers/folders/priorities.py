@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from replaykit.sampling import PrioritizedSampler
-from replaykit.storage.folder.rows import sizes_by_file
-from replaykit.storage.folder.segments import Job, Series
+from replaykit.storage.mapped.rows import sizes_by_file
+from replaykit.storage.mapped.segments import Job, Series
 from replaykit.storage.ring import Ring
 
 

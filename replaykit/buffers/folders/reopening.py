@@ -9,7 +9,7 @@ from replaykit.buffers.folders.priorities import SavedPriorities
 from replaykit.buffers.spec import Spec
 from replaykit.schema import extra_defaults
 from replaykit.snapshot.plain import expect
-from replaykit.storage.folder.edits import Signals
+from replaykit.storage.mapped.edits import Signals
 from replaykit.storage.plan import check_frames
 
 

@@ -17,9 +17,9 @@ from replaykit.buffers.folders import manifest
 from replaykit.buffers.folders.priorities import SavedPriorities
 from replaykit.buffers.folders.reopening import go_on
 from replaykit.snapshot.errors import FormatError
-from replaykit.storage.folder.edits import LOCK, PUBLISHED, Signals
-from replaykit.storage.folder.segments import Job, segment_files
-from replaykit.storage.folder.store import FolderStore
+from replaykit.storage.mapped.edits import LOCK, PUBLISHED, Signals
+from replaykit.storage.mapped.segments import Job, segment_files
+from replaykit.storage.mapped.store import FolderStore
 from replaykit.storage.plan import Plan
 from replaykit.storage.ring import Ring
 

@@ -9,7 +9,7 @@ from replaykit._atomic import forget, lazy
 from replaykit._jit import INT, INTS, kernel
 from replaykit._jit.memory import read_u8, read_u16, read_u32
 from replaykit.storage import rows as r
-from replaykit.storage.folder.segments import Series
+from replaykit.storage.mapped.segments import Series
 from replaykit.storage.plan import Plan
 from replaykit.storage.ring import COUNT, FIRST, Ring
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from replaykit.schema import integer
-from replaykit.storage.folder.segments import Job, Series
 from replaykit.storage.log import blocks as b
+from replaykit.storage.mapped.segments import Job, Series
 from replaykit.storage.ring import MAX_ID
 
 _STRIDE = 2**22  # the writer comes back for room this often, and so can be made to wait

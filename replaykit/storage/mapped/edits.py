@@ -19,8 +19,8 @@ from replaykit._atomic import together
 from replaykit._files import locked
 from replaykit._jit import INT, INTS, kernel
 from replaykit._jit.memory import fence
-from replaykit.storage.folder.rows import FolderRows
-from replaykit.storage.folder.segments import MappedFile, file_name
+from replaykit.storage.mapped.rows import FolderRows
+from replaykit.storage.mapped.segments import MappedFile, file_name
 from replaykit.storage.write.edit import REMEMBERED, Edits
 
 LOCK = "writer.lock"

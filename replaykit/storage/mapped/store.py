@@ -11,14 +11,14 @@ from replaykit.schema import integer
 from replaykit.storage import rows as r
 from replaykit.storage.changes import Changes, Mark
 from replaykit.storage.episodes import links
-from replaykit.storage.folder import segments
-from replaykit.storage.folder.checks import Checks
-from replaykit.storage.folder.edits import FolderEdits, Signals
-from replaykit.storage.folder.log import FolderLog, listed_pins
-from replaykit.storage.folder.rows import FolderRows
-from replaykit.storage.folder.segments import Job, Series
-from replaykit.storage.folder.values import FolderValues
 from replaykit.storage.log.blocks import MAX_POSITION, MAX_SHIFT, ROOM
+from replaykit.storage.mapped import segments
+from replaykit.storage.mapped.checks import Checks
+from replaykit.storage.mapped.edits import FolderEdits, Signals
+from replaykit.storage.mapped.log import FolderLog, listed_pins
+from replaykit.storage.mapped.rows import FolderRows
+from replaykit.storage.mapped.segments import Job, Series
+from replaykit.storage.mapped.values import FolderValues
 from replaykit.storage.plan import Plan
 from replaykit.storage.read.reader import Reader
 from replaykit.storage.ring import MAX_ID, Ring

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.storage.folder.segments import Job, Series
+from replaykit.storage.mapped.segments import Job, Series
 from replaykit.storage.ring import Ring
 
 _LARGEST = 2**50

@@ -8,9 +8,9 @@ from replaykit.snapshot.errors import reading
 from replaykit.storage import rows as r
 from replaykit.storage import soundness
 from replaykit.storage.audit import audit
-from replaykit.storage.folder.rows import SOUND, first_bad_link
 from replaykit.storage.log import blocks
 from replaykit.storage.log.records import LAYOUT_BITS
+from replaykit.storage.mapped.rows import SOUND, first_bad_link
 from replaykit.storage.ring import Ring
 
 _FRAMES_SHIFT = 12  # the frames of this many ids are checked together
