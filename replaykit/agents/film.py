@@ -13,7 +13,7 @@ from replaykit._files import StrPath
 from replaykit.agents.evaluation import Evaluation, play
 from replaykit.agents.runtime import fast_torch
 from replaykit.envs.identity import is_atari_game
-from replaykit.envs.images import image_axes
+from replaykit.schema.pictures import picture_axes
 from replaykit.wrappers.autoreset import VectorStep
 
 _ATARI_FPS = 15  # 60 frames a second, four to a step
@@ -40,7 +40,7 @@ def film(games: Evaluation, path: StrPath) -> None:
 
 def _shows_its_stack(env: VectorEnv) -> bool:
     """ALE's vector environment cannot render, so its video shows what the agent sees."""
-    return is_atari_game(env) and image_axes(env.single_observation_space) == (1, 2)
+    return is_atari_game(env) and picture_axes(env.single_observation_space) == (1, 2)
 
 
 def _frames(env: VectorEnv, steps: Iterator[tuple[Any, VectorStep]]) -> Iterator[np.ndarray]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from replaykit.schema.batch import map_leaves
+from replaykit.schema.tree import map_leaves
 
 _WARM_UP = 4  # real calls before the recording, in which torch compiles and allocates
 

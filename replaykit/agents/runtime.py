@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from replaykit.envs.images import has_image
+from replaykit.schema.pictures import has_picture
 
 _LARGE_BLOCK = 31 << 20  # bytes, never touched
 
 
 def find_device(name: str, observation_space: gym.Space) -> torch.device:
     if name == "auto":  # an MLP is quicker on the CPU than its data is copied to a GPU
-        name = "cuda" if torch.cuda.is_available() and has_image(observation_space) else "cpu"
+        name = "cuda" if torch.cuda.is_available() and has_picture(observation_space) else "cpu"
     try:
         probe = torch.zeros(1, device=name)
         probe.item()

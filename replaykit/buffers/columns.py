@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from replaykit.schema import ArrayLeaf, as_array, steps
-from replaykit.schema.batch import map_leaves
 from replaykit.storage import rows as r
 from replaykit.storage.episodes import links
 from replaykit.storage.store import Store
@@ -48,20 +47,6 @@ def read_column(store: Store | None, name: str, ids: np.ndarray | None, key: Any
         flag = r.TERMINATED if name == "terminated" else r.TRUNCATED
         return store.field("flags", ids) & flag != 0
     return ids.copy() if name == "id" else store.field(name, ids).astype(_NUMBERS[name], copy=False)
-
-
-def in_shape(column: Any, shape: tuple[int, ...]) -> Any:
-    """A flat column with its first axis unfolded into `shape`. Lists become nested lists."""
-
-    def unfold(values: Any, shape: tuple[int, ...] = shape) -> Any:
-        if not shape:
-            return values[0]
-        if not isinstance(values, list):
-            return values.reshape(*shape, *values.shape[1:])
-        size = math.prod(shape[1:])
-        return [unfold(values[row * size :][:size], shape[1:]) for row in range(shape[0])]
-
-    return column if len(shape) == 1 else map_leaves(unfold, column)
 
 
 def update(store: Store, ids: np.ndarray, shape: tuple[int, ...], reward: Any, extras: Any) -> None:

@@ -13,7 +13,8 @@ from replaykit.buffers.mixing import split_ids
 from replaykit.buffers.mixture import Mixture
 from replaykit.buffers.transitions import ReplayBuffer
 from replaykit.schema import ArrayLeaf, Field, as_array, integer, number
-from replaykit.schema.batch import Batch, put_rows, take_rows
+from replaykit.schema.batch import Batch
+from replaykit.schema.tree import put_rows, take_rows
 
 GoalFunction = Callable[[Any, Any, Any], Any]
 

@@ -10,7 +10,8 @@ from gymnasium import Space, spaces
 from replaykit.buffers.inputs import BatchCheck
 from replaykit.buffers.returns import gae
 from replaykit.schema import ArrayLeaf, Field, Schema, as_array, integer, steps
-from replaykit.schema.batch import Arrays, map_leaves
+from replaykit.schema.batch import Arrays
+from replaykit.schema.tree import map_leaves
 from replaykit.storage.codecs import Codec, check_codec
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
 from replaykit.storage.ring import MAX_CAPACITY, Ring

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers.access import Access
-from replaykit.buffers.columns import in_shape
 from replaykit.buffers.limits import MAX_BATCH
 from replaykit.sampling.stream_index import Span
 from replaykit.schema import integer
 from replaykit.schema.batch import SequenceBatch, map_batch
+from replaykit.schema.tree import in_shape
 
 _ROUNDS = 10  # of drawing and rejecting, each twice as large as the one before
 _LARGEST_ROUND = 2**16

@@ -4,9 +4,12 @@ import dataclasses
 import json
 from typing import Any, Self
 
+from gymnasium.spaces import Box, Space
+
 from replaykit.buffers import actions
 from replaykit.schema import Field
 from replaykit.schema.steps import infer_space
+from replaykit.schema.tree import parts_of
 from replaykit.snapshot.plain import Unpacker, expect, pack_array, pack_metadata, pack_space
 from replaykit.storage.codecs import Codec, check_codec
 from replaykit.storage.plan import Frames
@@ -51,6 +54,15 @@ class Spec:
                 raise ValueError(
                     f"the buffer's {name} space is {own}, which does not match {given}"
                 )
+
+    def check_shapes(self, spaces: tuple[Space | None, Space | None], owner: str) -> None:
+        """The loose match: refuse spaces of another nesting or shape, and name their `owner`.
+
+        A Box stands for any space of its shape, since that is what a buffer infers from values.
+        """
+        for name, own, given in zip(("observation", "action"), self.spaces, spaces, strict=True):
+            if own is not None and given is not None and not has_shape(own, given):
+                raise ValueError(f"the buffer's {name} space is {own}, {owner}'s {given}")
 
     def check_takes(self, other: "Spec", where: str = "the buffer merged into") -> None:
         """Refuse `other` unless all of its steps' values can be stored under this spec."""
@@ -102,6 +114,15 @@ class Spec:
             state["gamma"],
             check_codec(state.get("codec", "fast")),
         )
+
+
+def has_shape(own: Space, given: Space) -> bool:
+    """Whether the two nest alike, and each part of `own` is `given`'s or a Box of its shape."""
+    ours, theirs = parts_of(own), parts_of(given)
+    if ours is None or theirs is None:
+        return own.shape == given.shape if isinstance(own, Box) else own == given
+    is_alike = type(own) is type(given) and ours.keys() == theirs.keys()
+    return is_alike and all(has_shape(ours[key], theirs[key]) for key in ours)
 
 
 def _kind(default: Any) -> Any:

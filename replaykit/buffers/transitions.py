@@ -24,6 +24,7 @@ from replaykit.sampling.stream_index import StreamIndex
 from replaykit.schema import Field, Schema, as_ids, extra_defaults, integer, number
 from replaykit.schema.batch import Batch, SequenceBatch, map_batch
 from replaykit.schema.steps import infer_space
+from replaykit.schema.tree import in_shape
 from replaykit.storage.codecs import Codec, check_codec
 from replaykit.storage.episodes import links
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
@@ -403,7 +404,7 @@ class ReplayBuffer(Buffer, kind="transitions"):
         with self._lock:
             flat = None if ids is None else self._live(ids)
             values = columns.read_column(self._store, name, flat, key)
-        return values if ids is None else columns.in_shape(values, tuple(np.shape(ids)))
+        return values if ids is None else in_shape(values, tuple(np.shape(ids)))
 
     def returns_to_go(self, gamma: float | None = None) -> np.ndarray:
         """For each stored step, oldest first, the discounted sum of the rewards from it onwards.

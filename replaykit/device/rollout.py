@@ -9,7 +9,8 @@ import torch
 
 from replaykit.device.bus import Bus, device_of
 from replaykit.device.staging import fetch, leaves_of
-from replaykit.schema.batch import Arrays, map_batch, map_leaves
+from replaykit.schema.batch import Arrays, map_batch
+from replaykit.schema.tree import map_leaves
 from replaykit.storage.store import Store
 
 A = TypeVar("A", bound=Arrays)

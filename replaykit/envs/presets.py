@@ -8,7 +8,7 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from replaykit.envs.identity import is_atari_game
-from replaykit.envs.images import has_image
+from replaykit.schema.pictures import has_picture
 
 Preset = Literal["auto", "quick", "cpu", "gpu", "paper"]
 
@@ -180,7 +180,7 @@ def settings_for(
     else:
         observations, actions = env.observation_space, env.action_space
     atari = is_atari_game(env)
-    if not has_image(observations):
+    if not has_picture(observations):
         if name == "paper":
             raise ValueError(f"the paper preset is for pictures, not for {observations}")
         continuous = isinstance(actions, gym.spaces.Box)

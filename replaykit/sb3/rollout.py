@@ -13,7 +13,7 @@ from replaykit import buffers
 from replaykit.buffers.spec import Codec, Frames
 from replaykit.sb3.shapes import action_rows, as_rows, obs_tensors
 from replaykit.schema import as_array, integer
-from replaykit.schema.batch import map_leaves
+from replaykit.schema.tree import map_leaves
 
 
 class RolloutBuffer(sb3.RolloutBuffer):

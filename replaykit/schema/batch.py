@@ -9,52 +9,9 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from replaykit.schema.tree import map_leaves, on_host, take_rows
+
 A = TypeVar("A", bound="Arrays")
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Apply `function` to each array, tensor or list inside dicts and plain tuples."""
-    if isinstance(value, dict):
-        return {key: map_leaves(function, part) for key, part in value.items()} if value else {}
-    if type(value) is tuple:
-        return tuple(map_leaves(function, part) for part in value)
-    return function(value)
-
-
-def take_rows(value: Any, index: Any) -> Any:
-    """`array[index]` for each array, tensor or list inside dicts and plain tuples."""
-    if type(value) is type(index) is np.ndarray and index.dtype == np.int64:
-        return value.take(index, axis=0)  # several times as fast as indexing, for short rows
-    return map_leaves(functools.partial(_take, index), value)
-
-
-def put_rows(target: Any, rows: np.ndarray, values: Any) -> None:
-    """`array[rows] = values` for each array or list inside dicts and plain tuples."""
-    if isinstance(target, dict | tuple):
-        for key in target if isinstance(target, dict) else range(len(target)):
-            put_rows(target[key], rows, values[key])
-    elif isinstance(target, list):
-        for row, value in zip(rows.tolist(), values, strict=True):
-            target[row] = value
-    else:
-        target[rows] = values
-
-
-def _take(index: Any, values: Any) -> Any:
-    if values is None or hasattr(values, "detach"):
-        return values if values is None else values[index]
-    index = map_leaves(_on_host, index)
-    if not isinstance(values, list):
-        return values[index]
-    # Variable-size values are never lists themselves, so a list of lists has a time axis.
-    has_time = bool(values) and isinstance(values[0], list)
-    flat = [value for row in values for value in row] if has_time else values
-    places = np.arange(len(flat)).reshape((len(values), -1) if has_time else -1)[index]
-    return np.fromiter(flat, object, len(flat))[places].tolist() if places.ndim else flat[places]
-
-
-def _on_host(index: Any) -> Any:
-    return index.cpu().numpy() if hasattr(index, "detach") else index
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -151,7 +108,7 @@ class Batch(Arrays):
     def __getitem__(self, index: Any) -> Self:
         """The rows at an integer, a slice, a mask or a list of integers, as of an array."""
         self._check_index(index)
-        return map_batch(functools.partial(_take, index), self)
+        return map_batch(lambda values: take_rows(values, index), self)
 
     def _check_index(self, index: Any) -> None:
         for part in index if isinstance(index, tuple) else [index]:
@@ -162,7 +119,7 @@ class Batch(Arrays):
                 )
         if not np.ndim(self.id):
             raise TypeError("this batch is a single step, so it has no rows to choose from")
-        _take(index, self.id)  # the fields with more axes would accept more indices
+        take_rows(self.id, index)  # the fields with more axes would accept more indices
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -185,10 +142,10 @@ class SequenceBatch(Batch):
         steps = dataclasses.replace(self, probability=None, weight=None)
         picked = Batch.__getitem__(steps, index)
         rows = index[0] if isinstance(index, tuple) else index
-        if np.ndim(rows) == 2 and (mask := np.asarray(_on_host(rows))).dtype == bool:
+        if np.ndim(rows) == 2 and (mask := np.asarray(on_host(rows))).dtype == bool:
             rows = mask.nonzero()[0]  # a mask of steps: each takes its window's values
         picked.probability, picked.weight = (
-            _take(rows, x) if np.ndim(x) else x for x in (self.probability, self.weight)
+            take_rows(x, rows) if np.ndim(x) else x for x in (self.probability, self.weight)
         )
         return picked
 

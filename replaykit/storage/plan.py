@@ -8,6 +8,7 @@ import numpy as np
 
 from replaykit._jit.memory import PAD
 from replaykit.schema import ArrayLeaf, BlobLeaf, Schema, integer
+from replaykit.schema.pictures import is_compressed
 from replaykit.storage import rows as r
 from replaykit.storage.codecs import CODECS, Codec, stacks
 from replaykit.storage.codecs.dense import pictures
@@ -18,7 +19,6 @@ from replaykit.storage.log.blocks import MAX_SHIFT
 Frames = Literal["auto"] | Stacking | None
 
 _CHUNK_BYTES = 2**22
-_MIN_IMAGE = 256  # bytes; below this, whole values are as small and faster
 
 
 def aligned(size: int, unit: int = 64) -> int:
@@ -42,7 +42,7 @@ def choose_stackings(schema: Schema, frames: Frames) -> list[list[Stacking]]:
     for leaf in schema.obs.leaves:
         options: list[Stacking] = []
         if isinstance(leaf, ArrayLeaf):
-            if leaf.nbytes >= _MIN_IMAGE and (len(leaf.shape) > 1 or leaf.dtype.itemsize == 1):
+            if is_compressed(leaf.shape, leaf.dtype):
                 whole = [stacks.WHOLE]
                 options = whole if frames is None else stacks.candidates(leaf.shape, leaf.nbytes)
             if isinstance(frames, tuple) and stacks.fits(leaf.shape, frames):

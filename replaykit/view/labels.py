@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from replaykit.buffers import ReplayBuffer, actions
 from replaykit.buffers.access import Access
-from replaykit.schema.batch import map_leaves
+from replaykit.schema.tree import map_leaves
 
 MAX_TEXT = 2000
 

@@ -4,7 +4,7 @@ import pytest
 
 from replaykit.envs import BlindCliffwalk, Corridor, factory, make_env, preset
 from replaykit.envs.identity import plain_id
-from replaykit.envs.images import image_axes
+from replaykit.schema.pictures import picture_axes
 
 
 def test_atari_gives_stacks_and_true_rewards():
@@ -65,8 +65,8 @@ def test_presets_follow_the_spaces_not_the_game(algorithm):
         ((128,), None),
     ],
 )
-def test_image_axes(shape, axes):
-    assert image_axes(gym.spaces.Box(0, 255, shape, np.uint8)) == axes
+def test_picture_axes(shape, axes):
+    assert picture_axes(gym.spaces.Box(0, 255, shape, np.uint8)) == axes
 
 
 @pytest.mark.parametrize("env", [BlindCliffwalk(3), Corridor(), Corridor(pixels=True)])

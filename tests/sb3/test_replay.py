@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTra
 
 import replaykit as rk
 from replaykit.sb3 import ReplayBuffer
-from replaykit.schema.batch import map_leaves
+from replaykit.schema.tree import map_leaves
 from tests.sb3 import helpers as h
 
 BOX, TWO = gym.spaces.Box(-9, 9, (1,)), gym.spaces.Discrete(2)

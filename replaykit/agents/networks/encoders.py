@@ -15,7 +15,7 @@ from replaykit.agents.config import AgentConfig
 from replaykit.agents.networks.cnn import CNN
 from replaykit.agents.networks.inputs import to_tensors
 from replaykit.agents.networks.layers import Precision
-from replaykit.envs.images import image_axes
+from replaykit.schema.pictures import picture_axes
 
 Observation = Any  # a tensor with a batch axis, or dicts and tuples of them
 EncoderMaker = Callable[[Any], nn.Module]  # it is given the observation space
@@ -138,7 +138,7 @@ def leaves(space: gym.Space, value: Any) -> Iterator[Any]:
 
 
 def _encoder_for(space: gym.Space, config: AgentConfig) -> CNN | Flatten | OneHot:
-    if config.network != "mlp" and (axes := image_axes(space)):
+    if config.network != "mlp" and (axes := picture_axes(space)):
         return CNN(space, axes, config)
     if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
         return OneHot(space)

@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from replaykit.envs.images import image_axes
 from replaykit.schema import as_array
+from replaykit.schema.pictures import picture_axes
 
 
 def to_tensors(values: object, device: torch.device) -> Any:
@@ -51,7 +51,7 @@ def _leaf_batch(space: gym.Space, obs: np.ndarray) -> tuple[np.ndarray, bool]:
     if batch.ndim == len(shape) + 1 and batch.shape[1:] == shape:
         return batch, single
     # Stable-Baselines3's environments give channels last where its models hold them first.
-    if batch.ndim == 4 and image_axes(space):
+    if batch.ndim == 4 and picture_axes(space):
         for moved in (np.moveaxis(batch, 3, 1), np.moveaxis(batch, 1, 3)):
             if moved.shape[1:] == shape:
                 return moved, single
