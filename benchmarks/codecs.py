@@ -20,7 +20,7 @@ from benchmarks.measure import print_table
 from benchmarks.memory import TEN_GAMES
 from benchmarks.recordings import Recording
 from replaykit._threads import thread_count
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 
 BATCH = 256
 _DEPTH = 3  # frames in a camera's stack

@@ -9,9 +9,9 @@ from gymnasium.vector import VectorEnv
 
 from replaykit.agents.config import DQNConfig
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
-from replaykit.buffers.access import Access
-from replaykit.buffers.steps import Steps
-from replaykit.buffers.transfer import transfer
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.steps import Steps
+from replaykit.buffers.inside.transfer import transfer
 from replaykit.io.fit import fit
 from replaykit.view.parts import require_transitions
 from replaykit.wrappers.autoreset import VectorStep

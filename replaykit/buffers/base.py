@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from replaykit._files import StrPath
-from replaykit.buffers import forks
+from replaykit.buffers.inside import locks
 from replaykit.buffers.limits import MAX_BATCH
 from replaykit.sampling import PrioritizedSampler, UniformSampler, generator
 from replaykit.schema import as_ids, integer, number
@@ -43,7 +43,7 @@ class Buffer:
         inherited = getattr(multiprocessing.current_process(), "_inheriting", False)
         self._pid = 0 if inherited else os.getpid()
         self._is_inherited = False  # until an `add` has said so
-        forks.register(self)
+        locks.register(self)
 
     @property
     def capacity(self) -> int:

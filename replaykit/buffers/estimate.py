@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.buffers.access import Access
-from replaykit.buffers.spec import Codec
-from replaykit.buffers.transfer import make
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.spec import Codec
+from replaykit.buffers.inside.transfer import make
 
 _RUNS = 4  # the sample is this many runs of consecutive steps, from all over the buffer
 _RUN_STEPS = 40

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers import mixing
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.schema.batch import Batch
 from replaykit.storage.read.joint import JointReader, fill_rows
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from replaykit._files import StrPath, expanded
 from replaykit.buffers import base
-from replaykit.buffers.folders import manifest, opening
-from replaykit.buffers.follow import buffer_folders
+from replaykit.buffers.folder import manifest
+from replaykit.buffers.folder import open as opening
+from replaykit.buffers.folder.follow import buffer_folders
+from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.store_state import pack_store, unpack_store
 from replaykit.buffers.limits import MAX_CAPACITY
-from replaykit.buffers.spec import Spec
-from replaykit.buffers.store_state import pack_store, unpack_store
 from replaykit.buffers.transitions import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.schema import integer
 from replaykit.snapshot import file

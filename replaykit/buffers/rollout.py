@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from replaykit.buffers.inputs import BatchCheck
+from replaykit.buffers.inside.inputs import BatchCheck
 from replaykit.buffers.returns import gae
 from replaykit.schema import ArrayLeaf, Field, Schema, as_array, integer, steps
 from replaykit.schema.batch import Arrays

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.buffers.limits import MAX_BATCH
 from replaykit.sampling.stream_index import Span
 from replaykit.schema import integer

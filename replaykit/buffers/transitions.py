@@ -11,14 +11,15 @@ import numpy as np
 from gymnasium import Space
 
 from replaykit._files import StrPath
-from replaykit.buffers import columns, epochs, sequences, transfer
-from replaykit.buffers.access import Access
+from replaykit.buffers import epochs, sequences
 from replaykit.buffers.base import Buffer, Prioritized
-from replaykit.buffers.folders.writer import FolderWriter
-from replaykit.buffers.inputs import BatchCheck
+from replaykit.buffers.folder.writer import FolderWriter
+from replaykit.buffers.inside import columns, transfer
+from replaykit.buffers.inside.inputs import BatchCheck
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.store_state import pack_store, unpack_store
 from replaykit.buffers.limits import MAX_CAPACITY, MAX_STREAMS
-from replaykit.buffers.spec import Spec
-from replaykit.buffers.store_state import pack_store, unpack_store
 from replaykit.buffers.summaries import Episodes, RewardCounts, format_bytes
 from replaykit.sampling.stream_index import StreamIndex
 from replaykit.schema import Field, Schema, as_ids, extra_defaults, integer, number
@@ -32,7 +33,7 @@ from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store
 
 if TYPE_CHECKING:
-    from replaykit.device.replay import DeviceReplay
+    from replaykit.buffers.sources.device import DeviceReplay
 
 
 class ReplayBuffer(Buffer, kind="transitions"):
@@ -365,8 +366,8 @@ class ReplayBuffer(Buffer, kind="transitions"):
         says why it cannot. With False it samples on the CPU and copies each batch. By default
         it does the first where it can, and otherwise the second.
         """
+        from replaykit.buffers.sources.device import DeviceReplay
         from replaykit.device.host import Host
-        from replaykit.device.replay import DeviceReplay
 
         checks = self._live, self._check_sample
         host = Host(self, self._lock, self._sampler, lambda: self._store, *checks)

@@ -8,7 +8,7 @@ from typing import Any
 
 import tyro
 
-from replaykit.buffers.spec import Codec
+from replaykit.buffers.inside.spec import Codec
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.io import convert

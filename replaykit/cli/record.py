@@ -17,7 +17,7 @@ from replaykit.agents.runs.signals import deferring_signals
 from replaykit.agents.runtime import fast_torch
 from replaykit.agents.scores import OpenEpisodes, Scores, first_real
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.spec import Codec, Spec
+from replaykit.buffers.inside.spec import Codec, Spec
 from replaykit.cli import paths
 from replaykit.cli._agents import Keywords, find_encoder
 from replaykit.cli._parse import parse

@@ -8,7 +8,7 @@ import numpy as np
 import tyro
 
 from replaykit.buffers import load
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.view import step_image, write_image

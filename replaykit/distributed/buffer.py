@@ -10,8 +10,8 @@ from gymnasium import Space
 
 from replaykit._files import StrPath, expanded
 from replaykit.buffers import Batch, PrioritizedReplayBuffer, ReplayBuffer, mixing
-from replaykit.buffers.access import Access
 from replaykit.buffers.base import as_ids
+from replaykit.buffers.inside.reader import Access
 from replaykit.buffers.limits import MAX_BATCH, MAX_CAPACITY
 from replaykit.distributed.calls import (
     AWAY,

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer, load
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.steps import Steps
+from replaykit.buffers.inside.transfer import transfer
 from replaykit.buffers.limits import MAX_STREAMS
-from replaykit.buffers.steps import Steps
-from replaykit.buffers.transfer import transfer
 from replaykit.distributed.parcels import Drawn, Parcel, whole
 
 _MAX_WRITERS = 2**14  # remembered, so that a repeated parcel is recognised

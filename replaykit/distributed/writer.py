@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
 from replaykit.buffers.base import Prioritized
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.transfer import make, transfer
 from replaykit.buffers.limits import MAX_CAPACITY
-from replaykit.buffers.transfer import make, transfer
 from replaykit.distributed.calls import Deadline, insist, pass_gate, require_connection
 from replaykit.distributed.parcels import Parcel, whole
 

@@ -11,8 +11,8 @@ from gymnasium import Space
 
 from replaykit._files import StrPath
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
+from replaykit.buffers.inside.spec import Codec
 from replaykit.buffers.limits import MAX_CAPACITY
-from replaykit.buffers.spec import Codec
 from replaykit.io import merging
 from replaykit.io.common.naming import Naming
 from replaykit.io.common.notes import counted

@@ -9,8 +9,8 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from replaykit.buffers import Hindsight, Mixture, ObjectBuffer, ReplayBuffer, mixing, sequences
-from replaykit.buffers.access import Access
 from replaykit.buffers.epochs import evenly
+from replaykit.buffers.inside.reader import Access
 from replaykit.schema import integer
 
 

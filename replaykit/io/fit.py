@@ -7,10 +7,10 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
-from replaykit.buffers.spec import Spec
-from replaykit.buffers.steps import Steps
-from replaykit.buffers.transfer import Change, make, transfer
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.steps import Steps
+from replaykit.buffers.inside.transfer import Change, make, transfer
 from replaykit.schema import ArrayLeaf, Field
 
 Move = Callable[[Any], Any]

@@ -5,10 +5,11 @@ from typing import Any
 
 from gymnasium import Space
 
-from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer, actions
-from replaykit.buffers.access import Access
-from replaykit.buffers.spec import Spec
-from replaykit.buffers.transfer import Change, make, pour, transfer
+from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from replaykit.buffers.inside import actions
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.transfer import Change, make, pour, transfer
 from replaykit.io.common.source import Source
 from replaykit.io.fit import fitting
 from replaykit.schema import Field

@@ -7,8 +7,8 @@ import weakref
 from typing import Any, Self
 
 from replaykit.buffers import ReplayBuffer, load
-from replaykit.buffers.spec import Spec
-from replaykit.buffers.transfer import make
+from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.transfer import make
 from replaykit.io.common import folders
 from replaykit.io.common.source import layout
 from replaykit.io.target import Target

@@ -9,8 +9,8 @@ from typing import Literal
 
 from replaykit._files import expanded
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
-from replaykit.buffers.spec import Codec
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.spec import Codec
 from replaykit.io.common import folders
 from replaykit.io.common.export import check_leaves
 from replaykit.io.common.hdf5 import load_h5py

@@ -13,8 +13,8 @@ from stable_baselines3 import her as sb3
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from replaykit.buffers.access import Access
-from replaykit.buffers.hindsight import Hindsight
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.sources.hindsight import Hindsight
 from replaykit.sb3.replay import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.sb3.shapes import info_rows
 from replaykit.schema import integer

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import buffers as sb3
 
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.sb3 import callers
 from replaykit.sb3.arrays import LazyArray
 

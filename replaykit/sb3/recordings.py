@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium import spaces
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
-from replaykit.buffers.transfer import make, transfer
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.transfer import make, transfer
 from replaykit.io.fit import fit
 
 

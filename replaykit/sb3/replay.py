@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from replaykit import buffers
 from replaykit._files import StrPath
 from replaykit.buffers import base
-from replaykit.buffers.spec import Codec, Frames
+from replaykit.buffers.inside.spec import Codec, Frames
 from replaykit.sb3 import callers
 from replaykit.sb3.layout import Layout
 from replaykit.sb3.recordings import fitted

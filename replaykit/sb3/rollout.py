@@ -10,7 +10,7 @@ from stable_baselines3.common import buffers as sb3
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 
 from replaykit import buffers
-from replaykit.buffers.spec import Codec, Frames
+from replaykit.buffers.inside.spec import Codec, Frames
 from replaykit.sb3.shapes import action_rows, as_rows, obs_tensors
 from replaykit.schema import as_array, integer
 from replaykit.schema.tree import map_leaves

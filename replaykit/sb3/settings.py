@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.buffers import ReplayBuffer, actions
-from replaykit.buffers.access import Access
+from replaykit.buffers import ReplayBuffer
+from replaykit.buffers.inside import actions
+from replaykit.buffers.inside.reader import Access
 from replaykit.schema import integer
 
 

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 
 ENDINGS = ("unfinished", "terminated", "truncated", "unflagged reset")
 

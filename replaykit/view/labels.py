@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from replaykit.buffers import ReplayBuffer, actions
-from replaykit.buffers.access import Access
+from replaykit.buffers import ReplayBuffer
+from replaykit.buffers.inside import actions
+from replaykit.buffers.inside.reader import Access
 from replaykit.schema.tree import map_leaves
 
 MAX_TEXT = 2000

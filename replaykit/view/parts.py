@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from replaykit.buffers import Batch, ReplayBuffer
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.schema import ArrayLeaf
 from replaykit.view import frames, labels
 

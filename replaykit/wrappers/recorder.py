@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium import Space
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
-from replaykit.buffers.actions import to_unit
+from replaykit.buffers.inside.actions import to_unit
+from replaykit.buffers.inside.reader import Access
 from replaykit.schema import as_array
 from replaykit.wrappers.describe import note
 from replaykit.wrappers.values import private_copy

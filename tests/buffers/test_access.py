@@ -7,8 +7,8 @@ import pytest
 from gymnasium import spaces
 
 import replaykit as rk
-from replaykit.buffers.access import Access
-from replaykit.buffers.transfer import make, transfer
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.transfer import make, transfer
 from replaykit.storage.episodes import links
 from replaykit.storage.read.reader import Reader
 from tests.scenario import Scenario

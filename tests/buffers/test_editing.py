@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import chisquare
 
 import replaykit as rk
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from tests.scenario import Scenario
 from tests.twin import identical, same_batches
 

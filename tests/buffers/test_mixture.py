@@ -8,7 +8,7 @@ from gymnasium import spaces
 from scipy.stats import chisquare
 
 import replaykit as rk
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from tests.scenario import Scenario, in_memory
 from tests.twin import LAYOUTS, fill, identical, same_batches
 

@@ -16,7 +16,8 @@ from gymnasium import spaces
 from triton.backends.compiler import GPUTarget
 
 import replaykit as rk
-from replaykit.device import replay, resident
+from replaykit.buffers.sources import device as replay
+from replaykit.device import resident
 
 ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 MIXED = spaces.Dict(joints=spaces.Box(-1, 1, (700,)), touch=spaces.MultiBinary(1))

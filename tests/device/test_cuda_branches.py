@@ -35,7 +35,7 @@ def cuda(monkeypatch):
     )
     monkeypatch.setattr(Bus, "__init__", start_as_cuda)
     monkeypatch.setattr(Bus, "pinned", lambda _, n, dtype=torch.uint8: torch.empty(n, dtype=dtype))
-    monkeypatch.setattr("replaykit.device.replay._device_obstacle", lambda bus: None)
+    monkeypatch.setattr("replaykit.buffers.sources.device._device_obstacle", lambda bus: None)
     return cuda
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 import replaykit as rk
-from replaykit.buffers.access import Access
-from replaykit.buffers.folders import manifest
-from replaykit.buffers.transfer import make, transfer
+from replaykit.buffers.folder import manifest
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.transfer import make, transfer
 from replaykit.storage.mapped import segments
 from tests.snapshot.fuzz import ODD, damage, originals, places, use
 

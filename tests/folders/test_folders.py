@@ -14,8 +14,8 @@ from gymnasium import spaces
 from torch.utils.data import DataLoader
 
 import replaykit as rk
-from replaykit.buffers.access import Access
-from replaykit.buffers.folders import manifest
+from replaykit.buffers.folder import manifest
+from replaykit.buffers.inside.reader import Access
 from replaykit.io import BufferDataset
 from tests.buffers.test_concurrency import in_a_child
 from tests.snapshot import test_released_formats as released

@@ -11,9 +11,9 @@ import pytest
 from gymnasium import spaces
 
 import replaykit as rk
-from replaykit.buffers import transfer
-from replaykit.buffers.access import Access
-from replaykit.buffers.folders import manifest, writer
+from replaykit.buffers.folder import manifest, writer
+from replaykit.buffers.inside import transfer
+from replaykit.buffers.inside.reader import Access
 from tests.buffers.test_concurrency import in_a_child
 from tests.folders.test_folders import BOX, add, eventually
 

@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import replaykit as rk
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.io import convert
 from replaykit.io.common import export
 from tests.io.helpers import SPACES, VECTOR, assert_same, assert_same_episodes, noted, played

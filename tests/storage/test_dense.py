@@ -13,8 +13,8 @@ from gymnasium import spaces
 
 import replaykit as rk
 from replaykit import _threads as threads
-from replaykit.buffers.access import Access
 from replaykit.buffers.estimate import dense_gain
+from replaykit.buffers.inside.reader import Access
 from replaykit.storage.codecs.dense import methods as dense
 from tests import scenario
 from tests.camera import STYLES, Camera, film

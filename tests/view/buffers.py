@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 import replaykit as rk
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.envs.factory import make_env
 
 MARKUP = "<img src=x onerror=document.title='ran'>[red]$x$"

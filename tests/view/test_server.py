@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 import replaykit as rk
 from replaykit import view
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.view.parts import Part
 from replaykit.view.web import plots
 from replaykit.view.web.answers import Answers

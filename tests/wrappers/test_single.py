@@ -8,7 +8,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import replaykit as rk
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.wrappers import RecordTransitions
 from tests.wrappers.scripted import SPACES, Counter, Noise, assert_holds, episode_lengths, pairs
 

@@ -15,7 +15,7 @@ from replaykit.agents.runs.checkpoint import CHECKPOINT, read_checkpoint
 from replaykit.agents.runs.config_file import write_config
 from replaykit.agents.runs.metrics import Records, plot_curve
 from replaykit.buffers import ReplayBuffer, load
-from replaykit.buffers.transfer import transfer
+from replaykit.buffers.inside.transfer import transfer
 
 _log = logging.getLogger("replaykit.agents")
 

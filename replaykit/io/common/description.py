@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.buffers.spec import Spec
+from replaykit.buffers.inside.spec import Spec
 from replaykit.schema import integer
 from replaykit.snapshot.plain import dump_json, expect, load_json
 from replaykit.snapshot.versions import Format

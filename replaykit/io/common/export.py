@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer, actions
-from replaykit.buffers.access import Access
+from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from replaykit.buffers.inside import actions
+from replaykit.buffers.inside.reader import Access
 from replaykit.io.common.description import Description
 from replaykit.io.common.notes import counted
 from replaykit.io.fit import parts_of

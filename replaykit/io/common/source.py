@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium import Space
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
-from replaykit.buffers.spec import Spec
-from replaykit.buffers.steps import Steps
-from replaykit.buffers.transfer import make
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.steps import Steps
+from replaykit.buffers.inside.transfer import make
 from replaykit.schema.steps import MAX_STEP_BYTES, infer_space
 
 MAX_EXPANSION = 1100  # deflate shrinks nothing by more than 1,032 times

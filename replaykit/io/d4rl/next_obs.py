@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.buffers.steps import Steps
+from replaykit.buffers.inside.steps import Steps
 from replaykit.io.common.notes import counted
 from replaykit.schema import Field, Schema
 

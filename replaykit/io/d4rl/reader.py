@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from replaykit.buffers.access import Access
-from replaykit.buffers.spec import Spec
-from replaykit.buffers.steps import Steps
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.steps import Steps
 from replaykit.io.common.description import Description
 from replaykit.io.common.export import array_names
 from replaykit.io.common.naming import Naming, require_fields

@@ -6,7 +6,7 @@ import json
 
 import gymnasium as gym
 
-from replaykit.buffers.spec import Spec
+from replaykit.buffers.inside.spec import Spec
 
 _UNKNOWN = "Minari cannot recover the environment"
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from replaykit._files import read_text
+from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.steps import Steps
 from replaykit.buffers.limits import MAX_CAPACITY
-from replaykit.buffers.spec import Spec
-from replaykit.buffers.steps import Steps
 from replaykit.io.common.description import Description
 from replaykit.io.common.notes import count_rounded, listed, rounding_notes
 from replaykit.io.common.source import Source, layout

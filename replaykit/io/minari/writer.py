@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium import spaces
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
-from replaykit.buffers.spec import Spec
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.spec import Spec
 from replaykit.io.common import hdf5
 from replaykit.io.common.export import Export, array_names
 from replaykit.io.common.folders import publish, scratch_beside

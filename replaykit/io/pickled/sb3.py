@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from replaykit.buffers import actions
+from replaykit.buffers.inside import actions
+from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.steps import Steps
 from replaykit.buffers.limits import MAX_CAPACITY, MAX_STREAMS
-from replaykit.buffers.spec import Spec
-from replaykit.buffers.steps import Steps
 from replaykit.io.common.notes import counted
 from replaykit.io.common.source import Source, layout
 from replaykit.io.pickled.arrays import PickledArray, pickled_array

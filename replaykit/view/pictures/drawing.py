@@ -8,7 +8,7 @@ import numpy as np
 
 from replaykit._files import StrPath
 from replaykit.buffers import Batch, ReplayBuffer
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.schema import integer
 from replaykit.view import frames, labels
 from replaykit.view.catalog import Catalog

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.schema import ArrayLeaf, integer
 from replaykit.view.parts import Part, find_parts, id_at, require_transitions
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.view.parts import Part, find_parts, other_parts, scatter
 from replaykit.view.summary.scan import Scan, holds_floats
 

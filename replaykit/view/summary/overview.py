@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.buffers.summaries import format_bytes
 from replaykit.schema import ArrayLeaf
 from replaykit.view import labels

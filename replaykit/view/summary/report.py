@@ -6,8 +6,8 @@ import sys
 from typing import Any
 
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
-from replaykit.buffers.access import Access
 from replaykit.buffers.estimate import dense_gain
+from replaykit.buffers.inside.reader import Access
 from replaykit.view.catalog import Catalog
 from replaykit.view.labels import printable
 from replaykit.view.parts import kind_of

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.schema import ArrayLeaf
 from replaykit.view import frames
 from replaykit.view.parts import Part

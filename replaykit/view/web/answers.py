@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.buffers.summaries import format_bytes
 from replaykit.view import labels
 from replaykit.view.catalog import ENDINGS

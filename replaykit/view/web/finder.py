@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.view.catalog import Catalog
 from replaykit.view.parts import Part, find_parts
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.view.catalog import Catalog
 from replaykit.view.parts import Part, spread, still_stored
 from replaykit.view.web import panels

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from replaykit.buffers import Mixture, ReplayBuffer, load
-from replaykit.buffers.access import Access
 from replaykit.buffers.base import Prioritized
-from replaykit.buffers.follow import FollowedFolders, buffer_folders, follow
+from replaykit.buffers.folder.follow import FollowedFolders, buffer_folders, follow
+from replaykit.buffers.inside.reader import Access
 from replaykit.snapshot.errors import FormatError
 from replaykit.view.parts import require_transitions
 from replaykit.view.web.answers import Answers

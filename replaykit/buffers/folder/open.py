@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from replaykit.buffers.base import Prioritized, stored_ring
-from replaykit.buffers.folders import manifest
-from replaykit.buffers.folders.priorities import SavedPriorities
-from replaykit.buffers.spec import Spec
-from replaykit.buffers.store_state import unpack_plan
+from replaykit.buffers.folder import manifest
+from replaykit.buffers.folder.priorities import SavedPriorities
+from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.store_state import unpack_plan
 from replaykit.schema import Schema, integer
 from replaykit.snapshot.errors import FormatError
 from replaykit.storage.mapped.edits import Signals

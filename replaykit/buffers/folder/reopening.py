@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from replaykit.buffers.base import Prioritized, stored_ring
-from replaykit.buffers.folders import manifest, opening
-from replaykit.buffers.folders.priorities import SavedPriorities
-from replaykit.buffers.spec import Spec
+from replaykit.buffers.folder import manifest
+from replaykit.buffers.folder import open as opening
+from replaykit.buffers.folder.priorities import SavedPriorities
+from replaykit.buffers.inside.spec import Spec
 from replaykit.schema import extra_defaults
 from replaykit.snapshot.plain import expect
 from replaykit.storage.mapped.edits import Signals

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaykit.buffers.base import Prioritized
-from replaykit.buffers.inputs import BatchCheck
+from replaykit.buffers.inside.inputs import BatchCheck
+from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.steps import Steps
 from replaykit.buffers.limits import MAX_STREAMS
-from replaykit.buffers.spec import Spec
-from replaykit.buffers.steps import Steps
 from replaykit.sampling import generator
 from replaykit.sampling.stream_index import StreamIndex
 from replaykit.schema import Schema

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from replaykit._files import StrPath, expanded
-from replaykit.buffers.access import Access
-from replaykit.buffers.folders import manifest, opening
+from replaykit.buffers.folder import manifest
+from replaykit.buffers.folder import open as opening
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.limits import MAX_CAPACITY
-from replaykit.buffers.mixture import Mixture
-from replaykit.buffers.spec import Spec
+from replaykit.buffers.sources.mixture import Mixture
 from replaykit.buffers.transitions import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.sampling import generator
 from replaykit.schema import integer, number

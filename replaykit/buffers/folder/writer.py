@@ -13,9 +13,9 @@ from typing import Any
 
 from replaykit._files import StrPath, expanded, locked, sync_folder
 from replaykit.buffers.base import Prioritized
-from replaykit.buffers.folders import manifest
-from replaykit.buffers.folders.priorities import SavedPriorities
-from replaykit.buffers.folders.reopening import go_on
+from replaykit.buffers.folder import manifest
+from replaykit.buffers.folder.priorities import SavedPriorities
+from replaykit.buffers.folder.reopening import go_on
 from replaykit.snapshot.errors import FormatError
 from replaykit.storage.mapped.edits import LOCK, PUBLISHED, Signals
 from replaykit.storage.mapped.segments import Job, segment_files

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from gymnasium.spaces import Box, Space
 
-from replaykit.buffers import actions
+from replaykit.buffers.inside import actions
 from replaykit.schema import Field
 from replaykit.schema.steps import infer_space
 from replaykit.schema.tree import parts_of

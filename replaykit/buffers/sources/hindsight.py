@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from replaykit.buffers.access import Access
+from replaykit.buffers.inside.reader import Access
 from replaykit.buffers.mixing import split_ids
-from replaykit.buffers.mixture import Mixture
+from replaykit.buffers.sources.mixture import Mixture
 from replaykit.buffers.transitions import ReplayBuffer
 from replaykit.schema import ArrayLeaf, Field, as_array, integer, number
 from replaykit.schema.batch import Batch

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from replaykit.buffers import mixing
-from replaykit.buffers.access import Access
 from replaykit.buffers.base import Prioritized, as_ids
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.joint import JointDraw
 from replaykit.buffers.limits import MAX_BATCH
 from replaykit.buffers.mixing import Part, split_ids
-from replaykit.buffers.spec import Spec
 from replaykit.buffers.transitions import ReplayBuffer
 from replaykit.sampling import generator
 from replaykit.schema import as_array, integer, number
 from replaykit.schema.batch import Batch
 
 if TYPE_CHECKING:
-    from replaykit.device.replay import DeviceReplay
+    from replaykit.buffers.sources.device import DeviceReplay
 
 
 class Mixture:
@@ -159,7 +159,7 @@ class Mixture:
 
     def on(self, device: Any, *, resident: bool | None = None) -> "DeviceReplay":
         """As `ReplayBuffer.on`, but a mixture is always sampled on the CPU and then copied."""
-        from replaykit.device.replay import DeviceReplay
+        from replaykit.buffers.sources.device import DeviceReplay
 
         return DeviceReplay(self, None, device, resident)
 

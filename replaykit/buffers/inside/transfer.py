@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.buffers import actions
-from replaykit.buffers.access import Access
 from replaykit.buffers.base import KINDS, Prioritized
-from replaykit.buffers.inputs import BatchCheck
-from replaykit.buffers.spec import Spec
-from replaykit.buffers.steps import Steps
+from replaykit.buffers.inside import actions
+from replaykit.buffers.inside.inputs import BatchCheck
+from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.steps import Steps
 from replaykit.schema import Schema
 
 Change = Callable[[Steps], Steps | None]  # it may alter the steps in place, and return None
