@@ -11,7 +11,6 @@ import torch
 from replaykit.agents import DQNConfig, load_agent, train
 from replaykit.agents.runs.config_file import read_settings, write_config
 from replaykit.agents.runs.metrics import read_metrics
-from replaykit.agents.training import AGENTS
 from replaykit.buffers import load
 from replaykit.cli import main
 from tests.agents.helpers import CORRIDOR, QUICK, bare_runs, same_weights  # noqa: F401
@@ -23,17 +22,28 @@ def settings(folder):
     return tomllib.loads(Path(folder, "config.toml").read_text())
 
 
-@pytest.mark.parametrize(("algorithm", "total"), [("dqn", 14.072881), ("ppo", 25.906004)])
-def test_a_version_1_run_resumes_as_that_release_did(algorithm, total):
-    shutil.copytree(HERE / "runs-v1" / algorithm, "run")
+@pytest.mark.parametrize(
+    ("sample", "total"),
+    [
+        ("runs-v1/dqn", 14.072881),
+        ("runs-v1/ppo", 25.906004),
+        ("runs-v2/dqn", 21.642499),
+        ("runs-v2/dqn-folder", 14.021927),
+        ("runs-v2/ppo", 25.901113),
+    ],
+)
+def test_a_released_run_loads_and_resumes_as_its_release_did(sample, total):
+    shutil.copytree(HERE / sample, "run")
     before, rows = settings("run"), read_metrics("run/metrics.csv")
-    assert main(["train", algorithm, "--resume", "--out", "run", "--steps", "400"]) == 0
-    agent, defaults = load_agent("run"), AGENTS[algorithm].config_class()
-    assert agent.config == defaults.replace(**read_settings("run/config.toml", type(defaults)))
+    assert load_agent("run").num_timesteps == 256
+    assert main(["train", before["algorithm"], "--resume", "--out", "run", "--steps", "400"]) == 0
+    agent = load_agent("run")
+    kind = type(agent.config)
+    assert agent.config == kind(**read_settings("run/config.toml", kind))
     assert settings("run").items() >= (before | {"steps": 400}).items()
     assert read_metrics("run/metrics.csv")[: len(rows)] == rows
-    assert agent.num_timesteps == 400 and len(load("run/buffer.pkl")) == 100
-    # What the first release reached from the same folder.
+    assert agent.num_timesteps == 400 and len(load(next(Path("run").glob("buffer*")))) == 100
+    # What that release reached from the same folder.
     found = sum(weight.abs().sum().item() for weight in agent.network.parameters())
     same_torch = torch.__version__.startswith("2.13.")  # others reach slightly other weights
     assert found == pytest.approx(total, rel=1e-5 if same_torch else 1e-3)
