@@ -14,9 +14,9 @@ import tyro
 from benchmarks.measure import print_table
 from replaykit import PrioritizedReplayBuffer
 from replaykit.agents import DQN
-from replaykit.agents.base import fast_torch
-from replaykit.agents.evaluation import play
-from replaykit.agents.replay import store
+from replaykit.agents.agent import fast_torch
+from replaykit.agents.data import store
+from replaykit.agents.evaluate import play
 from replaykit.distributed.shard import Shard
 from replaykit.distributed.writer import Link, Writer
 

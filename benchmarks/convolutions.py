@@ -9,9 +9,9 @@ import tyro
 
 from benchmarks.measure import print_table, race
 from replaykit.agents import DQN, load_agent
-from replaykit.agents.networks import sparse
-from replaykit.agents.networks.pixels import shrink
-from replaykit.agents.runtime import fast_torch
+from replaykit.agents.networks.cpu_kernels import sparse
+from replaykit.agents.networks.cpu_kernels.pixels import shrink
+from replaykit.agents.torch_state import fast_torch
 
 _BATCH = 64
 

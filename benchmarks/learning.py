@@ -17,9 +17,9 @@ from pathlib import Path
 import tyro
 
 from benchmarks.measure import print_table
-from replaykit.agents.runs.chart import draw
-from replaykit.agents.runs.compare import compare
-from replaykit.agents.runs.human import ATARI_5, atari_5
+from replaykit.agents.compare.chart import draw
+from replaykit.agents.compare.human import ATARI_5, atari_5
+from replaykit.agents.compare.results import compare
 from replaykit.agents.runs.metrics import read_metrics
 
 _BREAKOUT = "ALE/Breakout-v5"

@@ -1,13 +1,13 @@
 """The reference agents, and what trains, scores and feeds them."""
 
-from replaykit.agents.base import from_sb3, load_agent
+from replaykit.agents.agent import from_sb3, load_agent
 from replaykit.agents.collector import RolloutCollector
 from replaykit.agents.config import DQNConfig, PPOConfig
 from replaykit.agents.dqn import DQN
-from replaykit.agents.evaluation import evaluate
+from replaykit.agents.evaluate import evaluate
 from replaykit.agents.ppo import PPO
 from replaykit.agents.runs.progress import Progress
-from replaykit.agents.training import train, train_and_score
+from replaykit.agents.runs.train import train, train_and_score
 
 __all__ = [
     "DQN",

@@ -11,9 +11,9 @@ from torch.distributions import Categorical, Distribution
 
 from replaykit.agents.networks.distributions import first_action, to_env_action
 from replaykit.agents.networks.inputs import to_tensors
-from replaykit.agents.runtime import evaluating
-from replaykit.agents.scores import Lives, OpenEpisodes, first_real
+from replaykit.agents.player import Lives, OpenEpisodes, first_real
 from replaykit.agents.seeding import derive_seed, seeded_torch
+from replaykit.agents.torch_state import evaluating
 from replaykit.buffers import RolloutBuffer
 from replaykit.wrappers.autoreset import AutoresetTracker
 

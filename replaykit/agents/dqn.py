@@ -12,14 +12,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from replaykit.agents.base import Agent, Rounds
+from replaykit.agents.agent import Agent, Rounds
 from replaykit.agents.config import DQNConfig
+from replaykit.agents.data import describe, replay_for, store
 from replaykit.agents.networks.inputs import to_tensors
 from replaykit.agents.networks.models import QNetwork
-from replaykit.agents.replay import describe, replay_for, store
-from replaykit.agents.runtime import Errand
-from replaykit.agents.scores import Lives, OpenEpisodes, first_real
+from replaykit.agents.player import Lives, OpenEpisodes, first_real
 from replaykit.agents.seeding import derive_seed
+from replaykit.agents.torch_state import Errand
 from replaykit.buffers import Batch, PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.wrappers.autoreset import AutoresetTracker, VectorStep
 

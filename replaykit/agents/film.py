@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from replaykit._files import StrPath
-from replaykit.agents.evaluation import Evaluation, play
-from replaykit.agents.runtime import fast_torch
+from replaykit.agents.evaluate import Evaluation, play
+from replaykit.agents.torch_state import fast_torch
 from replaykit.envs.identity import is_atari_game
 from replaykit.schema.pictures import picture_axes
 from replaykit.wrappers.autoreset import VectorStep

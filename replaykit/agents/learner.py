@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from replaykit.agents import graphs
+from replaykit.agents import cuda_graphs as graphs
 from replaykit.agents.config import AgentConfig
 from replaykit.agents.networks.models import Network
 

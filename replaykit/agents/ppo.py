@@ -10,13 +10,13 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from torch import nn
 from torch.distributions import Distribution
 
-from replaykit.agents.base import Agent, Rounds
+from replaykit.agents.agent import Agent, Rounds
 from replaykit.agents.collector import RolloutCollector
 from replaykit.agents.config import PPOConfig
+from replaykit.agents.data import check_recording
 from replaykit.agents.networks.distributions import first_action, most_likely, to_env_action
 from replaykit.agents.networks.inputs import to_tensors
 from replaykit.agents.networks.models import ActorCritic
-from replaykit.agents.replay import check_recording
 from replaykit.agents.seeding import seeded_torch
 from replaykit.buffers import ReplayBuffer, RolloutBatch, RolloutBuffer
 from replaykit.wrappers.vector import RecordTransitions

@@ -1,5 +1,5 @@
 """The name under which saved Stable-Baselines3 models find an agent's encoder. It never moves."""
 
-from replaykit.agents.sb3.weights import AgentFeatures
+from replaykit.agents.swap.weights import AgentFeatures
 
 __all__ = ["AgentFeatures"]

@@ -8,7 +8,7 @@ from typing import Any
 
 import tyro
 
-from replaykit.agents.runs.compare import compare, summaries
+from replaykit.agents.compare.results import compare, summaries
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 
@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
         raise ValueError("compare needs at least one run folder")
     results, notes = compare(options.runs)
     if options.out:
-        from replaykit.agents.runs.chart import draw  # matplotlib is slow to import
+        from replaykit.agents.compare.chart import draw  # matplotlib is slow to import
 
         draw(results, options.out)
     for note in notes:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import tyro
 
-from replaykit.agents.base import load_agent
-from replaykit.agents.evaluation import MAX_STEPS, Evaluation, progress_printer
+from replaykit.agents.agent import load_agent
+from replaykit.agents.evaluate import MAX_STEPS, Evaluation, progress_printer
 from replaykit.agents.film import film
 from replaykit.cli import paths
 from replaykit.cli._agents import Keywords, find_encoder

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 import tyro
 from gymnasium.vector import VectorEnv
 
-from replaykit.agents.base import Agent, load_agent
+from replaykit.agents.agent import Agent, load_agent
 from replaykit.agents.config import OF_AN_ID
-from replaykit.agents.evaluation import play
-from replaykit.agents.replay import store
+from replaykit.agents.data import store
+from replaykit.agents.evaluate import play
+from replaykit.agents.interrupts import deferring_signals
+from replaykit.agents.player import OpenEpisodes, Scores, first_real
 from replaykit.agents.runs.progress import Progress, show_progress
-from replaykit.agents.runs.signals import deferring_signals
-from replaykit.agents.runtime import fast_torch
-from replaykit.agents.scores import OpenEpisodes, Scores, first_real
+from replaykit.agents.torch_state import fast_torch
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside.spec import Codec, Spec
 from replaykit.cli import paths

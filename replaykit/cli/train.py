@@ -17,7 +17,7 @@ from replaykit.agents.runs.backend import Backend
 from replaykit.agents.runs.config_file import read_settings
 from replaykit.agents.runs.folder import RunFolder, load_for
 from replaykit.agents.runs.progress import Progress
-from replaykit.agents.training import train
+from replaykit.agents.runs.train import train
 from replaykit.cli import paths
 from replaykit.cli._agents import Keywords, find_encoder, keywords
 from replaykit.cli._parse import parse, whole_number
@@ -138,7 +138,7 @@ def _backend(options: Options, folder: RunFolder) -> Backend:
         raise ValueError(f"the run in {folder.path} keeps its buffer in shards: pass --actors N")
     was_sb3 = options.resume and folder.backend.exists()
     if options.backend == "sb3" or (was_sb3 and not options.backend):
-        from replaykit.agents.sb3.backend import SB3Backend
+        from replaykit.agents.runs.sb3_backend import SB3Backend
 
         return SB3Backend()
     return Backend()

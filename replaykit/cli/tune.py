@@ -18,7 +18,7 @@ from replaykit._ray import LOCAL, connect
 from replaykit.agents.config import AgentConfig
 from replaykit.agents.runs.config_file import read_settings
 from replaykit.agents.runs.folder import RunFolder
-from replaykit.agents.training import AGENTS
+from replaykit.agents.runs.train import AGENTS
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.schema import integer

@@ -11,7 +11,7 @@ import ray
 
 from replaykit._files import StrPath
 from replaykit._ray import LOCAL, connect
-from replaykit.agents.base import Rounds
+from replaykit.agents.agent import Rounds
 from replaykit.agents.config import AgentConfig, DQNConfig
 from replaykit.agents.dqn import DQN
 from replaykit.agents.runs.backend import Backend

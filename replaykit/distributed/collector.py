@@ -10,7 +10,7 @@ from replaykit.agents.config import DQNConfig, env_from
 from replaykit.agents.dqn import epsilon_greedy
 from replaykit.agents.networks.inputs import to_tensors
 from replaykit.agents.networks.models import QNetwork
-from replaykit.agents.scores import Lives, OpenEpisodes, first_real
+from replaykit.agents.player import Lives, OpenEpisodes, first_real
 from replaykit.distributed.writer import Writer
 from replaykit.wrappers.autoreset import AutoresetTracker, VectorStep
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from replaykit.agents.config import AgentConfig
 from replaykit.agents.runs.config_file import write_config
-from replaykit.agents.training import AGENTS
+from replaykit.agents.runs.train import AGENTS
 from replaykit.schema import integer
 from replaykit.tune.agent_spaces import searched_settings
 from replaykit.tune.report import Row, plot_trials, write_table

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from replaykit.agents import DQN, PPO, DQNConfig, evaluate
-from replaykit.agents.replay import replay_for
+from replaykit.agents.data import replay_for
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.envs import Corridor
 from tests.agents.helpers import CORRIDOR, QUICK, Sampled, same_weights

@@ -10,8 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from replaykit.agents import DQN, PPO, evaluate, graphs, load_agent, train
-from replaykit.agents.networks.pixels import shrink_with_torch
+from replaykit.agents import DQN, PPO, evaluate, load_agent, train
+from replaykit.agents import cuda_graphs as graphs
+from replaykit.agents.networks.cpu_kernels.pixels import shrink_with_torch
 from replaykit.envs import Corridor
 from tests.agents.helpers import CORRIDOR, QUICK, Noisy, Sampled, bare_runs  # noqa: F401
 
@@ -61,7 +62,9 @@ def as_on_cuda(device, monkeypatch):
             monkeypatch.setattr(graphs, "Recorder", Tape)
             monkeypatch.setattr(torch, "compile", compiler)
             monkeypatch.setattr("replaykit.agents.networks.cnn.shrink", shrink_with_torch)
-            monkeypatch.setattr("replaykit.agents.networks.sparse.suits", lambda *_: False)
+            monkeypatch.setattr(
+                "replaykit.agents.networks.cpu_kernels.sparse.suits", lambda *_: False
+            )
 
     return switch
 

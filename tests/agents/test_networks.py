@@ -4,8 +4,8 @@ import torch
 from gymnasium import spaces
 
 from replaykit.agents import DQNConfig
+from replaykit.agents.networks.cpu_kernels.pixels import shrink, shrink_with_torch
 from replaykit.agents.networks.encoders import Encoder
-from replaykit.agents.networks.pixels import shrink, shrink_with_torch
 
 
 def pictures(*shape):

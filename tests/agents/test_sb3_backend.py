@@ -7,7 +7,7 @@ import stable_baselines3 as sb3
 
 from replaykit.agents import DQNConfig, PPOConfig, load_agent, train
 from replaykit.agents.runs.metrics import read_metrics
-from replaykit.agents.sb3.backend import SB3Backend
+from replaykit.agents.runs.sb3_backend import SB3Backend
 from replaykit.buffers import load
 from replaykit.cli import main
 from tests.agents.helpers import CORRIDOR, Sampled

@@ -4,9 +4,9 @@ import torch
 from gymnasium import spaces
 
 from replaykit.agents import DQNConfig
-from replaykit.agents.networks import sparse
+from replaykit.agents.networks.cpu_kernels import sparse
 from replaykit.agents.networks.encoders import Encoder
-from replaykit.agents.runtime import fast_torch
+from replaykit.agents.torch_state import fast_torch
 
 
 def encoder_and_images(shape, lit):

@@ -10,9 +10,9 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from replaykit.agents import DQN, PPO
-from replaykit.agents.base import from_sb3
+from replaykit.agents.agent import from_sb3
 from replaykit.agents.networks.inputs import to_tensors
-from replaykit.agents.sb3.env import VectorAsVecEnv
+from replaykit.agents.swap.env import VectorAsVecEnv
 from replaykit.sb3 import PrioritizedDQN
 from tests.agents.helpers import QUICK, Noisy, Sampled, same_weights
 from tests.sb3.conftest import one_thread  # noqa: F401

@@ -9,7 +9,7 @@ import torch
 from replaykit.agents import DQN, PPO, load_agent, train, train_and_score
 from replaykit.agents.runs.folder import RunFolder
 from replaykit.agents.runs.metrics import read_metrics
-from replaykit.agents.training import AGENTS
+from replaykit.agents.runs.train import AGENTS
 from replaykit.buffers import load
 from replaykit.envs import Corridor
 from replaykit.snapshot import FormatError

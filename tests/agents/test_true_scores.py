@@ -1,13 +1,15 @@
 """Reports are whole games with true rewards, whatever is done to them for learning."""
 
+import sys
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.monitor import Monitor
 
-from replaykit.agents import DQN, PPO, evaluate, evaluation, train
-from replaykit.agents.sb3.backend import SB3Backend
+from replaykit.agents import DQN, PPO, evaluate, train
+from replaykit.agents.runs.sb3_backend import SB3Backend
 from replaykit.envs import Corridor, make_env
 from tests.agents.helpers import QUICK, Sampled, bare_runs  # noqa: F401
 
@@ -67,7 +69,7 @@ def test_clipping_that_cannot_be_undone_is_named():
 
 
 def test_a_stuck_agent_shows_progress_is_reported_and_is_freed_by_epsilon(monkeypatch, capsys):
-    monkeypatch.setattr(evaluation, "_FIRST_REPORT", 0)
+    monkeypatch.setattr(sys.modules[evaluate.__module__], "_FIRST_REPORT", 0)
     agent = DQN("ALE/Breakout-v5", preset="quick", features=4, max_frames=400, num_envs=1)
     agent.network.head.weight.data.zero_()  # it always waits, so never starts a second life
     with pytest.warns(UserWarning, match="1 of 1 episodes were cut short"):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from replaykit.agents import DQNConfig
-from replaykit.agents.runs.chart import over_seeds
+from replaykit.agents.compare.chart import over_seeds
+from replaykit.agents.compare.human import RANDOM_AND_HUMAN, atari_5
 from replaykit.agents.runs.config_file import write_config
-from replaykit.agents.runs.human import RANDOM_AND_HUMAN, atari_5
 from replaykit.buffers import load
 from replaykit.cli import main
 from tests.agents.helpers import CORRIDOR, bare_runs  # noqa: F401

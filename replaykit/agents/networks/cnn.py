@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from replaykit.agents.config import AgentConfig
-from replaykit.agents.networks import sparse
+from replaykit.agents.networks.cpu_kernels import sparse
+from replaykit.agents.networks.cpu_kernels.pixels import shrink
 from replaykit.agents.networks.layers import Precision, normalisation
-from replaykit.agents.networks.pixels import shrink
 
 
 class Residual(nn.Sequential):

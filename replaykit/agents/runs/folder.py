@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from replaykit._files import StrPath, atomic_path, expanded, locked
+from replaykit.agents.checkpoint import CHECKPOINT, read_checkpoint
 from replaykit.agents.config import AgentConfig, DQNConfig, PPOConfig
-from replaykit.agents.replay import open_buffer
-from replaykit.agents.runs.checkpoint import CHECKPOINT, read_checkpoint
+from replaykit.agents.data import open_buffer
 from replaykit.agents.runs.config_file import write_config
 from replaykit.agents.runs.metrics import Records, plot_curve
 from replaykit.buffers import ReplayBuffer, load

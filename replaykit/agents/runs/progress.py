@@ -9,7 +9,7 @@ from typing import Any
 import rich.console
 import rich.progress
 
-from replaykit.agents.scores import Scores
+from replaykit.agents.player import Scores
 from replaykit.buffers import ReplayBuffer
 
 

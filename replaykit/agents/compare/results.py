@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from replaykit._files import read_text
+from replaykit.agents.compare.human import RANDOM_AND_HUMAN, atari_5, human_normalised
 from replaykit.agents.config import CONFIGS, AgentConfig, explicit
 from replaykit.agents.runs.config_file import read_settings, read_table
 from replaykit.agents.runs.folder import RunFolder
-from replaykit.agents.runs.human import RANDOM_AND_HUMAN, atari_5, human_normalised
 from replaykit.agents.runs.metrics import EVALUATIONS, METRICS, read_metrics
 from replaykit.envs.atari import is_atari
 from replaykit.envs.factory import registered, with_kwargs

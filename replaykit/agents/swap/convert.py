@@ -29,9 +29,9 @@ from stable_baselines3.common.vec_env import (
 from replaykit.agents.config import DQNConfig, PPOConfig, call_maker
 from replaykit.agents.environments import AnyEnv, as_vector, spaces_of
 from replaykit.agents.networks.cnn import CNN
-from replaykit.agents.sb3 import weights
-from replaykit.agents.sb3.env import ClipRewards, EndAtLifeLoss, VectorAsVecEnv
 from replaykit.agents.seeding import derive_seed
+from replaykit.agents.swap import weights
+from replaykit.agents.swap.env import ClipRewards, EndAtLifeLoss, VectorAsVecEnv
 from replaykit.buffers import ReplayBuffer
 from replaykit.envs.factory import make_env
 from replaykit.sb3 import PrioritizedDQN, RolloutBuffer

@@ -17,7 +17,7 @@ from gymnasium.vector import (
 from gymnasium.vector.utils import batch_space, iterate
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from replaykit.agents.scores import Lives
+from replaykit.agents.player import Lives
 from replaykit.wrappers.ale import is_ale
 from replaykit.wrappers.autoreset import AutoresetTracker, autoreset_mode
 from replaykit.wrappers.values import private_copy

@@ -13,17 +13,17 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from replaykit._files import StrPath
-from replaykit.agents import graphs
+from replaykit.agents import cuda_graphs as graphs
+from replaykit.agents.checkpoint import Checkpoint, write_checkpoint
 from replaykit.agents.config import OF_AN_ID, AgentConfig, with_encoder
 from replaykit.agents.environments import AnyEnv, Environments, spaces_of
 from replaykit.agents.learner import Learner
 from replaykit.agents.networks.encoders import EncoderMaker
 from replaykit.agents.networks.inputs import as_batch, to_tensors
 from replaykit.agents.networks.models import ActorCritic, QNetwork
-from replaykit.agents.runs.checkpoint import Checkpoint, write_checkpoint
-from replaykit.agents.runtime import fast_torch, find_device, holding_ctrl_c
-from replaykit.agents.scores import Scores
+from replaykit.agents.player import Scores
 from replaykit.agents.seeding import derive_seed, seeded_torch
+from replaykit.agents.torch_state import fast_torch, find_device, holding_ctrl_c
 from replaykit.buffers import ReplayBuffer
 from replaykit.envs.presets import Preset
 from replaykit.snapshot.plain import pack_space
@@ -192,14 +192,14 @@ class Agent(abc.ABC, Generic[Config, Network]):
 
         It trains in `env`, any environment that SB3 takes, or else in one like the agent's.
         """
-        from replaykit.agents.sb3 import swap  # SB3 is slow to import
+        from replaykit.agents.swap import convert as swap  # SB3 is slow to import
 
         return swap.to_sb3(self, env)
 
     @classmethod
     def from_sb3(cls, model: Any, env: AnyEnv | None = None) -> Self:
         """`replaykit.agents.from_sb3`, for a model of this algorithm."""
-        from replaykit.agents.sb3 import swap
+        from replaykit.agents.swap import convert as swap
 
         agent = swap.from_sb3(model, env, _algorithms())
         if not isinstance(agent, cls):

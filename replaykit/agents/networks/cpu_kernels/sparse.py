@@ -20,8 +20,8 @@ from replaykit._jit import helper, kernel
 from replaykit._jit.floats import CHANNELS, load, zeros
 from replaykit._jit.memory import span_of
 from replaykit._threads import share
-from replaykit.agents.networks import planes
-from replaykit.agents.runtime import flushing_denormals
+from replaykit.agents.networks.cpu_kernels import planes
+from replaykit.agents.torch_state import flushing_denormals
 
 _MOST_THREADS = 4  # with many more, torch's kernels would overtake these
 _PART = 16  # pictures: about a millisecond of work, which repays waking a thread

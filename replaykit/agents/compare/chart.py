@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from replaykit._files import atomic_path
-from replaykit.agents.runs.compare import Curve, Result
+from replaykit.agents.compare.results import Curve, Result
 
 
 def draw(results: list[Result], path: Path) -> None:

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from replaykit._files import StrPath
-from replaykit.agents.base import Agent, says_stop
+from replaykit.agents.agent import Agent, says_stop
+from replaykit.agents.checkpoint import Checkpoint
 from replaykit.agents.config import OF_AN_ID, AgentConfig, explicit, with_encoder
 from replaykit.agents.dqn import DQN
 from replaykit.agents.environments import AnyEnv
-from replaykit.agents.evaluation import Evaluation, evaluate
+from replaykit.agents.evaluate import Evaluation, evaluate
+from replaykit.agents.interrupts import deferring_signals
 from replaykit.agents.networks.encoders import EncoderMaker
 from replaykit.agents.ppo import PPO
 from replaykit.agents.runs.backend import Backend
-from replaykit.agents.runs.checkpoint import Checkpoint
 from replaykit.agents.runs.folder import RunFolder, keeps_in_folder
 from replaykit.agents.runs.progress import Progress, show_progress
-from replaykit.agents.runs.signals import deferring_signals
 from replaykit.buffers import ReplayBuffer
 from replaykit.envs.factory import find_spec
 from replaykit.wrappers.describe import env_id

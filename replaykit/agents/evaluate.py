@@ -12,12 +12,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from replaykit.agents.base import Agent
+from replaykit.agents.agent import Agent
 from replaykit.agents.config import env_from
 from replaykit.agents.environments import AnyEnv, as_vector, copies
-from replaykit.agents.runtime import fast_torch
-from replaykit.agents.scores import OpenEpisodes
+from replaykit.agents.player import OpenEpisodes
 from replaykit.agents.seeding import derive_seed
+from replaykit.agents.torch_state import fast_torch
 from replaykit.envs.identity import is_atari_game, score_changers
 from replaykit.schema import integer, number
 from replaykit.wrappers.autoreset import AutoresetTracker, VectorStep

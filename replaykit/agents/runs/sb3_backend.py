@@ -10,9 +10,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from replaykit.agents.config import AgentConfig, DQNConfig
-from replaykit.agents.replay import describe
+from replaykit.agents.data import describe
 from replaykit.agents.runs.backend import Backend
-from replaykit.agents.sb3 import swap, weights
+from replaykit.agents.swap import convert as swap
+from replaykit.agents.swap import weights
 
 _STRETCH = 256  # transitions, at most, that SB3's DQN runs before the agent catches up
 _NOT_IN_SB3 = ("quantiles", "munchausen", "streams", "buffer_in_folder")
