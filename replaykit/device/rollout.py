@@ -35,9 +35,13 @@ class DeviceRollout(Generic[A]):
     of a GPU's free memory, they stay compressed and each minibatch is decoded when asked for.
     """
 
-    def __init__(self, host: HostRollout, device: Any) -> None:
+    def __init__(self, host: HostRollout, device: Any, resident: bool | None = None) -> None:
+        if resident and host.store.plan.blobs:
+            raise ValueError("resident=True needs observations of a fixed size")
         self._host, self._bus = host, Bus(device_of(device))
-        self._held: Any = self._upload() if self._should_hold() else None
+        self._held: Any = (
+            self._upload() if (self._should_hold() if resident is None else resident) else None
+        )
 
     def minibatches(self, batch_size: int | None = None, *, seed: int | None = None) -> Iterator[A]:
         """One shuffled pass, in the order that the rollout's own `minibatches` would give."""
@@ -65,7 +69,8 @@ class DeviceRollout(Generic[A]):
             return True
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + cached
-        return 2 * len(store.ring) * store.plan.obs_bytes <= free
+        step = self._host.read(np.zeros(1, np.int64))
+        return 2 * len(store.ring) * sum(leaf.nbytes for leaf in leaves_of(step)) <= free
 
     def _fetch(self, indices: np.ndarray) -> Any:
         return fetch(self._bus, self._host.store, functools.partial(self._host.read, indices))

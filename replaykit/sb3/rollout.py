@@ -1,32 +1,50 @@
 """replaykit's rollout storage behind SB3's `RolloutBuffer` interface."""
 
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from numpy.typing import ArrayLike
 from stable_baselines3.common import buffers as sb3
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
 
 from replaykit import buffers
 from replaykit.buffers.inside.spec import Codec, Frames
 from replaykit.sb3.shapes import action_rows, as_rows, obs_tensors
 from replaykit.schema import as_array, integer
-from replaykit.schema.tree import map_leaves
+from replaykit.schema.tree import Tree, leaves, map_leaves
+
+if TYPE_CHECKING:
+    from replaykit.device.rollout import DeviceRollout
+
+
+class _Sent(NamedTuple):
+    """A rollout on the model's device, and its arrays when it was sent, to notice later edits."""
+
+    rollout: "DeviceRollout[buffers.RolloutBatch]"
+    arrays: list[np.ndarray]
 
 
 class RolloutBuffer(sb3.RolloutBuffer):
     """For `rollout_buffer_class=` in PPO and A2C: each frame is held once, compressed.
 
-    It gives the minibatches that SB3's own would, for plain and Dict observations. `frames` and
-    `codec`, in `rollout_buffer_kwargs`, are those of `replaykit.ReplayBuffer`.
+    It gives the minibatches that SB3's own would, for plain and Dict observations. With a model,
+    the keyword-only options go in `rollout_buffer_kwargs`.
+
+    Args:
+        frames: How observations stack frames, as for `replaykit.ReplayBuffer`.
+        codec: How pictures are compressed, as for `replaykit.ReplayBuffer`.
+        resident: Whether the whole rollout goes to the device at once, or each minibatch by
+            itself. By default the whole of it goes, where it fits.
     """
 
-    # The rollout on the model's device, and its values when it was sent, to notice later edits.
-    _sent: tuple[Any, list[np.ndarray]] | None = None
+    _sent: _Sent | None = None
     _frames: Frames = "auto"
     _codec: Codec = "fast"
+    _resident: bool | None = None
 
     def __init__(
         self,
@@ -40,11 +58,11 @@ class RolloutBuffer(sb3.RolloutBuffer):
         *,
         frames: Frames = "auto",
         codec: Codec = "fast",
+        resident: bool | None = None,
     ) -> None:
-        self._frames, self._codec = frames, codec
-        self.buffer = buffers.RolloutBuffer(
-            buffer_size, n_envs, observation_space, action_space, frames=frames, codec=codec
-        )
+        self._frames, self._codec, self._resident = frames, codec, resident
+        self.buffer_size, self.n_envs, self.action_space = buffer_size, n_envs, action_space
+        self.buffer = self._new_buffer(observation_space)
         super().__init__(
             buffer_size, observation_space, action_space, device, gae_lambda, gamma, n_envs
         )
@@ -76,7 +94,7 @@ class RolloutBuffer(sb3.RolloutBuffer):
         return self.buffer.action.reshape(self.buffer_size, self.n_envs, self.action_dim)
 
     @property
-    def observations(self) -> Any:  # type: ignore[override]
+    def observations(self) -> Tree:  # type: ignore[override]
         """A decoded, read-only copy of the steps so far, with axes (time, env)."""
 
         def by_time(flat: np.ndarray) -> np.ndarray:
@@ -93,9 +111,17 @@ class RolloutBuffer(sb3.RolloutBuffer):
         self.episode_starts = np.zeros_like(self.rewards)
 
     def add(
-        self, obs: Any, action: Any, reward: Any, episode_start: Any, value: Any, log_prob: Any
+        self,
+        obs: Tree,
+        action: ArrayLike,
+        reward: ArrayLike,
+        episode_start: ArrayLike,
+        value: torch.Tensor,
+        log_prob: torch.Tensor,
+        *,
+        extras: dict[str, ArrayLike] | None = None,
     ) -> None:
-        """Store one step of every environment. All or nothing."""
+        """Store one step of every environment. After an error, nothing has changed."""
         obs = as_rows("obs", self.observation_space, obs, self.n_envs)
         if (space := _with_floats(self.buffer.observation_space, obs)) is not None:
             self._store_as(space)
@@ -109,13 +135,15 @@ class RolloutBuffer(sb3.RolloutBuffer):
             False,  # SB3 tells of an ending only with the next step, as `episode_start`
             value=as_array("value", value).ravel(),
             log_prob=as_array("log_prob", log_prob).ravel(),
+            extras=extras,
         )
 
     def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: np.ndarray) -> None:
+        """Fill `advantages` and `returns`, with SB3's own arithmetic."""
         super().compute_returns_and_advantage(last_values, dones)
         self.buffer.returns[:] = self.returns
 
-    def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
+    def get(self, batch_size: int | None = None) -> Generator[RolloutBufferSamples, None, None]:
         """One pass over the rollout, shuffled by NumPy's global generator."""
         if not self.full:
             raise ValueError(f"the rollout has {self.pos} of its {self.buffer_size} steps")
@@ -124,30 +152,37 @@ class RolloutBuffer(sb3.RolloutBuffer):
         for start in range(0, len(order), size):
             yield self._get_samples(order[start : start + size])
 
-    def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> Any:
+    def _get_samples(
+        self, batch_inds: np.ndarray, env: VecNormalize | None = None
+    ) -> RolloutBufferSamples:
         column, time = np.divmod(batch_inds, self.buffer_size)  # SB3 numbers env by env
-        batch = self._on_device(time, column).batch(time * self.n_envs + column)
+        return self._samples(self._on_device(time, column).batch(time * self.n_envs + column))
+
+    def _samples(self, batch: buffers.RolloutBatch) -> Tree:
+        """A minibatch as the named tuple that the algorithm expects."""
         numbers = batch.value, batch.log_prob, batch.advantage, batch.returns
         kind = DictRolloutBufferSamples if isinstance(batch.obs, dict) else RolloutBufferSamples
         return kind(
             obs_tensors(batch.obs, self.obs_shape, self.device),
-            batch.action.reshape(len(time), self.action_dim).float(),
+            batch.action.reshape(len(batch), self.action_dim).float(),
             *numbers,
         )
 
-    def _on_device(self, *where: np.ndarray) -> Any:
+    def _on_device(self, *where: np.ndarray) -> "DeviceRollout[buffers.RolloutBatch]":
         """The rollout is sent once. It goes again only if someone has edited the steps `where`."""
         buffer = self.buffer
-        own = buffer.action, buffer.value, buffer.log_prob, buffer.advantage, buffer.returns
-        now = buffer.action, self.values, self.log_probs, self.advantages, self.returns
+        shared = leaves((buffer.action, buffer.extras))
+        own = [buffer.value, buffer.log_prob, buffer.advantage, buffer.returns, *shared]
+        now = [self.values, self.log_probs, self.advantages, self.returns, *shared]
         if self._sent is None or any(
             x[where].tobytes() != sent[where].tobytes()
-            for x, sent in zip(now, self._sent[1], strict=True)
+            for x, sent in zip(now, self._sent.arrays, strict=True)
         ):
             for target, values in zip(own, now, strict=True):
                 target[...] = values  # a caller may have put another array in its place
-            self._sent = buffer.to(self.device), [x.copy() for x in now]
-        return self._sent[0]
+            there = buffer.to(self.device, resident=self._resident)
+            self._sent = _Sent(there, [x.copy() for x in now])
+        return self._sent.rollout
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sent": None}
@@ -158,34 +193,37 @@ class RolloutBuffer(sb3.RolloutBuffer):
             buffer, buffer.reward, buffer.value, buffer.log_prob, buffer.advantage, buffer.returns,
         )  # fmt: skip
 
+    def _extras(self) -> dict[str, ArrayLike]:
+        """The defaults of what a subclass stores with each step."""
+        return {}
+
+    def _new_buffer(self, observation_space: Space) -> buffers.RolloutBuffer:
+        return buffers.RolloutBuffer(
+            self.buffer_size, self.n_envs, observation_space, self.action_space,
+            extras=self._extras(), frames=self._frames, codec=self._codec,
+        )  # fmt: skip
+
     def _store_as(self, space: Space) -> None:
         """Move the steps so far into a buffer with this observation space."""
-        old = self.buffer
-        new = buffers.RolloutBuffer(
-            self.buffer_size,
-            self.n_envs,
-            space,
-            self.action_space,
-            frames=self._frames,
-            codec=self._codec,
-        )
+        old, new = self.buffer, self._new_buffer(space)
         for time, indices in enumerate(np.arange(len(old) * self.n_envs).reshape(-1, self.n_envs)):
             self._copy_step(new, time, old.observations(indices))
         self._share_arrays(new)
 
-    def _copy_step(self, target: buffers.RolloutBuffer, time: int, obs: Any) -> None:
+    def _copy_step(self, target: buffers.RolloutBuffer, time: int, obs: Tree) -> None:
         own = self.buffer
         step = obs, own.action[time], own.reward[time], False
-        target.add(*step, value=own.value[time], log_prob=own.log_prob[time])
+        extras = {name: x[time] for name, x in own.extras.items()} if time < len(own) else None
+        target.add(*step, value=own.value[time], log_prob=own.log_prob[time], extras=extras)
 
 
-def _zeros(space: Any, count: int) -> Any:
+def _zeros(space: Space, count: int) -> Tree:
     if isinstance(space, spaces.Dict):
         return {key: _zeros(part, count) for key, part in space.items()}
-    return np.zeros((count, *space.shape), space.dtype)
+    return np.zeros((count, *(space.shape or ())), space.dtype)
 
 
-def _with_floats(space: Any, obs: Any) -> Any:
+def _with_floats(space: Space, obs: Tree) -> Space | None:
     """`space` with float32 where it declares whole numbers but `obs` has floats; else None.
 
     `VecNormalize` hands out floats for a Box of integers, such as Atari's RAM, and leaves the

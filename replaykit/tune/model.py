@@ -12,6 +12,8 @@ ACQUISITIONS = ("ucb", "ei", "pi")
 
 _MAX_RESULTS = 500  # a fit takes cubic time
 _NEARBY = 300
+_LEADERS = 5
+_REACHES = 0.3, 0.3, 0.1, 0.1, 0.03, 0.03, 0.01
 
 
 def library() -> Any:
@@ -44,13 +46,26 @@ def rank(
         warnings.simplefilter("ignore")  # a length scale at its bound is no fault
         features, values = _prepared(*results, rng)
         process = _fit(features, values, running)
-        steps = rng.normal(size=(_NEARBY, space.width)) * 10 ** rng.uniform(-2.5, 0, (_NEARBY, 1))
-        proposals = np.vstack(
-            [_maximum(acquisition, process, features, values, rng), features[-1] + steps]
-        )
-        points = np.vstack([space.decode(proposals.clip(0, 1)), candidates])
-        promise = acquisition.base_acq(*process.predict(space.encode(points), return_std=True))
-    return points[np.argsort(-promise, kind="stable")]
+        # Of noisy results the best is partly luck, so the record to beat is the model's estimate.
+        acquisition.y_max = process.predict(features).max()
+
+        def promise(points: np.ndarray) -> np.ndarray:
+            return acquisition.base_acq(*process.predict(space.encode(points), return_std=True))
+
+        points = np.vstack([space.decode(_near(features[-1:], 1, rng)), candidates])
+        ratings = promise(points)
+        # Climbing by random steps, unlike by gradients, also suits integers and categories.
+        for reach in _REACHES:
+            leaders = points[np.argsort(-ratings, kind="stable")[:_LEADERS]]
+            nearby = space.decode(_near(space.encode(leaders), reach, rng))
+            points, ratings = np.vstack([points, nearby]), np.append(ratings, promise(nearby))
+    return points[np.argsort(-ratings, kind="stable")]
+
+
+def _near(features: np.ndarray, reach: float, rng: np.random.Generator) -> np.ndarray:
+    """Random places in the unit cube around `features`, from 0.003 to 1 times `reach` away."""
+    steps = rng.normal(size=(_NEARBY, features.shape[1])) * 10 ** rng.uniform(-2.5, 0, (_NEARBY, 1))
+    return (rng.choice(features, _NEARBY) + reach * steps).clip(0, 1)
 
 
 def _prepared(
@@ -97,19 +112,3 @@ def _most_probable(loss: Any, start: np.ndarray, bounds: np.ndarray) -> tuple[np
 
     best = minimize(penalised, start, jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-4)
     return best.x, best.fun
-
-
-def _maximum(
-    acquisition: Any,
-    process: Any,
-    features: np.ndarray,
-    values: np.ndarray,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    """The library's best point in the whole cube, which also tells `acquisition` the record."""
-    cube = library().TargetSpace(None, {f"x{i}": (0.0, 1.0) for i in range(features.shape[1])})
-    cube.register(features[-1], values[-1])
-    state = np.random.RandomState(rng.integers(2**32))
-    return acquisition.suggest(
-        process, cube, n_random=1000, n_smart=2, fit_gp=False, random_state=state
-    )

@@ -84,3 +84,37 @@ def test_a_bad_step_is_not_added():
     with pytest.raises(ValueError, match="log_prob"):
         rollout.add([0], [0], [1], False, value=[0], log_prob=[0, 0])
     assert len(rollout) == 0 and not list(rollout.minibatches())
+
+
+def with_extras():
+    extras = {"legal": np.ones(3, bool), "cost": 0.5}
+    rollout = rk.RolloutBuffer(4, 2, spaces.Discrete(8), spaces.Discrete(2), extras=extras)
+    for time in range(4):
+        index = np.arange(2) + 2 * time
+        given = {"legal": index[:, None] % 3 == np.arange(3), "cost": index}
+        given = given if time else {"legal": given["legal"]}
+        rollout.add(index, [0, 1], [0, 0], False, value=index, log_prob=index, extras=given)
+    return rollout
+
+
+@pytest.mark.parametrize("resident", [None, False, True])
+def test_extras_stay_with_their_steps(resident):
+    rollout = with_extras()
+    rollout.extras["cost"][3, 1] = -1
+    for source in (rollout, pickle.loads(pickle.dumps(rollout))):
+        source = source if resident is None else source.to("cpu", resident=resident)
+        (batch,) = source.minibatches()
+        order = np.argsort(batch.obs.tolist())
+        assert batch.extras["cost"][order].tolist() == [0.5, 0.5, 2, 3, 4, 5, 6, -1]
+        assert batch.extras["legal"][order].tolist() == np.eye(3)[np.arange(8) % 3].tolist()
+
+
+def test_bad_extras_are_named_and_add_nothing():
+    rollout = with_extras()
+    rollout.clear()
+    for extras, cause in [({"costs": [0, 0]}, "costs"), ({"legal": np.ones((2, 4))}, "legal")]:
+        with pytest.raises(ValueError, match=cause):
+            rollout.add([0, 0], [0, 0], [0, 0], False, value=[0, 0], log_prob=[0, 0], extras=extras)
+    assert len(rollout) == 0
+    with pytest.raises(ValueError, match=r"note.*fixed size"):
+        rk.RolloutBuffer(4, 2, spaces.Discrete(8), spaces.Discrete(2), extras={"note": ""})

@@ -4,11 +4,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from sb3_contrib import MaskablePPO
+from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaykit.sb3 import RolloutBuffer
+from replaykit.sb3 import MaskableRolloutBuffer, RolloutBuffer
 from tests.interrupts import Interrupter
 from tests.sb3 import helpers as h
 
@@ -49,6 +51,42 @@ def test_same_minibatches_and_weights_as_sb3(kind, make):
         results.append((batches, model.policy.state_dict()))
     assert type(results[0][0][0]) is type(results[1][0][0])
     h.assert_same(*results)
+
+
+def masked(space):
+    """A maze, or else CartPole, in which random actions are forbidden."""
+
+    def make():
+        env = h.Maze() if space else gym.make("CartPole-v1")
+        env.action_space = space or env.action_space
+        count = gym.spaces.flatdim(env.action_space) * (1 + (type(space) is gym.spaces.MultiBinary))
+        rng = np.random.default_rng(0)
+        return ActionMasker(env, lambda _: (rng.random(count) < 0.5) | (np.arange(count) % 2 == 0))
+
+    return make_vec_env(make, 2, seed=0)
+
+
+@pytest.mark.parametrize(
+    "space", [None, gym.spaces.MultiDiscrete([2, 3]), gym.spaces.MultiBinary(3)]
+)
+def test_maskable_ppo_ends_with_the_weights_of_its_own_buffer(space, tmp_path):
+    results = []
+    for buffer_class in (None, MaskableRolloutBuffer):
+        env = masked(space)
+        model = MaskablePPO(
+            h.policy_for(env), env, n_steps=8, batch_size=8, n_epochs=2, seed=2,
+            rollout_buffer_class=buffer_class, policy_kwargs={"net_arch": [4], "ortho_init": False},
+        )  # fmt: skip
+        masked_batches = tuple(model.learn(32).rollout_buffer.get(7))
+        assert 0 < masked_batches[0].action_masks.mean() < 1
+        batches = masked_batches + tuple(model.learn(16, use_masking=False).rollout_buffer.get())
+        results.append((batches, model.policy.state_dict()))
+    assert type(results[0][0][0]) is type(results[1][0][0])
+    h.assert_same(*results)
+    model.rollout_buffer.action_masks[:] = False
+    assert not next(model.rollout_buffer.get()).action_masks.any()
+    model.save(tmp_path / "model")
+    assert type(MaskablePPO.load(tmp_path / "model").rollout_buffer) is MaskableRolloutBuffer
 
 
 def test_each_frame_is_held_once():
