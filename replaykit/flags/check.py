@@ -1,0 +1,98 @@
+"""`FlagCheck`, which sees steps a chunk at a time and then says what contradicts itself."""
+
+import dataclasses
+
+import numpy as np
+
+from replaykit.flags.rules import RULES, UNFLAGGED, WRONG_CUTS, Evidence
+from replaykit.flags.trace import Leaves, Rows, Trace, features, fingerprints
+
+_WINDOW = 2**15  # steps that are looked at together
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """One way in which flags and data disagree, at `count` of the steps that were looked at."""
+
+    kind: str
+    message: str
+    count: int
+    first_id: int
+
+
+@dataclasses.dataclass
+class _Tally:
+    hits: int = 0
+    sure: int = 0
+    chances: int = 0
+    count: int = 0
+    first_id: int = 2**63
+
+    def add(self, evidence: Evidence, ids: np.ndarray) -> None:
+        steps = ids[evidence.hits if evidence.steps is None else evidence.steps]
+        self.hits += int(evidence.hits.sum())
+        self.sure += int((evidence.hits & evidence.sure).sum())
+        self.chances += int(evidence.chances)
+        self.count += len(steps)
+        self.first_id = min([self.first_id, *np.sort(steps)[:1].tolist()])
+
+
+class FlagCheck:
+    """Compares flags with the continuity of observations, in a few megabytes of memory.
+
+    Args:
+        cut_by_length: The truncations come from a stated length of episodes, and not from the
+            data, so that they have to agree with it more closely.
+    """
+
+    def __init__(self, *, cut_by_length: bool = False) -> None:
+        rules = (*RULES, WRONG_CUTS) if cut_by_length else RULES
+        self._tallies = {rule: _Tally() for rule in (*rules, UNFLAGGED)}
+        self._held: list[Rows] = []
+        self._waiting = 0
+
+    def add(
+        self,
+        ids: np.ndarray,
+        obs: Leaves,
+        action: Leaves,
+        reward: np.ndarray,
+        next_obs: Leaves | None,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        stream: np.ndarray | int = 0,
+    ) -> None:
+        """Look at more steps. Those of one `stream` must follow each other without a gap.
+
+        `obs`, `action` and `next_obs` are lists of leaves, and `next_obs` has the dtypes of `obs`.
+        """
+        if not (count := len(ids)):
+            return
+        rows = Rows(
+            ids, np.full(count, stream), fingerprints(obs, count),
+            fingerprints(next_obs or [], count), np.full(count, next_obs is not None),
+            features(obs, count), fingerprints(action, count) == 0, reward == 0,
+            terminated.copy(), truncated.copy(),
+        )  # fmt: skip
+        self._held.append(rows)
+        self._waiting += count
+        if self._waiting >= _WINDOW:
+            self._judge()
+
+    def faults(self) -> list[Fault]:
+        """The first contradiction that was found, and then any resets that have no flag."""
+        self._judge()
+        found = [
+            Fault(rule.kind, rule.message, tally.count, tally.first_id)
+            for rule, tally in self._tallies.items()
+            if (tally.sure or tally.hits >= rule.least) and tally.hits > rule.share * tally.chances
+        ]
+        return found[:1] + [fault for fault in found[1:] if fault.kind == UNFLAGGED.kind]
+
+    def _judge(self) -> None:
+        if self._held:
+            trace = Trace(Rows.by_stream(self._held))
+            for rule, tally in self._tallies.items():
+                if evidence := rule.look(trace):
+                    tally.add(evidence, trace.rows.id)
+        self._held, self._waiting = [], 0
