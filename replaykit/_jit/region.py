@@ -55,16 +55,17 @@ class Region:
             return
         else:
             larger = mapped(size + -size % HUGE_PAGE)
-            _resize(larger, size)
+            larger = larger if _resize(larger, size) else mapped(size)
         memoryview(larger)[: len(self)] = memoryview(self._memory)  # type: ignore[arg-type]
         self._memory = larger
 
 
 def _resize(memory: mmap.mmap, size: int) -> bool:
-    """Linux moves the pages without a copy. Other systems refuse, as does a live view."""
+    """Linux moves the pages without a copy. Other systems refuse or lack the call, and a view
+    that is still alive forbids it."""
     try:
         memory.resize(size + -size % HUGE_PAGE)  # a whole number of huge pages stays aligned
         memory.resize(size)
-    except (BufferError, OSError, SystemError, ValueError):
+    except (AttributeError, BufferError, OSError, SystemError, ValueError):
         return False
     return True

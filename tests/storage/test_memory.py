@@ -1,5 +1,7 @@
 """Sizes are exact functions of the data, so they are tested here; speed is in benchmarks/."""
 
+import mmap
+
 import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
@@ -67,3 +69,14 @@ def test_real_atari_frames_come_back_exactly_from_a_fraction_of_the_memory(game)
     assert buffer.compression > 15
     batch = buffer.sample(600, replace=False)
     assert identical([*zip(batch.obs, batch.next_obs, strict=True)], [steps[i] for i in batch.id])
+
+
+def test_memory_grows_where_a_mapping_cannot_be_resized(monkeypatch):
+    class Fixed(mmap.mmap):
+        resize = property()  # reading it raises AttributeError
+
+    monkeypatch.setattr(mmap, "mmap", Fixed)
+    buffer, times = rk.PrioritizedReplayBuffer(10**6), np.arange(200_000)
+    for _ in range(3):
+        buffer.extend(times, times, times, times + 1, False)
+    assert identical(buffer.column("action"), np.tile(times, 3)) and len(buffer.sample(9)) == 9
