@@ -122,9 +122,10 @@ def test_a_folder_opens_with_more_files_than_the_soft_limit(tmp_path):
     assert len([*tmp_path.iterdir()]) > 100
 
     def child():
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 50, hard))
-        assert len(rk.load(tmp_path)) == 4000
+        limits = len(os.listdir("/dev/fd")) + 9, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert len(rk.load(tmp_path)[:]) == len(rk.follow(tmp_path)[:]) == 4000
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == limits
 
     assert in_a_child(child)
 

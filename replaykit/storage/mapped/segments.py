@@ -2,11 +2,9 @@
 
 import contextlib
 import errno
-import mmap
 import os
 import shutil
 import sys
-import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,6 +14,7 @@ import numpy as np
 
 from replaykit.schema import integer
 from replaykit.snapshot.errors import FormatError
+from replaykit.storage.mapped.mapping import map_file
 
 SEGMENT_BYTES = 2**26  # smaller files would run into the system's limit on mappings
 KINDS = "log", "rows", "values", "priorities"
@@ -23,8 +22,6 @@ KINDS = "log", "rows", "values", "priorities"
 _SMALLEST = 2**16
 _HEADROOM = 2**20  # left free, so that the manifest can still be written when the disk is full
 _PIECE = 2**20
-_MANY_FILES = 32
-_MAPPINGS: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()  # of all folders in this process
 
 Job = Callable[[], None]
 
@@ -55,12 +52,7 @@ class MappedFile:
         with open(self.path, "r+b" if self.writable else "rb") as file:
             if os.fstat(file.fileno()).st_size < size:
                 raise self.damaged("it is cut short")
-            access = mmap.ACCESS_WRITE if self.writable else mmap.ACCESS_READ
-            memory = mmap.mmap(file.fileno(), 0, access=access)
-        _MAPPINGS.add(memory)
-        if len(_MAPPINGS) >= _MANY_FILES:
-            _allow_more_files()
-        self.array = np.frombuffer(memory, np.uint8)
+            self.array = np.frombuffer(map_file(file, self.writable), np.uint8)
 
     def reserve(self, size: int, wanted: int = 0) -> None:
         """Get disk for `size` bytes, or `wanted`. A mapped write to a full disk would be fatal."""
@@ -235,12 +227,3 @@ def _allocate(file: Any, size: int) -> None:
     else:
         for start in range(file.seek(0, os.SEEK_END), size, _PIECE):
             file.write(bytes(min(_PIECE, size - start)))
-
-
-def _allow_more_files() -> None:
-    """Python keeps a file open for each mapping, and the usual soft limit is only 1,024."""
-    with contextlib.suppress(ImportError, OSError, ValueError):
-        import resource
-
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
