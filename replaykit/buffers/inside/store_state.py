@@ -12,7 +12,6 @@ from replaykit.storage import rows as r
 from replaykit.storage import soundness
 from replaykit.storage.audit import SOUND, audit
 from replaykit.storage.codecs import Codec, stacks
-from replaykit.storage.episodes import index
 from replaykit.storage.log.blocks import MAX_POSITION, MAX_SHIFT, Log
 from replaykit.storage.log.records import MAX_DEPTH
 from replaykit.storage.plan import Plan
@@ -49,7 +48,7 @@ def unpack_store(state: Any, schema: Schema, stored: Ring, ring: Ring, codec: Co
     store = Store(
         plan, ring, _log(state, plan), r.Rows(plan.row_bytes, np.require(rows, None, "W"))
     )
-    if not index.links_agree(store):
+    if soundness.first_bad_link(store, ring.first, ring.end, np.zeros(0, np.int64)) != SOUND:
         raise FormatError("the links between the steps of an episode are damaged")
     budget = 4 * sum(memoryview(block).nbytes for block in state["blocks"])
     bad = audit.run(ring.state, store.rows.table, store.log.table, plan.table, plan.layouts, budget)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from replaykit.storage import rows as r
 from replaykit.storage.store import Store
 
 
@@ -23,21 +22,3 @@ def build(store: Store) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     ends = np.append(starts[1:], len(order))
     ranking = np.argsort(order[starts])
     return order + store.ring.first, starts[ranking], ends[ranking]
-
-
-def links_agree(store: Store) -> bool:
-    """Whether links join neighbours in one stream, both ways, and none leaves an ended step."""
-    order, is_start = by_stream(store)
-    stream, back, ahead, flags = (
-        store.field(name)[order] for name in ("stream", "back", "ahead", "flags")
-    )
-    joined = ~is_start[1:]
-    gaps = np.where(joined, np.diff(order), 0)
-    ended = flags & (r.TERMINATED | r.TRUNCATED) != 0
-    return not len(order) or bool(
-        is_start[0]
-        and np.array_equal(ahead, np.append(gaps, 0))
-        and np.array_equal(back[1:][joined], gaps[joined])
-        and np.array_equal(stream[1:][joined], stream[:-1][joined])
-        and not ahead[ended].any()
-    )

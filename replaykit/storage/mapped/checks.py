@@ -7,10 +7,9 @@ import numpy as np
 from replaykit.snapshot.errors import reading
 from replaykit.storage import rows as r
 from replaykit.storage import soundness
-from replaykit.storage.audit import audit
+from replaykit.storage.audit import SOUND, audit
 from replaykit.storage.log import blocks
 from replaykit.storage.log.records import LAYOUT_BITS
-from replaykit.storage.mapped.rows import SOUND, first_bad_link
 from replaykit.storage.ring import Ring
 
 _FRAMES_SHIFT = 12  # the frames of this many ids are checked together
@@ -79,7 +78,7 @@ class Checks:
             return series.writable or store.edits.count == self.edits
 
         series.verify(start >> shift, is_unedited)
-        bad = first_bad_link.run(store.ring.state, store.rows.table, start, end, self.open_steps)
+        bad = soundness.first_bad_link(store, start, end, self.open_steps)
         if bad != SOUND:
             for number in series.segments:  # the fault may lie at the link's other end
                 series.verify(number, is_unedited)

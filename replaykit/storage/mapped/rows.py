@@ -6,14 +6,10 @@ from typing import Any
 import numpy as np
 
 from replaykit._atomic import forget, lazy
-from replaykit._jit import INT, INTS, kernel
-from replaykit._jit.memory import read_u8, read_u16, read_u32
 from replaykit.storage import rows as r
 from replaykit.storage.mapped.segments import Series
 from replaykit.storage.plan import Plan
-from replaykit.storage.ring import COUNT, FIRST, Ring
-
-SOUND = -1
+from replaykit.storage.ring import Ring
 
 
 def sizes_by_file(ring: Ring, shift: int, record: int) -> dict[int, int]:
@@ -99,28 +95,3 @@ def _masks(plan: Plan) -> list[np.ndarray]:
     fixed = ~editable
     fixed[r.AHEAD : r.AHEAD + 4] = 0
     return [fixed, editable]
-
-
-@kernel(INTS, INTS, INT, INT, INTS)
-def first_bad_link(ring: Any, rows: Any, start: int, end: int, open_steps: Any) -> int:
-    """SOUND, or the step whose link forward is wrong, among those from `start` to `end` and those
-    that they link back to. `open_steps` has, by stream, the step whose link may lead past the end.
-    """
-    for step in range(start, end):
-        row = r.row_of(rows, ring, step)
-        stream, before = read_u16(row, r.STREAM), r.step_before(row, ring, step)
-        if before >= 0:
-            other = r.row_of(rows, ring, before)
-            if (
-                r.step_after(other, ring, before) != step
-                or read_u16(other, r.STREAM) != stream
-                or read_u8(other, r.FLAGS) & (r.TERMINATED | r.TRUNCATED)
-            ):
-                return before
-        later = step + read_u32(row, r.AHEAD)
-        if later >= ring[FIRST] + ring[COUNT]:
-            if stream >= len(open_steps) or open_steps[stream] != step:
-                return step
-        elif later > step and r.step_before(r.row_of(rows, ring, later), ring, later) != step:
-            return step
-    return SOUND
