@@ -7,21 +7,20 @@ import itertools
 import os
 import secrets
 import shutil
-import sys
 import time
-import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+
+from replaykit._directory import Directory
+from replaykit._lock import STALE_SECONDS, Lock
 
 StrPath = str | os.PathLike[str]
 
 # What a file system answers when it has no such operation, as some shared folders do.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 _PIECE = 2**16  # characters
-_STALE_SECONDS = 24 * 3600
-_LOCK_FILES: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
+_TOKEN_BYTES = 6
 
 
 def expanded(path: StrPath) -> Path:
@@ -47,51 +46,17 @@ def read_text(path: StrPath, limit: int | None = None) -> str:
 
 
 @contextlib.contextmanager
-def locked(path: StrPath, busy: str) -> Iterator[bool]:
-    """Hold the lock file `path`, or raise `BlockingIOError(busy)` if someone else holds it.
-
-    The system frees the lock when its process dies. On a file system that has no locks the block
-    runs all the same, and is given False.
-    """
-    # FileLock would wait for a fork that is itself waiting for the buffer that we are saving.
-    from filelock import lock_descriptor  # slow to import, and many programs never write a file
-
-    with open(path, "ab", buffering=0) as file:
-        try:
-            held = lock_descriptor(file.fileno(), blocking=False)
-            # A file that has lost its name was held until a moment ago, and keeps nobody out.
-            if not held or not _is_named(file, path):
-                raise BlockingIOError(busy)
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED:
-                raise
-            held = False
-        _LOCK_FILES.add(file)
-        try:
-            yield held
-        finally:
-            if not file.closed:  # as it is in a forked child, which leaves the lock to its parent
-                if sys.platform == "win32":  # there an open file cannot be deleted
-                    file.close()
-                with contextlib.suppress(OSError):
-                    os.unlink(path)
-
-
-def _is_named(file: IO[bytes], path: StrPath) -> bool:
+def locked(path: StrPath, busy: str, leased: bool = True) -> Iterator[Lock]:
+    """Hold the lock file `path`, or raise `BlockingIOError(busy)` if someone else holds it."""
+    directory = Directory(Path(path).parent, pinned=True)
     try:
-        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
-    except FileNotFoundError:
-        return False
-
-
-def _close_lock_files() -> None:
-    """A forked child would otherwise keep its parent's locks after the parent's death."""
-    for file in list(_LOCK_FILES):
-        file.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_lock_files)
+        lock = Lock(directory, Path(path).name, busy, leased)
+        try:
+            yield lock
+        finally:
+            lock.release()
+    finally:
+        directory.unpin()
 
 
 @contextlib.contextmanager
@@ -162,19 +127,13 @@ def _sync_file(path: Path) -> None:
 def temporary_path(target: Path) -> Iterator[Path]:
     """A new name beside `target`, with a lock that tells others that its writer is alive.
 
-    A process id could not tell them: it means nothing in another container or on another machine.
     The file or folder that has the name at the end is removed.
     """
     start = f".{target.name[:40]}.part-"  # shortened, since a name has at most 255 bytes
     own = f"{start}{zlib.crc32(os.fsencode(target.name)):08x}-"
     _remove_abandoned(target.parent, start, own)
-    with contextlib.ExitStack() as stack:
-        while True:
-            stem = own + secrets.token_hex(6)
-            # Busy only if another writer is at this moment testing whether the lock is abandoned.
-            with contextlib.suppress(BlockingIOError):
-                stack.enter_context(locked(target.with_name(f"{stem}-lock"), stem))
-                break
+    stem = own + secrets.token_hex(_TOKEN_BYTES)
+    with locked(target.with_name(f"{stem}-lock"), f"{stem} is in use", leased=False):
         temporary = target.with_name(stem + target.suffix[:10])
         try:
             yield temporary
@@ -185,22 +144,20 @@ def temporary_path(target: Path) -> Iterator[Path]:
 
 def _remove_abandoned(folder: Path, start: str, own: str) -> None:
     """Delete what a killed writer left behind, which can be as large as the file itself."""
-    found = list(folder.glob(f"{glob.escape(start)}*"))
-    for leftover in found:
+    for leftover in list(folder.glob(f"{glob.escape(start)}*")):
         with contextlib.suppress(OSError):  # it is in use, is gone, or is another user's
-            if leftover.name.startswith(own) and leftover.name.endswith("-lock"):
-                with locked(leftover, "its writer is alive") as held:
-                    stem = leftover.name.removesuffix("-lock")
-                    for part in found:
-                        if held and part != leftover and part.name.startswith(stem):
-                            remove(part)
-            elif time.time() - leftover.stat().st_mtime > _STALE_SECONDS:
-                leftover.unlink()  # where there are no locks, only its age can tell
+            if leftover.name.startswith(own):
+                lock = folder / f"{leftover.name[: len(own) + 2 * _TOKEN_BYTES]}-lock"
+                with locked(lock, "its writer is alive", leased=False):
+                    if leftover != lock:
+                        remove(leftover)
+            elif time.time() - leftover.stat().st_mtime > STALE_SECONDS:
+                leftover.unlink()  # of an earlier release, so only its age can tell
 
 
 def remove(path: Path) -> None:
-    """Delete a file, a link or a whole folder."""
+    """Delete a file, a link or a whole folder, if there is one."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
-        path.unlink()
+        path.unlink(missing_ok=True)

@@ -148,8 +148,7 @@ def new_folder(
 def remove_all(paths: Iterable[Path]) -> None:
     """Delete what a check has returned. A link is deleted, and not what it leads to."""
     for path in paths:
-        with contextlib.suppress(FileNotFoundError):
-            remove(path)
+        remove(path)
 
 
 def _check_replaced(

@@ -11,6 +11,7 @@ import filelock
 import pytest
 
 import replaykit as rk
+from replaykit import _lock
 from replaykit._files import atomic_path, locked, read_text
 
 FORK = multiprocessing.get_context("fork")
@@ -62,7 +63,7 @@ def test_a_writer_leaves_a_live_writers_file_alone(tmp_path, other):
 
 @pytest.mark.parametrize(
     ("lock", "other"),
-    [(lambda *_, **__: True, 2), (refuse(errno.ENOLCK), 2), (refuse(errno.ENOSYS), 1)],
+    [(lambda *_, **__: True, 1), (refuse(errno.ENOLCK), 2), (refuse(errno.ENOSYS), 1)],
     ids=["locks that other machines do not see", "no locks", "no locks and one name"],
 )
 def test_saves_do_not_depend_on_locks(tmp_path, monkeypatch, lock, other):
@@ -89,12 +90,12 @@ def test_a_killed_writers_file_goes_though_the_next_has_its_process_id(tmp_path,
     assert names(tmp_path) == ["a.pkl"]
 
 
-def test_without_locks_a_leftover_goes_after_a_day(tmp_path, monkeypatch):
-    monkeypatch.setattr(filelock, "lock_descriptor", refuse(errno.ENOLCK))
+def test_another_machines_leftover_goes_after_a_day(tmp_path, monkeypatch):
     kill_while_writing(tmp_path / "a.pkl")
+    monkeypatch.setattr(_lock, "_place", lambda: {"host": "another"})
     (tmp_path / ".a.pkl.part-123-0badc0de.pkl").touch()  # as earlier releases named them
     write(tmp_path / "a.pkl")
-    assert len(names(tmp_path)) == 3
+    assert len(names(tmp_path)) == 4
     for path in tmp_path.iterdir():
         os.utime(path, (0, time.time() - 25 * 3600))
     write(tmp_path / "a.pkl")

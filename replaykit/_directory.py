@@ -1,0 +1,95 @@
+"""The files of one directory, which is reached either by its name or as the one that was opened."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable
+from io import FileIO
+from pathlib import Path
+
+
+class Directory:
+    """A directory, whose files are named relative to it.
+
+    If it is `pinned`, it stays the directory that had the name `path` at first, wherever that is
+    moved and whatever takes the name. Windows cannot pin one, but nor does it move one that is in
+    use.
+
+    Attributes:
+        guard: Called before each change. It raises if the directory may no longer be changed.
+    """
+
+    def __init__(self, path: Path, pinned: bool = False) -> None:
+        self.path = path
+        self.guard: Callable[[], None] = lambda: None
+        self._prefix = os.path.join(path, "")
+        self._descriptor: int | None = None
+        if pinned and os.open in os.supports_dir_fd:
+            with contextlib.suppress(PermissionError):  # one may write where one may not list
+                self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+                self._close = weakref.finalize(self, os.close, self._descriptor)
+                self._close.atexit = False  # buffers are still closed at exit
+
+    def open(self, name: str, mode: str = "rb") -> FileIO:
+        """The file, without a buffer."""
+        if mode != "rb":
+            self.guard()
+        return FileIO(self._at(name), mode, opener=self._opener)
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.readall()
+
+    def write(self, name: str, data: bytes, mode: str, sync: bool = False) -> None:
+        with self.open(name, mode) as file:
+            rest = memoryview(data)
+            while rest:  # a filling disk takes a part before it refuses
+                rest = rest[file.write(rest) :]
+            if sync:
+                os.fsync(file.fileno())
+
+    def stat(self, name: str) -> os.stat_result | None:
+        """What the system knows of the file, or None if there is none."""
+        try:
+            return os.stat(self._at(name), dir_fd=self._descriptor)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def names(self) -> list[str]:
+        return os.listdir(self.path if self._descriptor is None else self._descriptor)
+
+    def remove(self, name: str) -> None:
+        """Delete the file, if there is one."""
+        self.guard()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._at(name), dir_fd=self._descriptor)
+
+    def replace(self, source: str, target: str) -> None:
+        self.guard()
+        at = self._descriptor
+        os.replace(self._at(source), self._at(target), src_dir_fd=at, dst_dir_fd=at)
+
+    def sync(self) -> None:
+        """Make a pinned directory's new names survive a power cut, where the system can."""
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.fsync(self._descriptor)
+
+    def is_displaced(self) -> bool:
+        """Whether the name of a pinned directory now leads to something else."""
+        try:
+            at = self._descriptor
+            return at is not None and not os.path.samestat(os.fstat(at), os.stat(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def unpin(self) -> None:
+        if self._descriptor is not None:
+            self._descriptor = None
+            self._close()
+
+    def _at(self, name: str) -> str:
+        return self._prefix + name if self._descriptor is None else name
+
+    def _opener(self, name: str, flags: int) -> int:
+        return os.open(name, flags, 0o666, dir_fd=self._descriptor)
