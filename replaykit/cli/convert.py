@@ -12,7 +12,7 @@ from replaykit.buffers.inside.spec import Codec
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.io import convert
-from replaykit.io.common.notes import counted
+from replaykit.io.notes import counted
 from replaykit.io.target import Format
 from replaykit.wrappers.describe import describe
 

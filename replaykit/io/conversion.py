@@ -14,10 +14,10 @@ from replaykit.buffers import ObjectBuffer, ReplayBuffer
 from replaykit.buffers.inside.spec import Codec
 from replaykit.buffers.limits import MAX_CAPACITY
 from replaykit.io import merging
-from replaykit.io.common.naming import Naming
-from replaykit.io.common.notes import counted
-from replaykit.io.common.source import Source
 from replaykit.io.detect import open_source, sources_in
+from replaykit.io.episodes.fields import Naming
+from replaykit.io.notes import counted
+from replaykit.io.source import Source
 from replaykit.io.staging import Stage
 from replaykit.io.target import Format, Target
 from replaykit.schema import integer

@@ -11,20 +11,20 @@ from replaykit._files import expanded
 from replaykit.buffers import ReplayBuffer, load
 from replaykit.buffers.folder.follow import buffer_folders
 from replaykit.buffers.folder.manifest import is_buffer as is_buffer_folder
-from replaykit.io.common import hdf5
-from replaykit.io.common.naming import Naming
-from replaykit.io.common.source import Source
-from replaykit.io.d4rl import npz
-from replaykit.io.d4rl.columns import in_memory, named_columns
-from replaykit.io.d4rl.hdf5 import hdf5_columns
-from replaykit.io.d4rl.reader import read_arrays
-from replaykit.io.minari import names as minari
-from replaykit.io.minari.reader import read_minari
-from replaykit.io.pickled import sb3
-from replaykit.io.pickled.classic import read_classic
-from replaykit.io.pickled.tensors import unpickle_saved
-from replaykit.io.pickled.unpickler import kind_of, unpickle
-from replaykit.io.pickled.values import CONTAINERS, Values
+from replaykit.io import minari_ids as minari
+from replaykit.io.containers import hdf5_checks as hdf5
+from replaykit.io.containers import npz
+from replaykit.io.containers.arrays import in_memory, named_columns
+from replaykit.io.containers.hdf5 import hdf5_columns
+from replaykit.io.containers.pickled.tensors import unpickle_saved
+from replaykit.io.containers.pickled.unpickler import kind_of, unpickle
+from replaykit.io.containers.pickled.values import CONTAINERS, Values
+from replaykit.io.episodes.fields import Naming
+from replaykit.io.episodes.reader import read_arrays
+from replaykit.io.layouts import sb3
+from replaykit.io.layouts.memory import read_classic
+from replaykit.io.layouts.minari import read_minari
+from replaykit.io.source import Source
 from replaykit.snapshot.errors import FormatError, reading
 from replaykit.snapshot.file import is_buffer_file
 

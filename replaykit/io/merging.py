@@ -10,8 +10,8 @@ from replaykit.buffers.inside import actions
 from replaykit.buffers.inside.reader import Access
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.transfer import Change, make, pour, transfer
-from replaykit.io.common.source import Source
 from replaykit.io.fit import fitting
+from replaykit.io.source import Source
 from replaykit.schema import Field
 from replaykit.snapshot.errors import reading
 

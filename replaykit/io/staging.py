@@ -9,8 +9,8 @@ from typing import Any, Self
 from replaykit.buffers import ReplayBuffer, load
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.transfer import make
-from replaykit.io.common import folders
-from replaykit.io.common.source import layout
+from replaykit.io.exports import folders
+from replaykit.io.source import layout
 from replaykit.io.target import Target
 
 MAX_IN_MEMORY = 2**30  # bytes of steps before compression

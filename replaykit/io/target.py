@@ -11,14 +11,14 @@ from replaykit._files import expanded
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside.reader import Access
 from replaykit.buffers.inside.spec import Codec
-from replaykit.io.common import folders
-from replaykit.io.common.export import check_leaves
-from replaykit.io.common.hdf5 import load_h5py
-from replaykit.io.d4rl.hdf5 import Hdf5Writer
-from replaykit.io.d4rl.npz import NpzWriter
-from replaykit.io.d4rl.writer import write_arrays
-from replaykit.io.minari import names as minari
-from replaykit.io.minari.writer import write_minari
+from replaykit.io import minari_ids as minari
+from replaykit.io.containers.hdf5 import Hdf5Writer
+from replaykit.io.containers.hdf5_checks import load_h5py
+from replaykit.io.containers.npz import NpzWriter
+from replaykit.io.exports import folders
+from replaykit.io.exports.arrays import write_arrays
+from replaykit.io.exports.export import check_leaves
+from replaykit.io.exports.minari import write_minari
 from replaykit.schema import Schema
 
 Format = Literal["replaykit", "folder", "npz", "hdf5", "minari"]

@@ -1,7 +1,7 @@
 import pytest
 
-from replaykit.io.common import export
-from replaykit.io.minari import writer as minari_writer
+from replaykit.io.exports import export
+from replaykit.io.exports import minari as minari_writer
 from replaykit.storage import plan
 
 

@@ -6,7 +6,7 @@ from gymnasium import spaces
 import replaykit as rk
 from replaykit.buffers.inside.reader import Access
 from replaykit.io import convert
-from replaykit.io.common import export
+from replaykit.io.exports import export
 from tests.io.helpers import SPACES, VECTOR, assert_same, assert_same_episodes, noted, played
 
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 import replaykit as rk
 from replaykit.cli import main
 from replaykit.io import convert, staging
-from replaykit.io.minari import writer as minari_writer
+from replaykit.io.exports import minari as minari_writer
 from tests.io.helpers import SPACES, assert_same, assert_same_episodes, d4rl, played
 
 

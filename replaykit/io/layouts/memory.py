@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers.limits import MAX_CAPACITY
-from replaykit.io.common.naming import SKIP, Naming, require_fields, spoken
-from replaykit.io.common.notes import counted, listed
-from replaykit.io.common.source import Source
-from replaykit.io.d4rl.columns import UNREADABLE, Column, in_memory
-from replaykit.io.d4rl.reader import read_arrays
-from replaykit.io.pickled.unpickler import Foreign, kind_of
-from replaykit.io.pickled.values import Stack, Values, items_of
+from replaykit.io.containers.arrays import UNREADABLE, Column, in_memory
+from replaykit.io.containers.pickled.unpickler import Foreign, kind_of
+from replaykit.io.containers.pickled.values import Stack, Values, items_of
+from replaykit.io.episodes.fields import SKIP, Naming, require_fields, spoken
+from replaykit.io.episodes.reader import read_arrays
+from replaykit.io.notes import counted, listed
+from replaykit.io.source import Source
 from replaykit.schema import ArrayLeaf, as_array
 
 _USUAL = ["observations", "actions", "rewards", "next_observations", "dones"]

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from gymnasium import spaces
 
-from replaykit.io.common import hdf5
+from replaykit.io.containers import hdf5_checks as hdf5
 from replaykit.io.fit import parts_of
-from replaykit.io.minari.names import HDF5_FILE, load_minari
+from replaykit.io.minari_ids import HDF5_FILE, load_minari
 from replaykit.schema import integer
 
 

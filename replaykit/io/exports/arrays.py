@@ -8,10 +8,10 @@ import numpy as np
 
 from replaykit._files import StrPath, atomic_path
 from replaykit.buffers import ReplayBuffer
-from replaykit.io.common.export import Export, array_names
-from replaykit.io.d4rl.hdf5 import Hdf5Writer
-from replaykit.io.d4rl.npz import NpzWriter
-from replaykit.io.d4rl.reader import DESCRIPTION, FIELDS
+from replaykit.io.containers.hdf5 import Hdf5Writer
+from replaykit.io.containers.npz import NpzWriter
+from replaykit.io.description import DESCRIPTION, FIELDS
+from replaykit.io.exports.export import Export, array_names
 from replaykit.schema import ArrayLeaf
 
 Array = tuple[np.dtype, tuple[int, ...], Iterable[np.ndarray]]  # its rows come in pieces

@@ -11,9 +11,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from replaykit.io.common.source import MAX_EXPANSION
-from replaykit.io.pickled.arrays import PickledArray, checked_bytes, checked_shape
-from replaykit.io.pickled.unpickler import (
+from replaykit.io.containers.pickled.arrays import PickledArray, checked_bytes, checked_shape
+from replaykit.io.containers.pickled.unpickler import (
     STORAGES,
     Extent,
     Foreign,
@@ -21,6 +20,7 @@ from replaykit.io.pickled.unpickler import (
     unpickle,
     unpickle_many,
 )
+from replaykit.io.source import MAX_EXPANSION
 
 TENSOR_KINDS = frozenset({"_rebuild_tensor_v2", "_rebuild_parameter"})
 

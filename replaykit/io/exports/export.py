@@ -9,9 +9,9 @@ from gymnasium import Space, spaces
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.buffers.inside import actions
 from replaykit.buffers.inside.reader import Access
-from replaykit.io.common.description import Description
-from replaykit.io.common.notes import counted
+from replaykit.io.description import Description
 from replaykit.io.fit import parts_of
+from replaykit.io.notes import counted
 from replaykit.schema import ArrayLeaf, BlobLeaf, Schema
 
 PIECE_BYTES = 2**22

@@ -10,19 +10,16 @@ from gymnasium import spaces
 from replaykit.buffers.inside.reader import Access
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.steps import Steps
-from replaykit.io.common.description import Description
-from replaykit.io.common.export import array_names
-from replaykit.io.common.naming import Naming, require_fields
-from replaykit.io.common.notes import count_rounded, counted, listed, rounding_notes
-from replaykit.io.common.source import Source, layout, widest_space
-from replaykit.io.d4rl.columns import Column
-from replaykit.io.d4rl.next_obs import with_next_obs
+from replaykit.io.containers.arrays import Column
+from replaykit.io.description import DESCRIPTION, FIELDS, Description
+from replaykit.io.episodes.fields import Naming, require_fields
+from replaykit.io.episodes.next_obs import with_next_obs
+from replaykit.io.exports.export import array_names
+from replaykit.io.notes import count_rounded, counted, listed, rounding_notes
+from replaykit.io.source import Source, layout, widest_space
 from replaykit.schema import ArrayLeaf, Schema
 from replaykit.schema.fields import MAX_NESTING
 from replaykit.schema.steps import MAX_STEP_BYTES
-
-FIELDS = "observations", "next_observations", "actions", "infos"  # as in `Schema.fields`
-DESCRIPTION = "metadata/replaykit"
 
 _FLAGS = "terminals", "timeouts", "dones"
 _MAX_DESCRIPTION = 2**30

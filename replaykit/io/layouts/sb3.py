@@ -11,10 +11,10 @@ from replaykit.buffers.inside import actions
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.steps import Steps
 from replaykit.buffers.limits import MAX_CAPACITY, MAX_STREAMS
-from replaykit.io.common.notes import counted
-from replaykit.io.common.source import Source, layout
-from replaykit.io.pickled.arrays import PickledArray, pickled_array
-from replaykit.io.pickled.unpickler import Foreign, kind_of
+from replaykit.io.containers.pickled.arrays import PickledArray, pickled_array
+from replaykit.io.containers.pickled.unpickler import Foreign, kind_of
+from replaykit.io.notes import counted
+from replaykit.io.source import Source, layout
 from replaykit.schema import integer
 from replaykit.schema.steps import MAX_LEAVES, MAX_STEP_BYTES
 

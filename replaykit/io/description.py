@@ -12,6 +12,8 @@ from replaykit.snapshot.plain import dump_json, expect, load_json
 from replaykit.snapshot.versions import Format
 
 FORMAT = Format("export")
+DESCRIPTION = "metadata/replaykit"  # its name among the arrays
+FIELDS = "observations", "next_observations", "actions", "infos"  # D4RL's, for `Schema.fields`
 
 _OPTIONAL: dict[str, Any] = {"frames": "auto", "both": []}
 

@@ -12,12 +12,12 @@ from gymnasium import spaces
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside.reader import Access
 from replaykit.buffers.inside.spec import Spec
-from replaykit.io.common import hdf5
-from replaykit.io.common.export import Export, array_names
-from replaykit.io.common.folders import publish, scratch_beside
+from replaykit.io.containers import hdf5_checks as hdf5
+from replaykit.io.exports.environment import environment_of
+from replaykit.io.exports.export import Export, array_names
+from replaykit.io.exports.folders import publish, scratch_beside
 from replaykit.io.fit import parts_of
-from replaykit.io.minari.environment import environment_of
-from replaykit.io.minari.names import DESCRIPTION, KEPT, id_of, load_minari
+from replaykit.io.minari_ids import DESCRIPTION, KEPT, id_of, load_minari
 
 PIECE_BYTES = 2**25  # a longer episode is appended piece by piece
 

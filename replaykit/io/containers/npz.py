@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from replaykit.io.common.source import MAX_EXPANSION
-from replaykit.io.d4rl.columns import MAX_ARRAYS, Column
+from replaykit.io.containers.arrays import MAX_ARRAYS, Column
+from replaykit.io.source import MAX_EXPANSION
 
 MAX_WHOLE_BYTES = 2**30
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers.inside.steps import Steps
-from replaykit.io.common.notes import counted
+from replaykit.io.notes import counted
 from replaykit.schema import Field, Schema
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from replaykit._optional import require
-from replaykit.io.common.source import MAX_EXPANSION
+from replaykit.io.source import MAX_EXPANSION
 
 
 def load_h5py() -> Any:

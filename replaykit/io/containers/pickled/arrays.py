@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.io.pickled.unpickler import Extent, Foreign, kind_of
+from replaykit.io.containers.pickled.unpickler import Extent, Foreign, kind_of
 
 _NUMBERS = re.compile("b1|[iu][1248]|f[248]")
 _MAX_AXES = 32

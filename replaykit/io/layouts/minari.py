@@ -13,11 +13,11 @@ from replaykit._files import read_text
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.steps import Steps
 from replaykit.buffers.limits import MAX_CAPACITY
-from replaykit.io.common.description import Description
-from replaykit.io.common.notes import count_rounded, listed, rounding_notes
-from replaykit.io.common.source import Source, layout
-from replaykit.io.minari.episodes import Dataset, Episode
-from replaykit.io.minari.names import DESCRIPTION, KEPT
+from replaykit.io.containers.minari import Dataset, Episode
+from replaykit.io.description import Description
+from replaykit.io.minari_ids import DESCRIPTION, KEPT
+from replaykit.io.notes import count_rounded, listed, rounding_notes
+from replaykit.io.source import Source, layout
 from replaykit.schema import ArrayLeaf, Field, integer
 from replaykit.schema.steps import TERMINATED, TRUNCATED
 from replaykit.snapshot.plain import expect

@@ -7,7 +7,7 @@ observations/image.
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from replaykit.io.common.notes import listed
+from replaykit.io.notes import listed
 
 SKIP = "_"
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.io.common import hdf5
-from replaykit.io.d4rl.columns import MAX_ARRAYS, Column
+from replaykit.io.containers import hdf5_checks as hdf5
+from replaykit.io.containers.arrays import MAX_ARRAYS, Column
 
 _MAX_READ_AHEAD = 2**28  # bytes, for all arrays together
 _CHUNK_BYTES = 2**18

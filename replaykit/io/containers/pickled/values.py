@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.io.d4rl.columns import MAX_ARRAYS, Column
-from replaykit.io.pickled.arrays import ARRAY_KINDS, pickled_array
-from replaykit.io.pickled.tensors import TENSOR_KINDS, pickled_tensor
-from replaykit.io.pickled.unpickler import Foreign, kind_of
+from replaykit.io.containers.arrays import MAX_ARRAYS, Column
+from replaykit.io.containers.pickled.arrays import ARRAY_KINDS, pickled_array
+from replaykit.io.containers.pickled.tensors import TENSOR_KINDS, pickled_tensor
+from replaykit.io.containers.pickled.unpickler import Foreign, kind_of
 from replaykit.schema import as_array
 
 CONTAINERS = "deque", "list", "tuple"

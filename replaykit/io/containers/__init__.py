@@ -1,0 +1,1 @@
+"""Kinds of file, each of which gives named arrays and runs no code."""

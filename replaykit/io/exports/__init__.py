@@ -1,0 +1,1 @@
+"""Writing a buffer in the formats of other programs."""

@@ -1,1 +1,0 @@
-"""Minari datasets, which keep each episode apart."""
