@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import io
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -12,11 +13,25 @@ from typing import Any
 import numba
 
 _MAX_THREADS = 8  # beyond this, the jobs mostly wait for memory
+_CORES = os.cpu_count() or 1
 
 
 def thread_count() -> int:
     """Numba counts the cores that this process may use, unless NUMBA_NUM_THREADS says fewer."""
     return min(numba.config.NUMBA_NUM_THREADS, _MAX_THREADS)  # type: ignore[attr-defined]
+
+
+def idle_cores() -> int:
+    """How many of this process's other cores have nothing to run at this moment.
+
+    Only Linux tells, and only for the machine as a whole. Elsewhere all of them count as idle.
+    """
+    others = thread_count() - 1
+    if others:
+        with contextlib.suppress(OSError), io.FileIO("/proc/loadavg") as file:
+            running = int(file.read(128).split()[3].partition(b"/")[0])  # the caller included
+            return max(min(others, _CORES - running), 0)
+    return others
 
 
 @functools.cache

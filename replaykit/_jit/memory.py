@@ -17,7 +17,7 @@ Span = tuple[int, int]
 WIDTH = 32  # bytes in one vector
 LINE = 64  # in a cache line
 PIECE = 16  # in the smallest vector that can bypass the cache
-PAD = 64  # spare bytes after any data, since vectors read past its end
+PAD = 64  # extra bytes after any data, since vectors read past its end
 
 SPAN = types.UniTuple(types.int64, 2)
 INT = types.int64
@@ -34,6 +34,14 @@ class Code:
     def has(self, feature: str) -> bool:
         """Whether the processor that the code is for has this set of instructions."""
         return f"+{feature}" in self.context.codegen().magic_tuple()[2].split(",")
+
+    def constant(self, name: str, data: bytes) -> Any:
+        """The span of read-only `data`, which starts on a cache line."""
+        module = self.builder.module
+        if name not in module.globals:
+            cgutils.global_constant(module, name, cgutils.make_bytearray(data)).align = LINE
+        address = self.builder.ptrtoint(module.globals[name], I64)
+        return self.context.make_tuple(self.builder, SPAN, (address, I64(len(data))))
 
     def pointer(self, span: Any, offset: Any, size: Any, pointee: Any = I8) -> Any:
         b = self.builder
@@ -186,22 +194,10 @@ def copy_vector(code: Code, target: Any, target_at: Any, source: Any, source_at:
     code.store(code.load(source, source_at), target, target_at)
 
 
-@operation(types.void, SPAN, INT, SPAN, INT, INT, INT)
-def paint(
-    code: Code, target: Any, target_at: Any, source: Any, source_at: Any, size: Any, repeat: Any
-) -> None:
-    """Write `size` <= WIDTH bytes with no branch: the source's, or its first byte repeated."""
-    b = code.builder
-    literal = code.load(source, source_at)
-    # A lane-wise choice, because LLVM turns a scalar one into a branch that mispredicts.
-    repeated = b.icmp_unsigned("!=", code.splat(b.trunc(repeat, I8)), VECTOR(None))
-    value = b.select(repeated, code.shuffle(literal, literal, [0] * WIDTH), literal)
-    mask = b.icmp_signed("<", VECTOR(list(range(WIDTH))), code.splat(b.trunc(size, I8)))
-    if code.has("avx512bw"):
-        pointer = code.pointer(target, target_at, WIDTH, VECTOR)
-        code.call("llvm.masked.store.v32i8.p0", ir.VoidType(), value, pointer, I32(1), mask)
-    else:  # other processors have no masked byte store, and LLVM would emit one branch a byte
-        code.store(b.select(mask, value, code.load(target, target_at)), target, target_at)
+@operation(INT, SPAN, INT)
+def fetch_and_add(code: Code, cell: Any, amount: Any) -> Any:
+    """Add to an int64 that threads share, and return what it held before."""
+    return code.builder.atomic_rmw("add", code.pointer(cell, I64(0), 8, I64), amount, "monotonic")
 
 
 @operation(types.void, SPAN, SPAN)

@@ -87,7 +87,7 @@ class Plan:
         largest = max((self.arrays[i].nbytes for i in self.images), default=0)
         self.largest_image, self.is_dense = largest, codec == "dense" and bool(self.images)
         self.largest_record = max(largest + records.KEY_HEADER, self.flat_bytes) + PAD
-        self.work_bytes = aligned(records.WORK_HEADER + 3 * (largest + PAD) + 2 * PAD)
+        self.work_bytes = aligned(records.WORK_HEADER + 4 * aligned(largest + PAD) + 2 * PAD)
         headers = len(self.images) * records.MAX_DEPTH * records.KEY_HEADER
         # Two whole observations, and the end of a block that a record did not fit.
         self.worst_step = 3 * (self.obs_bytes + headers) + self.largest_record

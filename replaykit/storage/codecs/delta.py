@@ -14,15 +14,16 @@ from replaykit._jit.memory import (
     copy_vector,
     differences,
     lowest_bit,
-    paint,
     read_u16,
     write_u16,
 )
+from replaykit._jit.painting import paint, paints_in_place
 
 _LENGTH = WIDTH - 1
 _RUN = 1 << 5
 _SKIP_SHIFT = 6
 _MAX_SKIP = 1023
+_COPIED_BYTES = 256  # in the time that one token loses by painting in place
 
 
 @inline
@@ -78,13 +79,19 @@ def _unpack(token: int) -> tuple[int, int, int, int]:
 
 
 @inline
-def apply(frame: Span, delta: Span, tokens: int) -> None:
-    """Turn the reference, held in `frame`, into the frame that was encoded."""
+def wants_copy(tokens: int, size: int) -> bool:
+    """Whether `apply` gains more from a second copy of the reference than making one costs."""
+    return not paints_in_place() and tokens * _COPIED_BYTES >= size
+
+
+@inline
+def apply(frame: Span, reference: Span, delta: Span, tokens: int) -> None:
+    """Turn `frame`, which is the reference or a copy of it, into the frame that was encoded."""
     source, position = 2 * tokens, 0
     for index in range(tokens):
         skip, length, stored, run = _unpack(read_u16(delta, 2 * index))
         position += skip
-        paint(frame, position, delta, source, length, run)
+        paint(frame, reference, position, delta, source, length, run)
         position += length
         source += stored
 

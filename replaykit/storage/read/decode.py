@@ -10,6 +10,7 @@ from replaykit._jit.memory import (
     Span,
     at,
     fence,
+    fetch_and_add,
     fill,
     move_line,
     prefetch,
@@ -22,8 +23,6 @@ from replaykit._jit.memory import (
 from replaykit.storage.codecs import delta
 from replaykit.storage.codecs.dense.workspace import (
     ADVANCE,
-    END_ITEM,
-    FIRST_ITEM,
     call_advance,
     workspace_for,
 )
@@ -33,7 +32,6 @@ from replaykit.storage.log.records import (
     CHAIN_BYTES,
     DELTA,
     FILL,
-    GROUP,
     HEADER,
     KEY,
     KEY_HEADER,
@@ -129,18 +127,24 @@ def _copy_frame(target: Span, source: Span, size: int, streaming: bool) -> None:
 
 
 @inline
-def _advance(log: Any, position: int, canvas: Span, size: int) -> None:
-    """Turn the canvas, which holds the frame before, into the frame of this record."""
-    record = locate(log, position)
+def _advance(log: Any, position: int, frame: Span, canvases: tuple[Span, Span], size: int) -> Span:
+    """The frame of the record after `frame`'s. It lies on a canvas, or if raw, in the log."""
+    record, (canvas, other) = locate(log, position), canvases
     _, kind, count = header_of(record)
+    if kind == RAW:
+        return at(record, HEADER)
     if kind == FILL:
         fill(canvas, count, size)
-        return
-    if kind != DELTA:
-        raw = record if kind == RAW else locate(log, base_of(record, position))
-        _copy_frame(canvas, at(raw, HEADER), size, False)
-    if kind != RAW:
-        delta.apply(canvas, at(record, KEY_HEADER if kind == KEY else HEADER), count)
+        return canvas
+    if kind == KEY:
+        frame = at(locate(log, base_of(record, position)), HEADER)
+    target = other if frame[0] == canvas[0] else canvas
+    if (frame[0] == canvas[0] or frame[0] == other[0]) and not delta.wants_copy(count, size):
+        target = frame
+    else:
+        _copy_frame(target, frame, size, False)
+    delta.apply(target, frame, at(record, KEY_HEADER if kind == KEY else HEADER), count)
+    return target
 
 
 @inline
@@ -148,7 +152,8 @@ def _play(
     log: Any,
     chain: Span,
     length: int,
-    canvas: Span,
+    frame: Span,
+    canvases: tuple[Span, Span],
     layout: Layout,
     frames: Span,
     prior: Span,
@@ -157,10 +162,11 @@ def _play(
     shift: int,
     streaming: bool,
     workspace: Span,
-) -> None:
+) -> Span:
     """Write a stack's frames from `start` on, and those from `shift` on to the stack `later` too.
 
-    Frames that the chain does not reach are the newest ones of the stack `prior`.
+    Frames that the chain does not reach are the newest ones of the stack `prior`, and the last of
+    those is also at `frame`. Returns where the new stack's last frame is.
     """
     outer, depth, inner = layout
     size = outer * inner
@@ -168,19 +174,20 @@ def _play(
         if index >= depth - length:
             position = read_i64(chain, 8 * (depth - 1 - index))
             if workspace[0]:
-                call_advance(read_i64(workspace, ADVANCE), log, position, canvas, workspace)
+                call_advance(read_i64(workspace, ADVANCE), log, position, frame, workspace)
             else:
-                _advance(log, position, canvas, size)
-            source = canvas
+                frame = _advance(log, position, frame, canvases, size)
+            source = frame
         else:
             source = at(prior, (index + length) * size)
         if index >= 0:
             _copy_frame(at(frames, index * size), source, size, streaming)
         if index >= shift:
             _copy_frame(at(later, (index - shift) * size), source, size, streaming)
+    return frame
 
 
-@kernel(INTS, TABLE, TABLE, INT, INTS, INT, BYTES, BYTES)
+@kernel(INTS, TABLE, TABLE, INT, INTS, INT, BYTES, BYTES, INTS, INT)
 def decode(
     log: Any,
     plan: Any,
@@ -190,30 +197,37 @@ def decode(
     sides: int,
     out: Any,
     work: Any,
+    taken: Any,
+    group: int,
 ) -> None:
     """Fill `out` with the stacks of `obs`, of `next_obs`, or of BOTH in two equal parts.
 
     `places` has the addresses of two rows a step, the first and the last of its window; -1 gives
-    zeros. Threads share a batch of the dense codec, so its workspace says which steps to decode.
+    zeros. Threads can share the batch, each with its own `work`. They take `group` steps at a
+    time, at most GROUP, and count them in `taken`, which starts at zero.
     """
     nbytes, own = plan[channel, NBYTES], layouts[plan[channel, FIRST_LAYOUT] :]
     # Side 0 is `obs` and side 1 is `next_obs`, but if only one is wanted it counts as side 1.
     first_side, refs_at = int(sides != BOTH), plan[channel, REFS_AT]
     refs = refs_at, refs_at + 8 * (sides != OBS), plan[0, ROW_BYTES]
-    begin, end, side_bytes = 0, len(places) // 2, len(out) // (2 - first_side)
-    chains = span_of(work)
+    chains, side_bytes = span_of(work), len(out) // (2 - first_side)
     workspace = workspace_for(chains, own, 0)
-    if workspace[0]:
-        begin, end = read_i64(workspace, FIRST_ITEM), read_i64(workspace, END_ITEM)
-    # Each frame is built on one canvas, which stays in the first-level cache, and copied out.
-    canvas = at(chains, WORK_HEADER + (-(chains[0] + WORK_HEADER) & (LINE - 1)))
-    planes = at(canvas, nbytes + PAD)  # for two stacks whose frames have yet to be interleaved
+    # Frames are built on two canvases, which stay in the first-level cache, and copied out.
+    frame = at(chains, WORK_HEADER + (-(chains[0] + WORK_HEADER) & (LINE - 1)))
+    room = nbytes + PAD + (-nbytes & (LINE - 1))
+    canvases = frame, at(frame, room)
+    planes = at(frame, 2 * room)  # for two stacks whose frames have yet to be interleaved
     bypass = len(out) >= STREAM_FROM and span_of(out)[0] % PIECE == 0
-    known, prior = -1, planes
-    for item in range(begin, end):
-        if item % GROUP == 0:
-            group = places[2 * item : 2 * (item + GROUP)]
-            _fetch(log, own, refs, group, first_side, at(chains, 2 * CHAIN_BYTES))
+    known, prior, item, end = -1, planes, -1, 0
+    while True:
+        item += 1
+        if item == end:
+            item = fetch_and_add(span_of(taken), group)
+            end = min(item + group, len(places) // 2)
+            if item >= end:
+                break
+            walks = at(chains, 2 * CHAIN_BYTES)
+            _fetch(log, own, refs, places[2 * item : 2 * end], first_side, walks)
         stacks = at(span_of(out), item * nbytes)
         last = at(stacks, (1 - first_side) * side_bytes)
         if places[2 * item] == SKIP:
@@ -230,7 +244,7 @@ def decode(
             layout = layout_at(own, pair[side] & LAYOUT_MASK)
             outer, depth, inner = layout
             stack, later = last if side else stacks, last if outer == 1 else planes
-            frames = stack if outer == 1 else at(planes, (1 - side) * (nbytes + PAD))
+            frames = stack if outer == 1 else at(planes, (1 - side) * room)
             chain, length, start, shift = chains, newer, 0, MAX_DEPTH
             if side == 0:
                 chain = at(chains, CHAIN_BYTES)
@@ -242,20 +256,10 @@ def decode(
             streaming = bypass and outer == 1 and inner % PIECE == 0
             if workspace[0]:
                 workspace_for(chains, own, pair[side] & LAYOUT_MASK)
-            _play(
-                log,
-                chain,
-                length,
-                canvas,
-                layout,
-                frames,
-                prior,
-                start,
-                later,
-                shift,
-                streaming,
-                workspace,
-            )
+            frame = _play(
+                log, chain, length, frame, canvases, layout,
+                frames, prior, start, later, shift, streaming, workspace,
+            )  # fmt: skip
             if outer > 1:
                 interleave(stack, frames, layout)
             known, prior = pair[side], frames

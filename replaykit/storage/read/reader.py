@@ -16,7 +16,7 @@ from replaykit.storage.log.blocks import Log
 from replaykit.storage.plan import Plan, aligned
 from replaykit.storage.read import gather as g
 from replaykit.storage.read import threads
-from replaykit.storage.read.decode import BOTH, decode
+from replaykit.storage.read.decode import BOTH
 from replaykit.storage.read.pool import Pool
 from replaykit.storage.ring import Ring
 from replaykit.storage.rows import Rows
@@ -196,10 +196,7 @@ class Reader:
     ) -> None:
         """Run the `decode` kernel on one image leaf."""
         plan, log, channel = self._plan, source.log.table, self._plan.channel_of[index]
-        if plan.is_dense:
-            threads.decode(plan, log, channel, places, sides, out)
-        else:
-            decode.run(log, plan.table, plan.layouts, channel, places, sides, out, self.work)
+        threads.decode(plan, log, channel, places, sides, out, self.work)
 
     def _decode(
         self, source: Source, index: int, places: np.ndarray, sides: int, reuse: bool

@@ -157,7 +157,11 @@ def unpacker(
 ) -> int:
     if timed and method <= TOKENS:
         changes, tokens = recall(workspace, body, method, amount)
-        delta.apply(canvas, changes, max(tokens, 0))
+        reference, size = canvas, picture_on(workspace)[0]
+        if delta.wants_copy(tokens, size):
+            reference = slot(workspace, _OLD)
+            copy(reference, canvas, size)
+        delta.apply(canvas, reference, changes, max(tokens, 0))
         return int(tokens >= 0)
     forget(workspace)
     if method == PLAIN:

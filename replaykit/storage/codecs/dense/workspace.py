@@ -19,8 +19,8 @@ from replaykit.storage.codecs.dense import zstd
 from replaykit.storage.codecs.stacks import CODEC, PICTURE, WORKSPACE
 
 # Cells, by byte offset. The first five hold the addresses of kernels.
-WRITE, ADVANCE, SMALLEST, PACK, UNPACK, FIRST_ITEM, END_ITEM, FAILED, HELD, _ROOM, _PICTURE = range(
-    zstd.CONTEXT_BYTES, zstd.CONTEXT_BYTES + 88, 8
+WRITE, ADVANCE, SMALLEST, PACK, UNPACK, FAILED, HELD, _ROOM, _PICTURE = range(
+    zstd.CONTEXT_BYTES, zstd.CONTEXT_BYTES + 72, 8
 )
 _HEADER = 256
 HISTORY_BYTES = 2**14  # part of the format: a chain's deltas are forgotten when they pass this
