@@ -23,7 +23,18 @@ _LENGTH = WIDTH - 1
 _RUN = 1 << 5
 _SKIP_SHIFT = 6
 _MAX_SKIP = 1023
+# Each token takes time to decode, so one is begun only where it saves more than its own two bytes:
+# to skip this many bytes, for a run that stored bytes follow, or for a run in the midst of them.
+_MIN_SKIP, _MIN_FIRST_RUN, _MIN_INNER_RUN = 4, 5, 8
 _COPIED_BYTES = 256  # in the time that one token loses by painting in place
+
+
+@inline
+def _first_stretch(bits: int, count: int) -> int:
+    """Where the first `count` set bits in a row begin, or 64. `count` is from 4 to 8."""
+    pairs = bits & (bits >> 1)
+    fours = pairs & (pairs >> 2)
+    return lowest_bit(fours & (fours >> (count - 4)))
 
 
 @inline
@@ -31,15 +42,12 @@ def _choose_token(frame: Span, reference: Span, start: int, room: int) -> tuple[
     """The length of the token that paints from the changed byte `start`, and its run bit."""
     inside = (1 << min(room, WIDTH)) - 1
     unchanged = ~(differences(frame, start, reference, start) & inside)
-    # A new token costs two bytes, so a shorter gap is painted over.
-    literal = lowest_bit(unchanged & (unchanged >> 1) & (unchanged >> 2))
+    literal = _first_stretch(unchanged, _MIN_SKIP)
     repeats = ~differences(frame, start, frame, start + 1) & (inside >> 1)
     run = lowest_bit(~repeats) + 1
-    if run >= min(literal, 3):
+    if run >= min(literal, _MIN_FIRST_RUN):
         return run, _RUN
-    # Stop where five equal bytes begin: from there on a run is cheaper.
-    pairs = repeats & (repeats >> 1)
-    return min(literal, lowest_bit(pairs & (pairs >> 2))), 0
+    return min(literal, _first_stretch(repeats, _MIN_INNER_RUN - 1)), 0
 
 
 @helper

@@ -18,15 +18,16 @@ from replaykit.storage.codecs.cursor import (
     BASE,
     BASE_FRAMES,
     BASE_STEP,
+    CHAIN_BYTES,
     DELTAS,
     KEY_BYTES,
-    KEY_EVERY,
     KEYS,
     LAYOUT,
     MISSES,
     NEWEST,
     NONE,
     base_is_worn,
+    chain_is_long,
 )
 from replaykit.storage.codecs.dense.workspace import WRITE, call_write, workspace_for
 from replaykit.storage.codecs.stacks import Layout, frame_of, is_shift, layout_at
@@ -55,11 +56,13 @@ def _write_body(
     """Write the fast codec's cheapest body. Returns (kind, count, bytes with the header)."""
     record, limit = locate(log, position), size - size // 4
     tried_base = False
-    if cursor[NEWEST] != NONE and cursor[DELTAS] < KEY_EVERY - 1:
+    if cursor[NEWEST] != NONE and not chain_is_long(cursor, size):
         tokens, used = delta.encode(at(record, HEADER), frame, before, size, limit, scratch)
         if used >= 0:
+            cursor[CHAIN_BYTES] += used
             return DELTA, tokens, HEADER + used
         tried_base = cursor[NEWEST] == cursor[BASE]
+    cursor[CHAIN_BYTES] = 0
     if cursor[BASE] != NONE and not tried_base:
         base = at(locate(log, cursor[BASE]), HEADER)
         tokens, used = delta.encode(at(record, KEY_HEADER), frame, base, size, limit, scratch)
