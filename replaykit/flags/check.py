@@ -18,6 +18,7 @@ class Fault:
     message: str
     count: int
     first_id: int
+    last_id: int
 
 
 @dataclasses.dataclass
@@ -27,6 +28,7 @@ class _Tally:
     chances: int = 0
     count: int = 0
     first_id: int = 2**63
+    last_id: int = -1
 
     def add(self, evidence: Evidence, ids: np.ndarray) -> None:
         steps = ids[evidence.hits if evidence.steps is None else evidence.steps]
@@ -34,7 +36,9 @@ class _Tally:
         self.sure += int((evidence.hits & evidence.sure).sum())
         self.chances += int(evidence.chances)
         self.count += len(steps)
-        self.first_id = min([self.first_id, *np.sort(steps)[:1].tolist()])
+        if len(steps):
+            self.first_id = min(self.first_id, int(steps.min()))
+            self.last_id = max(self.last_id, int(steps.max()))
 
 
 class FlagCheck:
@@ -83,7 +87,7 @@ class FlagCheck:
         """The first contradiction that was found, and then any resets that have no flag."""
         self._judge()
         found = [
-            Fault(rule.kind, rule.message, tally.count, tally.first_id)
+            Fault(rule.kind, rule.message, tally.count, tally.first_id, tally.last_id)
             for rule, tally in self._tallies.items()
             if (tally.sure or tally.hits >= rule.least) and tally.hits > rule.share * tally.chances
         ]

@@ -51,7 +51,7 @@ def check_buffer(buffer: ReplayBuffer, *, stop: threading.Event | None = None) -
         check.add(ids[at], obs, action, reward[at], next_obs, *flags, stretch[chunk][live])
     found = [x for x in check.faults() if x.kind not in (UNFLAGGED.kind, _VIEWER_CHECKS)]
     if len(lost := ids[marks.unflagged]):
-        found.append(Fault(UNFLAGGED.kind, UNFLAGGED.message, len(lost), int(lost[0])))
+        found.append(Fault(UNFLAGGED.kind, UNFLAGGED.message, len(lost), *lost[[0, -1]].tolist()))
     return found
 
 

@@ -57,6 +57,7 @@ def test_steps_that_only_reset_are_found(env_id, keeps_limits):
     resets = np.flatnonzero((steps["terminated"] | steps["truncated"])[:-1]) + 1
     (fault,) = faults(steps, truncated=steps["truncated"] & keeps_limits).values()
     assert (fault.kind, fault.count, fault.first_id) == ("reset_steps", len(resets), resets[0])
+    assert fault.last_id == resets[-1]
 
 
 @pytest.mark.parametrize("mode, kind", [("NextStep", "reset_steps"), ("SameStep", "hidden_resets")])
