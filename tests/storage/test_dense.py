@@ -52,7 +52,7 @@ def test_no_byte_differs_from_a_list_of_copies(seed, tmp_path, monkeypatch):
 
 def test_the_camera_calls_on_every_method_with_every_kind():
     found = set()
-    for seed, pan in enumerate([0, 0.1, 0.1, 0.5, 1]):
+    for seed, pan in enumerate([0, 0.1, 0.1, 0.5, 1, 0.1, 0.2, 0.05, 0.3]):
         fast, packed = both(300, seed=seed, layout="single", size=(40, 40), pan=pan, noise=0.02)
         assert same_batches(fast[:], packed[:])
         found |= methods(packed)
