@@ -1,7 +1,6 @@
 """`replaykit tune {dqn,ppo}`: search for an agent's settings."""
 
 import contextlib
-import os
 import re
 import shlex
 import statistics
@@ -13,19 +12,21 @@ from typing import Any, Literal
 
 import tyro
 
-from replaykit._optional import require
+from replaykit._files import locked, made_folder
+from replaykit._outputs import check_in_folder, remove_all
 from replaykit._ray import LOCAL, connect
-from replaykit.agents.config import AgentConfig
+from replaykit.agents.config import AgentConfig, env_from
 from replaykit.agents.runs.config_file import read_settings
-from replaykit.agents.runs.folder import RunFolder
 from replaykit.agents.runs.train import AGENTS
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.schema import integer
+from replaykit.schema.pictures import has_picture
 from replaykit.tune.agent_spaces import DEFAULT_SPACES, own_point, read_space
+from replaykit.tune.hardware import ray_machines, share_out, this_machine
 from replaykit.tune.report import Row
 from replaykit.tune.space import Space
-from replaykit.tune.study import METRIC, STATE, Study, StudySearch
+from replaykit.tune.study import BEST, FILES, METRIC, STATE, Study, StudySearch
 from replaykit.tune.workers import LocalWorkers, RayWorkers
 
 _MAX_TRIALS = 10_000
@@ -56,11 +57,13 @@ class Options:
     random_trials: int | None = None
     """How many trials are random; by default 10, or half of the trials if that is fewer."""
     workers: int | None = None
-    """How many trials run at once; by default as the CPUs allow, up to a quarter of them all."""
+    """How many trials run at once; by default as cores and GPUs allow, up to a quarter of all."""
     ray: str | None = None
     """Run trials on Ray: auto, HOST:PORT, or local to start a private one."""
     resume: bool = False
     """Go on with the search in --out. Of its settings, only --trials may change."""
+    overwrite: bool = False
+    """Replace the files of an earlier search in --out."""
     quiet: bool = False
     """Show no progress."""
 
@@ -71,6 +74,8 @@ def main(argv: Sequence[str]) -> None:
         integer("workers", options.workers, 1, _MAX_WORKERS)
     if options.trials is not None:
         integer("trials", options.trials, 1, _MAX_TRIALS)
+    if options.resume and options.overwrite:
+        raise ValueError("--resume goes on with a search and --overwrite replaces it: pass one")
     study = _resumed(options) if options.resume else _new(options)
     out = shlex.quote(str(study.folder))
     try:
@@ -84,7 +89,7 @@ def main(argv: Sequence[str]) -> None:
     print(f"Best of {len(study.outcomes)}: {max(rows, key=lambda row: row.score or 0)}")
     if random := [row.score or 0 for row in rows if row.origin == "random"]:
         print(f"Median random trial: return {statistics.median(random):.1f}")
-    best = shlex.quote(str(study.folder / "best.toml"))
+    best = shlex.quote(str(study.folder / BEST))
     print(f"The trials are in {out}\nTo train: replaykit train {options.algorithm} --config {best}")
 
 
@@ -94,25 +99,42 @@ def _run(study: Study, options: Options) -> None:
         if not options.quiet:
             print(f"[{len(study.outcomes)}/{study.trials}, {best}] {row}", file=sys.stderr)
 
+    _check_out(study.folder, options)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(RunFolder(study.folder).locked())
-        if not options.resume and (study.folder / STATE).exists():
-            raise FileExistsError(
-                f"{study.folder} already holds a search: choose another --out, or pass --resume"
-            )
-        workers: LocalWorkers | RayWorkers
-        if options.ray is None:
-            workers, cpus = LocalWorkers(), _usable_cpus()
-        else:
+        stack.enter_context(made_folder(study.folder))
+        stack.enter_context(locked(study.folder / ".lock", f"another run is using {study.folder}"))
+        if options.ray is not None:
             stack.enter_context(connect(options.ray, cpus=options.workers or 0))
-            resources = require("ray", "ray").cluster_resources()
-            wants_gpu = study.config.device.startswith("cuda")
-            if wants_gpu and options.ray == LOCAL and not resources.get("GPU"):  # none can join
-                raise ValueError(f"device is {study.config.device!r}, but this machine has no GPU")
-            workers, cpus = RayWorkers(), resources.get("CPU", 1)
-        # With all trials at once, none could learn from another.
-        at_once = max(1, min(int(cpus) // study.config.threads, study.trials // 4))
-        study.run(workers, options.workers or at_once, show)
+        workers = _workers(study, options)
+        earlier = _check_out(study.folder, options)  # again, now that nobody else can write there
+        if not options.resume:
+            remove_all(earlier)
+        study.run(workers, show)
+
+
+def _check_out(folder: Path, options: Options) -> list[Path]:
+    """Refuse a folder whose files the search may not replace, and return those that it would."""
+    return check_in_folder(
+        folder,
+        FILES,
+        overwrite=options.overwrite or options.resume,
+        sources=[path for path in (options.config, options.space) if path],
+        resumable=(folder / STATE).exists(),
+    )
+
+
+def _workers(study: Study, options: Options) -> LocalWorkers | RayWorkers:
+    config = study.config
+    machines = [this_machine()] if options.ray is None else ray_machines()
+    can_grow = options.ray not in (None, LOCAL)
+    if config.device.startswith("cuda") and not can_grow and not any(x.gpus for x in machines):
+        raise ValueError(f"device is {config.device!r}, but this machine has no GPU")
+    with contextlib.closing(env_from(config, 1)) as env:
+        pictures = has_picture(env.single_observation_space)
+    share = share_out(
+        machines, config, has_pictures=pictures, trials=study.trials, workers=options.workers
+    )
+    return LocalWorkers(share) if options.ray is None else RayWorkers(share)
 
 
 def _new(options: Options) -> Study:
@@ -172,7 +194,3 @@ def _space(options: Options, config: AgentConfig) -> dict[str, Any]:
 def _folder(options: Options, env: str) -> Path:
     name = re.sub(r"[^\w.-]+", "-", env)
     return options.out or paths.new_folder(f"runs/tune-{options.algorithm}-{name}")
-
-
-def _usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -47,8 +47,8 @@ class BayesSearch:
         points_to_evaluate: Configs to suggest first.
         random_steps: How many trials come before a model of the results starts to choose. Those
             from `points_to_evaluate` and `warm_start` count too.
-        acquisition: How the model rates a config: "ucb" (upper confidence bound), "ei" (expected
-            improvement) or "pi" (probability of improvement).
+        acquisition: How the model rates a config: "ei" (expected improvement), "ucb" (upper
+            confidence bound) or "pi" (probability of improvement).
         kappa: For "ucb". A larger value explores more.
         xi: For "ei" and "pi". The least improvement that counts, in standard deviations of the
             results.
@@ -68,7 +68,7 @@ class BayesSearch:
         seed: int | None = None,
         points_to_evaluate: Iterable[Mapping[str, Any]] | None = None,
         random_steps: int = 10,
-        acquisition: str = "ucb",
+        acquisition: str = "ei",
         kappa: float = 2.576,
         xi: float = 0.0,
         skip_duplicates: bool = True,

@@ -5,7 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from replaykit._files import StrPath, atomic_path, read_text
+from replaykit._files import StrPath, read_text
+from replaykit._outputs import new_file
 from replaykit.snapshot.errors import reading
 from replaykit.snapshot.versions import Format
 
@@ -15,7 +16,7 @@ _FORMATS = {kind: Format(kind) for kind in ("search", "study")}
 def write_state(path: StrPath, kind: str, state: dict[str, Any]) -> None:
     state = {"format": f"replaykit-{kind}", **_FORMATS[kind].stamp(state)}
     text = json.dumps(state, allow_nan=False)
-    with atomic_path(path) as temporary:
+    with new_file(path, overwrite=True) as temporary:
         temporary.write_text(text + "\n", encoding="utf-8")
 
 

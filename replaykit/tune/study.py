@@ -18,7 +18,7 @@ from replaykit.tune.state_file import read_state, write_state
 from replaykit.tune.workers import LocalWorkers, Outcome, RayWorkers
 
 METRIC = "mean_return"
-STATE = "study.json"
+STATE, TABLE, PLOT, BEST = FILES = "study.json", "trials.csv", "trials.png", "best.toml"
 
 _HOPELESS = 5  # failures without one success
 
@@ -48,7 +48,7 @@ class StudySearch(BayesSearch):
 
 @dataclass
 class Study:
-    """`study.json` is the record; the table, the plot and `best.toml` are made from it."""
+    """A search with its folder. It is saved as `study.json`, from which the rest is made."""
 
     folder: Path
     config: AgentConfig  # what a trial's settings are put on top of
@@ -73,14 +73,12 @@ class Study:
             study.rows()
             return study
 
-    def run(
-        self, workers: LocalWorkers | RayWorkers, at_once: int, show: Callable[[Row], None]
-    ) -> None:
+    def run(self, workers: LocalWorkers | RayWorkers, show: Callable[[Row], None]) -> None:
         """Run trials until there are `trials`, first those that an interruption cut short."""
         again = list(self.search.running.items())
         try:
             while True:
-                while len(workers.busy) < at_once and (trial := self._next(again)):
+                while len(workers.busy) < workers.share.at_once and (trial := self._next(again)):
                     workers.submit(trial[0], self.config.replace(**trial[1]), self.episodes)
                 self._save()
                 if not workers.busy:
@@ -134,8 +132,8 @@ class Study:
 
     def _report(self) -> None:
         rows = self.rows()
-        write_table(rows, self.folder / "trials.csv")
+        write_table(rows, self.folder / TABLE)
         if best := self.search.best:
-            write_config(self.config.replace(**best[0]), self.folder / "best.toml")
+            write_config(self.config.replace(**best[0]), self.folder / BEST)
             title = f"{self.config.algorithm.upper()} on {self.config.env}"
-            plot_trials(rows, title, self.folder / "trials.png")
+            plot_trials(rows, title, self.folder / PLOT)

@@ -3,21 +3,25 @@
 import contextlib
 import math
 import multiprocessing
-import multiprocessing.connection
 import os
 import signal
 import threading
 import time
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import cast
 
 from replaykit._optional import require
 from replaykit.agents import train_and_score
 from replaykit.agents.config import AgentConfig
+from replaykit.tune.hardware import Share, this_machine
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a trial ended: with a score, or with an error."""
+
     score: float | None = None
     seconds: float | None = None
     error: str = ""
@@ -37,20 +41,22 @@ def run_trial(config: AgentConfig, episodes: int) -> Outcome:
 class LocalWorkers:
     """Processes that are kept between trials. One that crashes fails only its own trial."""
 
-    def __init__(self) -> None:
-        self.processes: dict[Any, Any] = {}  # by their pipes
-        self.busy: dict[Any, int] = {}
+    def __init__(self, share: Share) -> None:
+        self.share = share
+        self.processes: dict[Connection, BaseProcess] = {}  # by their pipes
+        self.busy: dict[Connection, int] = {}
+        self._gpus: dict[Connection, str | None] = {}
 
     def submit(self, trial: int, config: AgentConfig, episodes: int) -> None:
         idle = (
             p for p, process in self.processes.items() if p not in self.busy and process.is_alive()
         )
-        pipe = next(idle, None) or self._spawn()
-        pipe.send((config, episodes))
+        pipe = next(idle, None) or self._spawn(config.device)
+        pipe.send((self.share.fit(config), episodes))
         self.busy[pipe] = trial
 
     def next_outcome(self) -> tuple[int, Outcome]:
-        pipe: Any = multiprocessing.connection.wait(list(self.busy))[0]
+        pipe = cast(Connection, wait(list(self.busy))[0])
         trial = self.busy.pop(pipe)
         try:
             return trial, pipe.recv()
@@ -64,17 +70,27 @@ class LocalWorkers:
             process.kill()
             process.join()
 
-    def _spawn(self) -> Any:
+    def _spawn(self, device: str) -> Connection:
+        gpu = self._least_used_gpu() if self.share.gpus and ":" not in device else None
         context = multiprocessing.get_context("spawn")  # torch's threads do not survive a fork
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        process = context.Process(target=_serve, args=(theirs, gpu), daemon=True)
         process.start()
         theirs.close()
-        self.processes[ours] = process
+        self.processes[ours], self._gpus[ours] = process, gpu
         return ours
 
+    def _least_used_gpu(self) -> str | None:
+        """Its name for CUDA_VISIBLE_DEVICES, among the GPUs that this process may see."""
+        count, visible = this_machine().gpus, os.environ.get("CUDA_VISIBLE_DEVICES")
+        names = visible.split(",")[:count] if visible else map(str, range(count))
+        used = [self._gpus[pipe] for pipe in self.busy]
+        return min(names, key=used.count, default=None)
 
-def _serve(pipe: Any) -> None:
+
+def _serve(pipe: Connection, gpu: str | None) -> None:
+    if gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, BrokenPipeError):
@@ -91,17 +107,13 @@ def _end_with_parent() -> None:
 class RayWorkers:
     """Tasks on the connected Ray, which runs one again if its node is lost."""
 
-    def __init__(self) -> None:
-        self.ray = require("ray", "ray")
-        self.task = self.ray.remote(run_trial)
-        self.busy: dict[Any, int] = {}
+    def __init__(self, share: Share) -> None:
+        self.share, self.ray = share, require("ray", "ray")
+        self.task = self.ray.remote(num_cpus=share.cores, num_gpus=share.gpus)(run_trial)
+        self.busy: dict[object, int] = {}  # by Ray's reference to the result
 
     def submit(self, trial: int, config: AgentConfig, episodes: int) -> None:
-        cpus = min(
-            config.threads, max(node["Resources"].get("CPU", 1) for node in self.ray.nodes())
-        )
-        task = self.task.options(num_cpus=cpus, num_gpus=int(config.device.startswith("cuda")))
-        self.busy[task.remote(config, episodes)] = trial
+        self.busy[self.task.remote(self.share.fit(config), episodes)] = trial
 
     def next_outcome(self) -> tuple[int, Outcome]:
         call = self.ray.wait(list(self.busy))[0][0]

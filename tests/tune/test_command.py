@@ -10,6 +10,7 @@ from replaykit.agents.runs.config_file import read_settings
 from replaykit.cli import main
 from replaykit.cli import tune as command
 from replaykit.tune.agent_spaces import DEFAULT_SPACES, own_point, read_space
+from replaykit.tune.hardware import Share
 from replaykit.tune.workers import LocalWorkers, Outcome
 
 HERE = Path(__file__).parent
@@ -31,8 +32,8 @@ def scripted(monkeypatch):
     class Scripted:
         outcomes_left = math.inf
 
-        def __init__(self):
-            self.busy = {}
+        def __init__(self, share):
+            self.share, self.busy = share, {}
 
         def submit(self, trial, config, episodes):
             self.busy[trial] = config
@@ -66,7 +67,7 @@ def test_real_trials_give_a_table_a_plot_and_a_config_that_repeats_the_best(tmp_
 
 
 def test_a_crashed_process_fails_its_own_trial():
-    workers = LocalWorkers()
+    workers = LocalWorkers(Share(1, 1, 0))
     workers.submit(7, DQNConfig(env="CartPole-v1"), 1)
     next(iter(workers.processes.values())).kill()
     assert workers.next_outcome() == (7, Outcome(error="its process ended with status -9"))
@@ -85,6 +86,28 @@ def test_an_interrupted_search_resumes_to_the_same_trials(scripted, tmp_path, ca
         assert cause in capsys.readouterr().err
     assert tune(tmp_path / "cut", "--resume", "--workers", 2) == 0
     assert table(tmp_path / "cut") == table(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("name", ["study.json", "trials.csv", "trials.png", "best.toml"])
+def test_a_file_in_the_way_is_replaced_only_if_asked(name, scripted, tmp_path, capsys):
+    for path in (tmp_path / name, tmp_path / "notes.txt"):
+        path.write_text("mine")
+    flags = "--env", "CartPole-v1", "--trials", 1
+    for more in ([], ["--resume"], ["--resume", "--overwrite"]):
+        assert tune(tmp_path, *flags, *more) == 1
+        assert len(capsys.readouterr().err.splitlines()) == 1
+        assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"] * 2
+    assert tune(tmp_path, *flags, "--overwrite") == 0
+    assert len(table(tmp_path)) == 1 and (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_search_never_replaces_the_config_that_it_reads(scripted, tmp_path, capsys):
+    assert tune(tmp_path, "--env", "CartPole-v1", "--trials", 1) == 0
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for flag in ("--overwrite", "--resume"):
+        assert tune(tmp_path, "--config", tmp_path / "best.toml", "--trials", 2, flag) == 1
+        assert "is being read" in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 
 def test_a_given_setting_that_the_search_overrules_is_named(scripted, tmp_path, capsys):

@@ -10,7 +10,7 @@ import pytest
 from ray import tune
 
 import replaykit as rk
-from benchmarks.search import PROBLEMS, by_random, by_replaykit, hartmann
+from benchmarks.search import REPORTED, by_random, by_replaykit, hartmann, regret
 from replaykit.tune import BayesSearch, RayBayesSearch
 
 MIXED = {
@@ -38,11 +38,10 @@ def drive(search, function, trials):
 
 
 def test_it_beats_random_search_on_branin():
-    function, bounds, minimum, trials = PROBLEMS["Branin"]
-    ours, random = (by(function, bounds, trials, 0) - minimum for by in (by_replaykit, by_random))
+    ours, random = (regret(by, REPORTED["Branin"], 0) for by in (by_replaykit, by_random))
     assert 0 <= ours < min(0.3, random / 3)
     assert hartmann([0.20169, 0.150011, 0.476874, 0.275332, 0.311652, 0.6573]) == pytest.approx(
-        PROBLEMS["Hartmann-6"][2], abs=1e-5
+        REPORTED["Hartmann-6"].minimum, abs=1e-5
     )
 
 
