@@ -28,6 +28,8 @@ class Options:
     """NAME.pkl for a replaykit file, NAME/ for a folder, or NAME.npz, NAME.hdf5 or minari:ID."""
     format: Format | None = None
     """The format to write, where the name does not tell; minari makes --out a folder."""
+    overwrite: bool = False
+    """Replace --out if it exists. A source is never replaced."""
     codec: Codec | None = None
     """How frames are compressed. By default dense if a source is, and otherwise fast."""
     capacity: int | None = None
@@ -47,11 +49,11 @@ def main(argv: Sequence[str]) -> None:
     if options.stack is not None and options.env is None:
         raise ValueError("--stack needs --env")
     sources = [paths.source(name) for name in options.sources]
-    paths.target(options.out, options.format, options.codec)
     result = convert(
         sources,
         options.out,
         format=options.format,
+        overwrite=options.overwrite,
         codec=options.codec,
         capacity=options.capacity,
         keys=_keys(options.keys),

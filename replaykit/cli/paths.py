@@ -3,22 +3,18 @@
 A command gives a path flag one of the four types at the end of this file. The flag then arrives
 as a `Path` with `~` expanded, and a mistake is reported before any work starts. A check never
 creates anything. Whether an output may replace something depends on other flags, so the command
-asks `_outputs` once it has them all. Names that may also be Minari ids go through `source` and
-`target`.
+asks `_outputs` once it has them all. Names that may also be Minari ids go through `source`.
 """
 
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from tyro.constructors import PrimitiveConstructorSpec
 
 from replaykit._files import expanded
 from replaykit._outputs import check_file, check_in_folder
-
-if TYPE_CHECKING:
-    from replaykit.io.target import Target
 
 
 def existing(text: str) -> Path:
@@ -55,15 +51,6 @@ def source(text: str) -> str:
     if locate(text) == _path(text):
         existing(text)
     return text
-
-
-def target(text: str, format: Any = None, codec: Any = None) -> "Target":
-    """Where steps are to be written, in `format` or in the format that the name asks for."""
-    from replaykit.io.target import Target
-
-    found = Target.named(text, format, codec)
-    (new_folder if found.is_folder else new_file)(str(found.path))
-    return found
 
 
 def _path(text: str) -> Path:

@@ -24,7 +24,7 @@ from replaykit.cli._parse import parse
 from replaykit.cli.convert import print_lines
 from replaykit.envs.factory import make_env
 from replaykit.io.staging import Stage
-from replaykit.io.target import Format
+from replaykit.io.target import Format, Target
 from replaykit.wrappers.describe import describe
 
 
@@ -62,7 +62,7 @@ def main(argv: Sequence[str]) -> None:
     options = parse(Options, argv, "record")
     if options.steps < 1:
         raise ValueError(f"steps must be at least 1, not {options.steps}")
-    target = paths.target(options.out, options.format, options.codec)
+    target = Target.named(options.out, options.format, options.codec)
     encoder = find_encoder(options.encoder)
     if encoder and not options.agent:
         raise ValueError("--encoder is the network of an --agent")

@@ -14,7 +14,7 @@ from replaykit.buffers import ObjectBuffer, ReplayBuffer
 from replaykit.buffers.inside.spec import Codec
 from replaykit.buffers.limits import MAX_CAPACITY
 from replaykit.io import merging
-from replaykit.io.detect import open_source, sources_in
+from replaykit.io.detect import open_source, paths_of, sources_in
 from replaykit.io.episodes.fields import Naming
 from replaykit.io.notes import counted
 from replaykit.io.source import Source
@@ -53,6 +53,7 @@ def convert(
     order: str | Sequence[str] | None = None,
     metadata: Mapping[str, Any] | None = None,
     codec: Codec | None = None,
+    overwrite: bool | None = None,
 ) -> Conversion:
     """Merge `sources` in order into one buffer, and write it to `out` if that is given.
 
@@ -86,7 +87,17 @@ def convert(
         raise ValueError(f"codec must be one of {typing.get_args(Codec)}, got {codec!r}")
     if out is None and format is not None:
         raise ValueError("format needs out, the file to write")
-    target = None if out is None else Target.named(os.fspath(out), format, codec)
+    target = (
+        None
+        if out is None
+        else Target.named(
+            os.fspath(out),
+            format,
+            codec,
+            overwrite=overwrite,
+            sources=[x for one in given for x in paths_of(one)],
+        )
+    )
     wishes = _Wishes(capacity, (observation_space, action_space), dict(metadata or {}), codec)
     given = [source for one in given for source in sources_in(one)]
     with Stage(target) as stage:

@@ -68,6 +68,17 @@ def sources_in(given: Any) -> list[Any]:
     return [os.path.join(given, x.relative_to(path)) for x in buffer_folders(path)] or [given]
 
 
+def paths_of(given: object) -> list[Path]:
+    """The files and folders that a source reads."""
+    if isinstance(given, str | os.PathLike):
+        return [locate(os.fspath(given))]
+    if isinstance(given, ReplayBuffer):
+        return [given.path] if given.path else []
+    # An open .npz or HDF5 file serves as a dict of arrays.
+    name = getattr(getattr(given, "zip", given), "filename", None)
+    return [Path(name)] if isinstance(name, str) else []
+
+
 def locate(name: str) -> Path:
     """The path that a source's name stands for. It may not exist, unless it is a Minari id."""
     path = expanded(name)

@@ -10,6 +10,8 @@ from replaykit._optional import require
 
 PREFIX = "minari:"
 HDF5_FILE = "main_data.hdf5"
+FILES = ("data",)  # all that a dataset's folder holds
+TUPLE_PART = "_index_"  # before the position of a Tuple's part
 DESCRIPTION = "replaykit"  # our key in the dataset's metadata
 # What Minari says about a dataset, which a buffer keeps in metadata["minari"].
 KEPT = {

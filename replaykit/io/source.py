@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside.reader import Access
@@ -13,6 +13,7 @@ from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.steps import Steps
 from replaykit.buffers.inside.transfer import make
 from replaykit.schema.steps import MAX_STEP_BYTES, infer_space
+from replaykit.schema.tree import parts_of
 
 MAX_EXPANSION = 1100  # deflate shrinks nothing by more than 1,032 times
 
@@ -51,3 +52,13 @@ def widest_space(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> Space:
     if (size := dtype.itemsize * math.prod(shape)) > MAX_STEP_BYTES:
         raise ValueError(f"one of {name} takes {size:,} bytes; the limit is {MAX_STEP_BYTES:,}")
     return infer_space(name, np.zeros(shape, dtype))
+
+
+def array_names(root: str, space: Space, tuple_part: str = "") -> list[str]:
+    """One name for each leaf of a space: observations/camera for a part of a Dict."""
+    if (parts := parts_of(space)) is None:
+        return [root]
+    start = f"{root}/{tuple_part if isinstance(space, spaces.Tuple) else ''}"
+    return [
+        x for key, part in parts.items() for x in array_names(f"{start}{key}", part, tuple_part)
+    ]

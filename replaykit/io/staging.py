@@ -4,12 +4,15 @@ import contextlib
 import os
 import shutil
 import weakref
+from pathlib import Path
 from typing import Any, Self
 
+from replaykit import _outputs
+from replaykit._files import made_folder, temporary_path
 from replaykit.buffers import ReplayBuffer, load
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.transfer import make
-from replaykit.io.exports import folders
+from replaykit.buffers.limits import MAX_CAPACITY
 from replaykit.io.source import layout
 from replaykit.io.target import Target
 
@@ -17,9 +20,10 @@ MAX_IN_MEMORY = 2**30  # bytes of steps before compression
 
 
 class Stage:
-    """The buffer is in memory, unless the target is a buffer's folder or the steps are many.
+    """Makes the buffer for a target, and writes the target from it.
 
-    Then it is in a hidden folder beside the target, which an error removes. With `in_place`, a
+    The buffer is in memory, unless the target is a buffer's folder or the steps are many. Then
+    it is in a hidden folder beside the target, which an error removes. With `in_place`, a
     target folder is filled directly, so that others can follow it and a crash keeps its steps.
     """
 
@@ -46,9 +50,30 @@ class Stage:
         is_large = access.is_bound and min(steps, capacity) * access.step_bytes > MAX_IN_MEMORY
         if not target or not (target.format == "folder" or is_large):
             return make(spec, capacity, **options)
-        self._on_disk, path = True, target.path
-        if not (self._in_place and target.format == "folder"):
-            path = self._held.enter_context(folders.scratch_beside(path))
+        self._on_disk = True
+        if target.format != "folder":
+            path = self._scratch(target)
+        elif self._in_place:
+            _outputs.remove_all(target.check())
+            path = target.path
+        else:
+            path = self._held.enter_context(target.new())
+        return self._in_folder(path, spec, capacity, options)
+
+    def holding_buffer(self, spec: Spec) -> ReplayBuffer:
+        """A buffer for steps that cannot be counted before they are read, on disk if need be."""
+        if not self._target:
+            return make(spec, MAX_CAPACITY)
+        return self._in_folder(self._scratch(self._target), spec, MAX_CAPACITY, {})
+
+    def _scratch(self, target: Target) -> Path:
+        path = Path(os.path.realpath(target.path))
+        self._held.enter_context(made_folder(path.parent))
+        return self._held.enter_context(temporary_path(path))
+
+    def _in_folder(
+        self, path: Path, spec: Spec, capacity: int, options: dict[str, Any]
+    ) -> ReplayBuffer:
         buffer = make(spec, capacity, path=path, **options)
         self._held.push(lambda error, *_: _close(buffer, failed=error is not None))
         return buffer
@@ -62,8 +87,7 @@ class Stage:
         buffer.close()
         assert buffer.path
         if target.format == "folder":
-            if not self._in_place:
-                folders.publish(buffer.path, target.path)
+            self._held.close()  # which gives a hidden folder its name
             return load(target.path), []
         result = load(buffer.path)
         notes = target.write(result)

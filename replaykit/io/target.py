@@ -4,47 +4,63 @@ import dataclasses
 import mimetypes
 import os
 import typing
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal
 
-from replaykit._files import expanded
+from replaykit import _outputs
+from replaykit._files import StrPath, expanded
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside.reader import Access
 from replaykit.buffers.inside.spec import Codec
 from replaykit.io import minari_ids as minari
-from replaykit.io.containers.hdf5 import Hdf5Writer
 from replaykit.io.containers.hdf5_checks import load_h5py
-from replaykit.io.containers.npz import NpzWriter
-from replaykit.io.exports import folders
 from replaykit.io.exports.arrays import write_arrays
 from replaykit.io.exports.export import check_leaves
-from replaykit.io.exports.minari import write_minari
+from replaykit.io.exports.hdf5 import Hdf5Writer
+from replaykit.io.exports.minari import add_namespace, write_minari
+from replaykit.io.exports.npz import NpzWriter
 from replaykit.schema import Schema
 
 Format = Literal["replaykit", "folder", "npz", "hdf5", "minari"]
 
 _OWN = "replaykit", "folder"
+_FOLDERS = {"folder": _outputs.BUFFER_FILES, "minari": minari.FILES}
 _SUFFIXES: dict[str, Format] = {".npz": "npz", ".hdf5": "hdf5", ".h5": "hdf5", ".hdf": "hdf5"}
-# A replaykit file under the name of another format would mislead whoever gets it. Python knows
-# the suffixes of common formats, and these are the ones of data and models that it lacks.
-_DATA_SUFFIXES = """
-    7z arrow avro blosc bson cbor ckpt db feather flac ipc joblib jsonl lance lmdb lz4 lzma mat
-    mcap mdb mkv msgpack ndjson npy onnx orc parquet pb pq pt pth rar rdata rds riegeli rlds
-    safetensors sqlite sqlite3 tfds tfrec tfrecord tfrecords toml webp xlsx yaml yml zarr zst zstd
-"""
+# The suffixes of what replaykit recognises as a source, beside those that Python knows.
+_NOT_WRITTEN = ".npy", ".parquet", ".pt", ".pth", ".tfrecord", ".zarr"
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Where a buffer is to be written. `name` is what the user called it."""
+    """Where a buffer is to be written. `name` is what the user called it.
+
+    `sources` are the paths that are read, which it never replaces.
+    """
 
     name: str
     path: Path
     format: Format
+    overwrite: bool
+    sources: Sequence[StrPath]
 
     @classmethod
-    def named(cls, name: str, format: Format | None = None, codec: Codec | None = None) -> "Target":
-        """Refuses a target that cannot be written, before minutes go into reading or playing."""
+    def named(
+        cls,
+        name: str,
+        format: Format | None = None,
+        codec: Codec | None = None,
+        *,
+        overwrite: bool | None = None,
+        sources: Sequence[StrPath] = (),
+    ) -> "Target":
+        """Refuses a target that cannot be written, before minutes go into reading or playing.
+
+        Unless `overwrite` says otherwise, a file is replaced and a folder is not.
+        """
+        if not name.strip():
+            raise FileNotFoundError("a path is empty")
         format = format or _format_of(name)
         if format not in (formats := typing.get_args(Format)):
             raise ValueError(f"format must be one of {', '.join(formats)}, got {format!r}")
@@ -52,15 +68,37 @@ class Target:
             raise ValueError(f"{name} names a Minari dataset, but the format is {format}")
         if codec is not None and format not in _OWN:
             raise ValueError(f"a codec is for replaykit's own files, and {name} is {format}")
-        if not name.strip():
-            raise FileNotFoundError("the name to write is empty")
-        target = cls(name, minari.folder_of(name), format)
-        target._check()
+        if format == "hdf5":
+            load_h5py()
+        elif format == "minari":
+            minari.load_minari()
+        overwrite = format not in _FOLDERS if overwrite is None else overwrite
+        target = cls(name, minari.folder_of(name), format, overwrite, sources)
+        target.check()
         return target
 
-    @property
-    def is_folder(self) -> bool:
-        return self.format in ("folder", "minari")
+    def check(self) -> list[Path]:
+        """Refuse the target if it may not be written now. Returns what its folder holds."""
+        if self.format in _FOLDERS:
+            found = _outputs.check_folder(
+                self.path, _FOLDERS[self.format], overwrite=self.overwrite, sources=self.sources
+            )
+            _outputs.check_replaceable(self.path)
+            return found
+        if _names_a_folder(self.name):
+            raise IsADirectoryError(
+                f"cannot write {self.name}: it is a folder, but the format {self.format} is a file"
+            )
+        _outputs.check_file(self.name, overwrite=self.overwrite, sources=self.sources)
+        return []
+
+    def new(self) -> AbstractContextManager[Path]:
+        """A hidden file or folder to write, which then takes the target's place."""
+        if self.format in _FOLDERS:
+            return _outputs.new_folder(
+                self.path, _FOLDERS[self.format], overwrite=self.overwrite, sources=self.sources
+            )
+        return _outputs.new_file(self.name, overwrite=self.overwrite, sources=self.sources)
 
     def check_holds(self, schema: Schema) -> None:
         """Refuse spaces that the format cannot hold."""
@@ -75,26 +113,18 @@ class Target:
         notes = []
         with Access(buffer).lock:
             if self.format == "replaykit":
-                buffer.save(self.path)
+                self.check()
+                buffer.save(self.name)
             elif self.format == "minari":
-                notes = write_minari(buffer, self.path)
+                dataset_id = minari.id_of(Path(os.path.realpath(self.path)))
+                with self.new() as folder:
+                    notes = write_minari(buffer, folder, dataset_id)
+                add_namespace(dataset_id)
             else:
                 writer = NpzWriter if self.format == "npz" else Hdf5Writer
-                notes = write_arrays(buffer, self.path, writer)
+                with self.new() as file:
+                    notes = write_arrays(buffer, file, writer)
         return [f"{self.name}: {note}" for note in notes]
-
-    def _check(self) -> None:
-        if self.format == "hdf5":
-            load_h5py()
-        if self.format == "minari":
-            minari.load_minari()
-            folders.check_new(self.path, "a Minari dataset")
-        elif self.format == "folder":
-            folders.check_new(self.path, "a folder")
-        elif _names_a_folder(self.name):
-            raise IsADirectoryError(
-                f"cannot write {self.name}: it is a folder, but the format {self.format} is a file"
-            )
 
 
 def _names_a_folder(name: str) -> bool:
@@ -114,7 +144,8 @@ def _format_of(name: str) -> Format:
 
 
 def _is_of_another_format(suffix: str) -> bool:
+    """Whether a replaykit file with this suffix would mislead whoever gets it."""
     # A new table holds only Python's own suffixes, so every machine gives the same answer.
     kind, encoding = mimetypes.MimeTypes().guess_type(f"name{suffix}")
     is_known = bool(encoding) or kind not in (None, "application/octet-stream")
-    return is_known or suffix[1:] in _DATA_SUFFIXES.split()
+    return is_known or suffix in _NOT_WRITTEN

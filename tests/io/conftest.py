@@ -1,7 +1,6 @@
 import pytest
 
 from replaykit.io.exports import export
-from replaykit.io.exports import minari as minari_writer
 from replaykit.storage import plan
 
 
@@ -11,7 +10,6 @@ def chunking(request, monkeypatch):
     if request.param == "in chunks":
         monkeypatch.setattr(plan, "_CHUNK_BYTES", 700)
         monkeypatch.setattr(export, "PIECE_BYTES", 100)
-        monkeypatch.setattr(minari_writer, "PIECE_BYTES", 700)
 
 
 @pytest.fixture(autouse=True)

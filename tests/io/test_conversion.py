@@ -36,8 +36,8 @@ def test_sources_merge_in_order_with_priorities_and_extras(tmp_path):
     first = played(*SPACES["vector"], 5, extras={"lives": 3})
     second = played(*SPACES["vector"], 6, kind=rk.PrioritizedReplayBuffer, alpha=0.3)
     second.update_priorities(np.arange(6), np.arange(6) + 2.0)
-    second.save(tmp_path / "out")
-    result = convert([first, tmp_path / "out"], tmp_path / "out")
+    second.save(tmp_path / "second")
+    result = convert([first, tmp_path / "second"], tmp_path / "out")
     buffer = rk.load(tmp_path / "out")
     assert_same(buffer[:].obs, np.concatenate([first[:].obs, second[:].obs]))
     assert buffer.priorities(np.arange(11)).tolist() == [7] * 5 + [2, 3, 4, 5, 6, 7]
@@ -151,7 +151,7 @@ def test_unreadable_sources(tmp_path, make, cause):
         ({"out": "x.ZARR/"}, "writes no .zarr"),
         ({"out": "x", "format": "csv"}, "format must be"),
         ({"out": "minari:x-v0", "format": "npz"}, "names a Minari dataset"),
-        ({"out": "."}, "a folder is never overwritten"),
+        ({"out": "."}, "name a new or an empty folder"),
         ({"out": "x.npz/"}, "the format npz is a file"),
         ({"codec": "zip"}, "codec must be"),
         ({"format": "npz"}, "needs out"),

@@ -11,7 +11,6 @@ from gymnasium import spaces
 import replaykit as rk
 from replaykit.cli import main
 from replaykit.io import convert, staging
-from replaykit.io.exports import minari as minari_writer
 from tests.io.helpers import SPACES, assert_same, assert_same_episodes, d4rl, played
 
 
@@ -71,7 +70,6 @@ def test_record_fills_a_folder(tmp_path):
 
 def test_large_steps_pass_through_every_format_without_being_held(tmp_path, monkeypatch):
     monkeypatch.setattr(staging, "MAX_IN_MEMORY", 2**20)
-    monkeypatch.setattr(minari_writer, "PIECE_BYTES", 2**22)
     frames = np.random.default_rng(0).integers(0, 2, (4, 256, 256), np.uint8).repeat(250, axis=0)
     np.savez("a.npz", obs=frames, action=[0] * 1000, reward=[0] * 1000, done=np.arange(1000) == 999)
     convert(played(spaces.Box(0, 9, (32, 32), np.uint8), spaces.Discrete(2), 2), "minari:warm-v0")

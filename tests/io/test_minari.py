@@ -79,7 +79,7 @@ def test_folders(tmp_path):
     assert minari.MinariDataset(folder / "data").spec.dataset_id == "my-data-v0"
     for path in (folder, folder / "data", folder / "data" / "main_data.hdf5"):
         assert_same(convert(path).buffer[:].obs, buffer[:].obs)
-    with pytest.raises(FileExistsError, match="never overwritten"):
+    with pytest.raises(FileExistsError, match="already exists"):
         convert(buffer, folder, format="minari")
     for name in ("minari:../up-v0", "minari:a/short-v0", "minari:unversioned"):
         with pytest.raises(ValueError, match="not a Minari id"):

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -59,35 +58,3 @@ class _Reader:
                 self._held = more
         rows, self._held = self._held[: stop - start], self._held[stop - start :]
         return rows
-
-
-class Hdf5Writer:
-    NAME = "HDF5"
-
-    def __init__(self, path: Path) -> None:
-        self._h5py = hdf5.load_h5py()
-        self._file = self._h5py.File(path, "w", track_order=True)
-
-    def close(self) -> None:
-        self._file.close()
-
-    @staticmethod
-    def check_names(names: list[str]) -> None:
-        hdf5.check_names(names, "HDF5")
-
-    def write(
-        self, name: str, dtype: np.dtype, shape: tuple[int, ...], parts: Iterable[np.ndarray]
-    ) -> None:
-        is_text, options = dtype.kind == "U", {}
-        if shape and 0 not in shape:
-            # Chunks of whole rows, so that reading a few steps unpacks little else.
-            rows = _CHUNK_BYTES // (dtype.itemsize * math.prod(shape[1:]))
-            chunks = (max(1, min(rows, shape[0])), *shape[1:])
-            options = {"chunks": chunks, "compression": "gzip", "compression_opts": 1}
-        stored = self._h5py.string_dtype() if is_text else dtype
-        dataset, end = self._file.create_dataset(name, shape, stored, **options), 0
-        for part in parts:
-            if is_text and any("\0" in text for text in part.tolist()):
-                raise ValueError(f"HDF5 cannot hold text with a NUL, as in {name}")
-            where = slice(end, end := end + len(part)) if shape else ()
-            dataset[where] = part.astype(object) if is_text else part

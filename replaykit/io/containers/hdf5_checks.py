@@ -49,13 +49,3 @@ def datasets(file: Any, path: Path) -> Iterator[tuple[str, Any]]:
                 yield name, node
 
     return walk(file, "")
-
-
-def check_names(names: list[str], format: str) -> None:
-    """HDF5 reads a name as a path, so "a/b" needs "a" to be a group, and not an array."""
-    taken = set(names)
-    for name in names:
-        path = name.split("/")
-        groups = {"/".join(path[:end]) for end in range(1, len(path))}
-        if groups & taken or {"", "."} & set(path) or "\0" in name:
-            raise ValueError(f"{format} cannot hold an array with the name {name!r}")

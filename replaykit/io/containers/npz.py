@@ -4,8 +4,7 @@ import contextlib
 import math
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.lib import format as npy
@@ -77,27 +76,3 @@ class _Member:
                     raise ValueError(f"{self.name} is cut short")
                 data += piece
         return np.ndarray(shape, self.dtype, data)
-
-
-class NpzWriter:
-    NAME = ".npz"
-
-    def __init__(self, path: Path) -> None:
-        self._archive = zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
-
-    def close(self) -> None:
-        self._archive.close()
-
-    @staticmethod
-    def check_names(names: list[str]) -> None:
-        if bad := [name for name in names if "\0" in name or "\\" in name]:
-            raise ValueError(f".npz cannot hold an array with the name {bad[0]!r}")
-
-    def write(
-        self, name: str, dtype: np.dtype, shape: tuple[int, ...], parts: Iterable[np.ndarray]
-    ) -> None:
-        header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
-        with self._archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-            npy.write_array_header_1_0(file, header)
-            for part in parts:
-                file.write(part.tobytes())

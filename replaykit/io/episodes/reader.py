@@ -14,9 +14,8 @@ from replaykit.io.containers.arrays import Column
 from replaykit.io.description import DESCRIPTION, FIELDS, Description
 from replaykit.io.episodes.fields import Naming, require_fields
 from replaykit.io.episodes.next_obs import with_next_obs
-from replaykit.io.exports.export import array_names
 from replaykit.io.notes import count_rounded, counted, listed, rounding_notes
-from replaykit.io.source import Source, layout, widest_space
+from replaykit.io.source import Source, array_names, layout, widest_space
 from replaykit.schema import ArrayLeaf, Schema
 from replaykit.schema.fields import MAX_NESTING
 from replaykit.schema.steps import MAX_STEP_BYTES

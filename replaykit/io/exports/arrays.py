@@ -3,23 +3,22 @@
 import collections
 import contextlib
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
-from replaykit._files import StrPath, atomic_path
 from replaykit.buffers import ReplayBuffer
-from replaykit.io.containers.hdf5 import Hdf5Writer
-from replaykit.io.containers.npz import NpzWriter
 from replaykit.io.description import DESCRIPTION, FIELDS
-from replaykit.io.exports.export import Export, array_names
+from replaykit.io.exports.export import Export
+from replaykit.io.exports.hdf5 import Hdf5Writer
+from replaykit.io.exports.npz import NpzWriter
+from replaykit.io.source import array_names
 from replaykit.schema import ArrayLeaf
 
 Array = tuple[np.dtype, tuple[int, ...], Iterable[np.ndarray]]  # its rows come in pieces
 
 
-def write_arrays(
-    buffer: ReplayBuffer, path: StrPath, kind: type[NpzWriter | Hdf5Writer]
-) -> list[str]:
+def write_arrays(buffer: ReplayBuffer, path: Path, kind: type[NpzWriter | Hdf5Writer]) -> list[str]:
     """Write one array after another, so that no array is ever held whole. Returns notes."""
     export = Export(buffer, kind.NAME, flat=True)
     fields = zip(FIELDS, export.schema.fields, strict=True)
@@ -34,7 +33,7 @@ def write_arrays(
         "timeouts": export.truncated,
         DESCRIPTION: np.array(export.description().encode()),
     }
-    with atomic_path(path) as temporary, contextlib.closing(kind(temporary)) as writer:
+    with contextlib.closing(kind(path)) as writer:
         for number, name in enumerate(names):
             writer.write(name, *_array(export, number, kind.NAME))
         for name, array in small.items():

@@ -1,27 +1,19 @@
 """A buffer as other formats want it: episode by episode, with actions as they were played."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
 
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.buffers.inside import actions
 from replaykit.buffers.inside.reader import Access
 from replaykit.io.description import Description
-from replaykit.io.fit import parts_of
 from replaykit.io.notes import counted
 from replaykit.schema import ArrayLeaf, BlobLeaf, Schema
+from replaykit.schema.tree import Tree
 
 PIECE_BYTES = 2**22
-
-
-def array_names(root: str, space: Space) -> list[str]:
-    """One name for each leaf of a space: observations/image for a part of a Dict."""
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return [root]
-    return [x for key, part in parts_of(space).items() for x in array_names(f"{root}/{key}", part)]
 
 
 def check_leaves(schema: Schema, format: str) -> None:
@@ -32,7 +24,7 @@ def check_leaves(schema: Schema, format: str) -> None:
 
 
 class Export:
-    """Rows count the steps in export order. The caller holds the buffer's lock.
+    """A buffer's steps as rows, episode after episode. The caller holds the buffer's lock.
 
     Other programs see an episode's end only by a flag, so one that has none is marked truncated.
     Arrays that run through all episodes are `flat`. D4RL's may end in the middle of an episode,
@@ -64,18 +56,18 @@ class Export:
     def description(self) -> str:
         return Description(self.spec, len(self), self._unflagged, self._both).to_json()
 
-    def leaf(self, number: int, rows: slice) -> Any:
+    def leaf(self, number: int, rows: slice) -> Tree:
         """Rows of one of the schema's leaves. No other leaf is decoded."""
         (values,) = self._access.leaves([number], self._ids[rows])
         if self._rescales and self.schema.leaves[number] is self.schema.action.leaves[0]:
             return actions.from_unit(self.spec.spaces[1], values)
         return values
 
-    def pieces(self, number: int) -> Iterator[Any]:
-        """All rows of one leaf, a few megabytes at a time."""
-        leaf = self.schema.leaves[number]
+    def pieces(self, number: int, rows: range | None = None) -> Iterator[Tree]:
+        """These rows of one leaf, by default all, a few megabytes at a time."""
+        leaf, rows = self.schema.leaves[number], rows or range(len(self))
         size = max(1, PIECE_BYTES // max(leaf.nbytes if isinstance(leaf, ArrayLeaf) else 1024, 1))
-        return (self.leaf(number, slice(row, row + size)) for row in range(0, len(self), size))
+        return (self.leaf(number, slice(row, min(row + size, rows.stop))) for row in rows[::size])
 
     def notes(self) -> list[str]:
         notes = []
