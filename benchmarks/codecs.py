@@ -20,7 +20,7 @@ from benchmarks.measure import print_table
 from benchmarks.memory import TEN_GAMES
 from benchmarks.recordings import Recording
 from replaykit._threads import thread_count
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 
 BATCH = 256
 _DEPTH = 3  # frames in a camera's stack
@@ -61,7 +61,7 @@ def filled(data: Recording, codec: Any) -> tuple[rk.ReplayBuffer, float]:
 
 def stored(buffer: rk.ReplayBuffer) -> float:
     """Bytes a transition: its frames, and also its action, reward, flags and links."""
-    access = Access(buffer)
+    access = Reader(buffer)
     return sum(len(part) for _, part in access.changes(None).log) / len(buffer) + access.row_bytes
 
 

@@ -146,7 +146,7 @@ class Scenario:
         batch = self.buffer.sample(min(20, len(self.buffer)), replace=replace)
         self.twin.check(batch, self.buffer.n_step, 0.5)
         assert replace or len(set(batch.id)) == len(batch)
-        if hasattr(self.buffer, "update_priorities"):
+        if self.buffer.prioritized:
             self.buffer.update_priorities(batch.id, self.rng.random(len(batch)))
 
     def sequences(self):

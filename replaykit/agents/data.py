@@ -9,7 +9,8 @@ from gymnasium.vector import VectorEnv
 
 from replaykit.agents.config import DQNConfig
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.filler import Filler
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.steps import Steps
 from replaykit.buffers.inside.transfer import transfer
 from replaykit.io.fit import fit
@@ -31,8 +32,8 @@ def replay_for(
         if len(recorded) and not _fits(recorded.observation_space, observation_space):
             recorded = fit(recorded, observation_space)  # its channels may lie elsewhere
         check_recording(recorded, *spaces)
-        if Access(recorded).spec.spaces in ((None, None), spaces) and _suits(recorded, config):
-            Access(recorded).bind(spaces)
+        if Reader(recorded).spec.spaces in ((None, None), spaces) and _suits(recorded, config):
+            Filler(recorded).bind(spaces)
             return recorded
     buffer = open_buffer(config, spaces)
     if recorded is not None:

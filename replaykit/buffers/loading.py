@@ -3,26 +3,42 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import cast, overload
 
 from replaykit._files import StrPath, expanded
 from replaykit.buffers import base
 from replaykit.buffers.folder import manifest
 from replaykit.buffers.folder import open as opening
-from replaykit.buffers.folder.follow import buffer_folders
-from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.follow import buffer_folders
+from replaykit.buffers.inside.backing import Backing
+from replaykit.buffers.inside.core import Core
+from replaykit.buffers.inside.spec import MAX_CAPACITY
 from replaykit.buffers.inside.store_state import pack_store, unpack_store
-from replaykit.buffers.limits import MAX_CAPACITY
+from replaykit.buffers.inside.transition_core import TransitionCore
+from replaykit.buffers.objects import ObjectBuffer
 from replaykit.buffers.transitions import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.schema import integer
 from replaykit.snapshot import file
 from replaykit.snapshot.errors import FormatError, reading
+from replaykit.snapshot.versions import State
 from replaykit.storage.mapped.edits import Signals
 from replaykit.storage.mapped.segments import segment_files
 from replaykit.storage.ring import EPOCH
 
 
-def load(path: StrPath, *, capacity: int | None = None, allow: Iterable[type] | type = ()) -> Any:
+@overload
+def load(path: StrPath, *, capacity: int | None = None) -> ReplayBuffer: ...
+
+
+@overload
+def load(
+    path: StrPath, *, capacity: int | None = None, allow: Iterable[type] | type
+) -> ReplayBuffer | ObjectBuffer: ...
+
+
+def load(
+    path: StrPath, *, capacity: int | None = None, allow: Iterable[type] | type = ()
+) -> ReplayBuffer | ObjectBuffer:
     """Open a saved buffer, a file or a folder, without running any code from it.
 
     A smaller `capacity` keeps the newest items. Objects of your own classes load only if `allow`
@@ -40,7 +56,7 @@ def load(path: StrPath, *, capacity: int | None = None, allow: Iterable[type] | 
     if source.is_dir():
         return _load_folder(Path(os.path.abspath(source)), capacity)
     with reading(f"cannot load {path}"):
-        return base.rebuild(file.read(source), capacity, allow)
+        return cast(ReplayBuffer | ObjectBuffer, base.rebuild(file.read(source), capacity, allow))
 
 
 def _load_folder(folder: Path, capacity: int | None) -> ReplayBuffer:
@@ -51,33 +67,30 @@ def _load_folder(folder: Path, capacity: int | None) -> ReplayBuffer:
         advice = f": name one, such as {inside}, or read them all with follow" if inside else ""
         raise IsADirectoryError(f"cannot load {folder}: the folder is not itself a buffer{advice}")
 
-    def use(state: Any) -> ReplayBuffer:
-        kind = ReplayBuffer if state["priorities"] is None else PrioritizedReplayBuffer
-        buffer = kind._on_ring(Spec.unpack(state["spec"]), opening.ring_of(state, capacity))
-        opening.attach(buffer, state, Signals(folder, writable=False))
-        buffer._restore_generator(state)
-        opening.restore_priorities(buffer, state, writable=False)
-        buffer._folder = _Loaded(folder) if buffer._store else None
-        return buffer
+    def use(state: State) -> ReplayBuffer:
+        core = opening.core_of(state, capacity)
+        opening.attach(core, state, Signals(folder, writable=False))
+        core.restore_generator(state)
+        opening.restore_priorities(core, state, writable=False)
+        if core.store:
+            core.backing = _Loaded(folder)
+        return (PrioritizedReplayBuffer if core.prioritized else ReplayBuffer).from_core(core)
 
     return opening.with_manifest(folder, use)
 
 
-class _Loaded:
-    """The folder of a loaded buffer, which moves its rows into memory before it first writes."""
+class _Loaded(Backing):
+    """The backing of a loaded folder, whose rows move into memory before the first write."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        super().__init__(path)
+        self.wants_notice = True
 
-    def before_write(self, buffer: Any) -> None:
-        old, ring = buffer._store, buffer._ring
+    def before_write(self, core: Core) -> None:
+        assert isinstance(core, TransitionCore)
+        old, ring = core.require_store(), core.ring
         saved = pack_store(old, detached=False)
         with reading(f"cannot load {self.path}"):
             store = unpack_store(saved, old.plan.schema, ring, ring, old.plan.codec)
-        ring.state[EPOCH] += 1  # so that its followers start again
-        buffer._store, buffer._folder = store, None
-
-    def flush(self, buffer: Any) -> None:
-        """There is nothing to write."""
-
-    close = flush
+        ring.state[EPOCH] += 1  # so that its copies on devices start again
+        core.store, core.backing = store, Backing()

@@ -7,24 +7,29 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from replaykit.buffers.base import Buffer, Prioritized
-from replaykit.sampling import generator
+from replaykit.buffers.inside.core import Core
+from replaykit.sampling import PrioritizedSampler, UniformSampler
+from replaykit.schema import integer
 from replaykit.snapshot.file import Lazy
 from replaykit.snapshot.objects import dump_items, load_items
-from replaykit.storage.ring import Ring
+from replaykit.snapshot.versions import State
+from replaykit.storage.ring import MAX_CAPACITY, Ring
 
-Transform = Callable[..., Any]
+Item: TypeAlias = Any  # whatever the user stores
+Transform = Callable[..., Item]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class ObjectBatch:
     """Sampled items. It iterates and indexes as `items` does."""
 
-    items: list[Any]
+    items: list[Item]
     id: np.ndarray
     probability: np.ndarray
     weight: np.ndarray
@@ -32,28 +37,80 @@ class ObjectBatch:
     def __len__(self) -> int:
         return len(self.items)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         return iter(self.items)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Item:
         return self.items[index]
 
 
-class ObjectBuffer(Buffer, kind="objects"):
+class ObjectCore(Core):
+    """The inside of a buffer of objects."""
+
+    holds = "objects"
+
+    def __init__(self, ring: Ring, sampler: UniformSampler, items: Iterable[Item] = ()) -> None:
+        super().__init__(ring, sampler)
+        # One place more than the capacity: a new item never overwrites one that is still live.
+        self.items, self._origin = list(items), ring.first  # the id in place 0
+
+    def look_up(self, ids: np.ndarray) -> list[Item]:
+        places = (ids - self._origin) % (self.ring.capacity + 1)
+        return list(map(self.items.__getitem__, places.tolist()))
+
+    def extend(self, items: list[Item], priority: ArrayLike | None) -> np.ndarray:
+        checked = None if priority is None else self.sampler.check(priority, len(items))
+        first, places = self.ring.end, self.ring.capacity + 1
+        self.before_add(checked)
+        for step, item in enumerate(items, first):
+            place = (step - self._origin) % places
+            self.items[place : place + 1] = [item]
+            self.ring.push()
+            if len(self.items) == places:
+                self.items[(place + 1) % places] = None
+        return np.arange(first, first + len(items))
+
+    def clear(self) -> None:
+        self.before_write()
+        self.sampler.promise_clear(self.window())
+        self.ring.clear()
+        self.items, self._origin = [], self.ring.end
+
+    def contents(self, detached: bool) -> State:
+        items = self.look_up(self.ring.ids())
+        return {"items": list(dump_items(items)) if detached else Lazy(lambda: dump_items(items))}
+
+    @classmethod
+    def from_contents(
+        cls, state: State, stored: Ring, ring: Ring, allow: list[type] | None
+    ) -> Self:
+        items = load_items(state["items"], allow)
+        if len(items) != len(stored):
+            raise ValueError(f"it holds {len(items)} items, not {len(stored)}")
+        return cls(ring, UniformSampler(None), items[len(stored) - len(ring) :])
+
+
+class ObjectBuffer(Buffer[ObjectCore], kind="objects"):
     """Keeps the newest `capacity` Python objects. Like a list, it does not copy them.
 
     `transform` runs on a deep copy of each sampled item, so it cannot change what is stored. If it
     has a parameter named `rng`, that gets a NumPy generator drawn from the buffer's seed.
     """
 
+    core_class = ObjectCore
+    _transform: Transform | None = None
+
     def __init__(
         self, capacity: int, *, transform: Transform | None = None, seed: int | None = None
     ) -> None:
-        super().__init__(capacity, seed)
-        self.transform = transform
-        # One place more than the capacity: a new item never overwrites one that is still live.
-        self._items: list[Any] = []
-        self._origin = 0  # the id in place 0
+        ring = Ring(integer("capacity", capacity, 1, MAX_CAPACITY))
+        self._core, self.transform = (
+            ObjectCore(ring, self._new_sampler(ring.capacity, seed)),
+            transform,
+        )
+
+    def _new_sampler(self, capacity: int, seed: int | None) -> UniformSampler:
+        return UniformSampler(seed)
 
     @property
     def transform(self) -> Transform | None:
@@ -73,110 +130,78 @@ class ObjectBuffer(Buffer, kind="objects"):
     @property
     def nbytes(self) -> int:
         """The memory held, found by walking every item."""
-        with self._lock:
-            return self._sampler.nbytes + _deep_size(self._items)
+        with self._core.lock:
+            return self._core.sampler.nbytes + _deep_size(self._core.items)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} of {self.capacity:,} items)"
 
-    def add(self, item: Any, *, priority: Any = None) -> int:
+    def add(self, item: Item, *, priority: ArrayLike | None = None) -> int:
         """Store one item, even if it is a tuple or a list, and return its id."""
         return int(self.extend([item], priority=priority)[0])
 
-    def extend(self, items: Iterable[Any], *, priority: Any = None) -> np.ndarray:
+    def extend(self, items: Iterable[Item], *, priority: ArrayLike | None = None) -> np.ndarray:
         """Store each of `items` and return their ids. `priority` is one value, or one for each."""
         items = list(items)
-        with self._lock:
-            checked = None if priority is None else self._check_priority(priority, len(items))
-            first, places = self._ring.end, self.capacity + 1
-            self._announce(checked)
-            for step, item in enumerate(items, first):
-                place = (step - self._origin) % places
-                self._items[place : place + 1] = [item]
-                self._ring.push()
-                if len(self._items) == places:
-                    self._items[(place + 1) % places] = None
-            return np.arange(first, first + len(items))
+        with self._core.lock:
+            return self._core.extend(items, priority)
 
     def clear(self) -> None:
         """Remove every item. Ids, the random generator and beta go on from where they were."""
-        with self._lock:
-            self._sampler.promise_clear(self._ring.window())
-            self._ring.clear()
-            self._items, self._origin = [], self._ring.end
+        with self._core.lock:
+            self._core.clear()
 
     def merge(self, other: "ObjectBuffer") -> None:
         """Append the items of `other` in order. They get new ids, and keep their priorities."""
         if not isinstance(other, ObjectBuffer):
             raise ValueError(f"cannot merge a {type(other).__name__} into an object buffer")
-        with other._lock:
+        with other.core.lock:
             items, priorities = other[:], None
-            if isinstance(self, Prioritized) and isinstance(other, Prioritized):
-                priorities = other.priorities(other._ring.ids())
+            if self.prioritized and other.prioritized:
+                priorities = other.core.priorities(other.core.ring.ids())
         self.extend(items, priority=priorities)
 
     def sample(
         self, batch_size: int, *, replace: bool = True, transform: bool = True
     ) -> ObjectBatch:
         """Draw items. With `transform=False` they are the stored objects themselves."""
-        with self._lock:
-            ids, probability, weight = self._draw(batch_size, replace)
-            self._sampler.advance()
-            batch = ObjectBatch(self._lookup(ids), ids, probability, weight)
-        return self._transformed(batch) if transform else batch
+        with self._core.lock:
+            ids, probability, weight = self._core.drawn(batch_size, replace)
+            batch = ObjectBatch(self._core.look_up(ids), ids, probability, weight)
+        return self.transformed(batch) if transform else batch
 
-    def get(self, ids: Any) -> ObjectBatch:
+    def get(self, ids: ArrayLike) -> ObjectBatch:
         """The stored objects with these ids, untransformed. An evicted id raises `KeyError`."""
-        with self._lock:
-            ids = self._live(ids).copy()
-            probability, weight = np.empty(len(ids)), np.empty(len(ids), np.float32)
-            self._sampler.weigh(self._ring.window(), ids, probability, weight)
-            return ObjectBatch(self._lookup(ids), ids, probability, weight)
+        with self._core.lock:
+            ids = self._core.live(ids).copy()
+            return ObjectBatch(self._core.look_up(ids), ids, *self._core.weigh(ids))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Item:
         """Stored objects, oldest first: one for an integer, a list for a slice."""
-        with self._lock:
-            items = self._lookup(self._ids_at(index))
+        with self._core.lock:
+            items = self._core.look_up(self._core.ids_at(index))
         return items if isinstance(index, slice) else items[0]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         return iter(self[:])
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = super().__deepcopy__(memo)
         twin.transform = self.transform
         return twin
 
-    def _transformed(self, batch: ObjectBatch) -> ObjectBatch:
-        with self._lock:
+    def transformed(self, batch: ObjectBatch) -> ObjectBatch:
+        """A batch from `get`, after the transform that `sample` applies."""
+        with self._core.lock:
             function, options = self._transform, {}
             if function and self._takes_rng:
-                options["rng"] = generator.spawn(self._sampler.generator)
+                options["rng"] = self._core.sampler.rng()
         if function:  # without the lock, since it may be slow
             batch.items = [function(copy.deepcopy(item), **options) for item in batch.items]
         return batch
 
-    def _lookup(self, ids: np.ndarray) -> list[Any]:
-        places = (ids - self._origin) % (self.capacity + 1)
-        return list(map(self._items.__getitem__, places.tolist()))
 
-    def _state(self, detached: bool) -> dict[str, Any]:
-        items = self[:]
-        chunks = list(dump_items(items)) if detached else Lazy(lambda: dump_items(items))
-        return super()._state(detached) | {"items": chunks}
-
-    @classmethod
-    def _from_state(cls, state: Any, stored: Ring, ring: Ring, allow: Any) -> Self:
-        items = load_items(state["items"], allow)
-        if len(items) != len(stored):
-            raise ValueError(f"it holds {len(items)} items, not {len(stored)}")
-        buffer = cls(ring.capacity)
-        buffer._ring, buffer._origin = ring, ring.first
-        buffer._items = items[len(stored) - len(ring) :]
-        return buffer
-
-
-class PrioritizedObjectBuffer(Prioritized, ObjectBuffer, kind="prioritized objects"):
+class PrioritizedObjectBuffer(Prioritized[ObjectCore], ObjectBuffer, kind="prioritized objects"):
     """An `ObjectBuffer` with the priorities and weights of `PrioritizedReplayBuffer`."""
 
     def __init__(
@@ -190,11 +215,14 @@ class PrioritizedObjectBuffer(Prioritized, ObjectBuffer, kind="prioritized objec
         beta_steps: int = 100_000,
         eps: float = 1e-6,
     ) -> None:
-        ObjectBuffer.__init__(self, capacity, transform=transform, seed=seed)
-        self._prioritize(alpha, beta, beta_steps, eps)
+        self._ranking = alpha, beta, beta_steps, eps
+        super().__init__(capacity, transform=transform, seed=seed)
+
+    def _new_sampler(self, capacity: int, seed: int | None) -> UniformSampler:
+        return PrioritizedSampler(seed, capacity, *self._ranking)
 
 
-def _deep_size(root: Any) -> int:
+def _deep_size(root: object) -> int:
     """The bytes of `root` and all that it refers to, each object once; code is not data."""
     total, seen, pending = 0, set(), [root]
     while pending:

@@ -1,7 +1,7 @@
 """Views of a whole buffer that decode no more than is asked for."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self, overload
 
 import numpy as np
 
@@ -9,9 +9,15 @@ from replaykit.schema.batch import Batch
 
 
 class RewardCounts(NamedTuple):
+    """How many rewards lie above zero, at zero and below it."""
+
     positive: int
     neutral: int
     negative: int
+
+    @classmethod
+    def of(cls, rewards: np.ndarray) -> Self:
+        return cls(*(int(x.sum()) for x in (rewards > 0, rewards == 0, rewards < 0)))
 
 
 class Episodes(Sequence[Batch]):
@@ -29,7 +35,13 @@ class Episodes(Sequence[Batch]):
     def __len__(self) -> int:
         return len(self._starts)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Batch: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Episodes": ...
+
+    def __getitem__(self, index: int | slice) -> "Batch | Episodes":
         if isinstance(index, slice):
             return Episodes(self._read, self._ids, self._starts[index], self._ends[index])
         return self._read(self._ids[self._starts[index] : self._ends[index]])

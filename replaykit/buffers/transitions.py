@@ -1,42 +1,35 @@
 """Replay buffers of transitions."""
 
-import contextlib
 import copy
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 import numpy as np
 from gymnasium import Space
+from numpy.typing import ArrayLike
 
 from replaykit._files import StrPath
-from replaykit.buffers import epochs, sequences
 from replaykit.buffers.base import Buffer, Prioritized
-from replaykit.buffers.folder.writer import FolderWriter
-from replaykit.buffers.inside import columns, transfer
+from replaykit.buffers.folder import writer
+from replaykit.buffers.inside import transfer
+from replaykit.buffers.inside.columns import Edit
 from replaykit.buffers.inside.inputs import BatchCheck
-from replaykit.buffers.inside.reader import Access
-from replaykit.buffers.inside.spec import Spec
-from replaykit.buffers.inside.store_state import pack_store, unpack_store
-from replaykit.buffers.limits import MAX_CAPACITY, MAX_STREAMS
+from replaykit.buffers.inside.members import Members
+from replaykit.buffers.inside.reader import Reader
+from replaykit.buffers.inside.spec import MAX_CAPACITY, MAX_STREAMS, Codec, Frames, Spec
+from replaykit.buffers.inside.transition_core import TransitionCore
+from replaykit.buffers.replay import Replay, buffers_in, has_axis, shape_of
 from replaykit.buffers.summaries import Episodes, RewardCounts, format_bytes
-from replaykit.sampling.stream_index import StreamIndex
-from replaykit.schema import Field, Schema, as_ids, extra_defaults, integer, number
-from replaykit.schema.batch import Batch, SequenceBatch, map_batch
-from replaykit.schema.steps import infer_space
-from replaykit.schema.tree import in_shape
-from replaykit.storage.codecs import Codec, check_codec
+from replaykit.sampling import PrioritizedSampler, UniformSampler
+from replaykit.schema import as_ids, extra_defaults, integer, number
+from replaykit.schema.batch import Batch, map_batch
+from replaykit.schema.tree import Tree, in_shape
 from replaykit.storage.episodes import links
-from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
 from replaykit.storage.ring import Ring
-from replaykit.storage.store import Store
-
-if TYPE_CHECKING:
-    from replaykit.buffers.sources.device import DeviceReplay
 
 
-class ReplayBuffer(Buffer, kind="transitions"):
+class ReplayBuffer(Buffer[TransitionCore], Replay, kind="transitions"):
     """Keeps the newest `capacity` steps, compressed, and gives them back exactly.
 
     Fill it with `replaykit.record` or `add`, and draw batches with `sample`. Each step gets an id,
@@ -58,7 +51,8 @@ class ReplayBuffer(Buffer, kind="transitions"):
             be read by other processes. If it already holds a buffer, this one continues it.
     """
 
-    _folder: Any = None  # the folder's writer, or what stands for it in a reader
+    core_class = TransitionCore
+    _members: Members | None = None
 
     def __init__(
         self,
@@ -68,124 +62,141 @@ class ReplayBuffer(Buffer, kind="transitions"):
         *,
         n_step: int = 1,
         gamma: float = 0.99,
-        extras: Mapping[str, Any] | None = None,
+        extras: Mapping[str, Tree] | None = None,
         frames: Frames = "auto",
         codec: Codec = "fast",
         seed: int | None = None,
         path: StrPath | None = None,
     ) -> None:
-        super().__init__(capacity, seed)
-        self.n_step, self.gamma = n_step, gamma
-        self.metadata: dict[str, Any] = {}  # saved with the buffer, as JSON
-        self._action_scale = "env"
-        self._extras = extra_defaults(extras)
-        self._frames, self._codec = check_frames(frames), check_codec(codec)
-        self._spaces: tuple[Any, ...] = observation_space, action_space
-        self._inferred: tuple[bool, ...] = False, False
-        self._store: Store | None = None
-        self._quick: Store | None = None  # the store, while a plain `add` needs no `_announce`
-        self._stream_index: StreamIndex | None = None  # made when a reader first needs it
-        self._claimed: set[int] = set()
-        self._released: set[int] = set()
-        if observation_space is not None and action_space is not None:
-            self._store = self._new_store(observation_space, action_space)
-        for name, space in zip(("obs", "action"), self._spaces, strict=True):
-            if space is not None:
-                Field(name, space)
-        if path is not None:
-            self._folder = FolderWriter(self, path, seed, extras is not None)
+        ring = Ring(integer("capacity", capacity, 1, MAX_CAPACITY))
+        spec = Spec(
+            (observation_space, action_space), extras=extra_defaults(extras),
+            frames=frames, n_step=n_step, gamma=gamma, codec=codec,
+        )  # fmt: skip
+        core = TransitionCore(ring, spec, self._new_sampler(ring.capacity, seed))
+        core.bind()
+        self._core = (
+            core if path is None else writer.open_to_write(core, path, seed, extras is not None)
+        )
+
+    def _new_sampler(self, capacity: int, seed: int | None) -> UniformSampler:
+        return UniformSampler(seed)
+
+    def members(self) -> Members:
+        members = self._members
+        if members is None or members.spec is None:  # it may have got its spaces since
+            with self._core.held():
+                if members is None or self._core.store:
+                    members = self._members = Members.of(self._core)
+        return members
 
     # What the buffer is
 
     @property
-    def observation_space(self) -> Any:
-        return self._spaces[0]
+    def _spec(self) -> Spec:
+        return self._core.spec
 
     @property
-    def action_space(self) -> Any:
-        return self._spaces[1]
+    def observation_space(self) -> Space:
+        """The space of one observation, or None until a first step has fixed it."""
+        return self._spec.spaces[0]  # type: ignore[return-value]
 
     @property
-    def extras(self) -> dict[str, Any]:
+    def action_space(self) -> Space:
+        """The space of one action, or None until a first step has fixed it."""
+        return self._spec.spaces[1]  # type: ignore[return-value]
+
+    @property
+    def extras(self) -> dict[str, Tree]:
         """The declared extras, with their defaults."""
-        return dict(self._extras)
+        return dict(self._core.spec.extras)
 
     @property
     def n_step(self) -> int:
         """How many steps' rewards a sample sums. This and `gamma` may be changed at any time."""
-        return self._n_step
+        return self._core.spec.n_step
 
     @n_step.setter
     def n_step(self, value: int) -> None:
-        self._n_step = integer("n_step", value, 1, MAX_CAPACITY)
+        self._core.change(n_step=integer("n_step", value, 1, MAX_CAPACITY))
 
     @property
     def gamma(self) -> float:
-        return self._gamma
+        """The discount of rewards."""
+        return self._core.spec.gamma
 
     @gamma.setter
     def gamma(self, value: float) -> None:
-        self._gamma = number("gamma", value, 0, 1)
+        self._core.change(gamma=number("gamma", value, 0, 1))
+
+    @property
+    def metadata(self) -> dict[str, Tree]:
+        """Notes of your own, which are saved with the buffer as JSON."""
+        return self._spec.metadata
+
+    @metadata.setter
+    def metadata(self, value: dict[str, Tree]) -> None:
+        self._core.change(metadata=value)
 
     @property
     def action_scale(self) -> str:
         """How Box actions are stored: "env" as played, or "unit" rescaled to [-1, 1] as by SB3."""
-        return self._action_scale
+        return self._spec.action_scale
 
     @property
     def codec(self) -> Codec:
         """How pictures are compressed: "fast" or "dense"."""
-        return self._codec
+        return self._core.spec.codec
 
     @property
     def path(self) -> Path | None:
         """The folder that holds the steps, or None if they are in memory."""
-        return self._folder and self._folder.path
+        return self._core.backing.path
 
     @property
     def nbytes(self) -> int:
         """The bytes held in memory or in the folder, including memory kept for later batches."""
-        with self._lock:
-            parts = self._sampler, self._store, self._stream_index
-            return sum(part.nbytes for part in parts if part)
+        core = self._core
+        with core.held():
+            return sum(part.nbytes for part in (core.sampler, core.store, core.index) if part)
 
     @property
     def compression(self) -> float:
         """How many times more memory plain arrays of the same transitions would take."""
-        with self._lock:
-            if not self._store:
+        with self._core.held():
+            if not (store := self._core.store):
                 return 0.0
-            plain = sum(leaf.nbytes for leaf in self._store.plan.arrays.values()) + 6
+            plain = sum(leaf.nbytes for leaf in store.plan.arrays.values()) + 6
             return len(self) * plain / self.nbytes
 
     def __repr__(self) -> str:
         parts = [f"{len(self):,} of {self.capacity:,} transitions", format_bytes(self.nbytes)]
         if self.compression >= 2:
             parts[-1] += f" ({self.compression:.0f}x smaller)"
-        if self._store:
+        if self._core.store:
             parts += [f"obs={self.observation_space}", f"action={self.action_space}"]
         if self.n_step > 1:
             parts.append(f"n_step={self.n_step}")
-        if self._codec != "fast":
-            parts.append(f"codec={self._codec!r}")
-        if self._extras:
-            parts.append(f"extras={list(self._extras)}")
+        if self.codec != "fast":
+            parts.append(f"codec={self.codec!r}")
+        if self.extras:
+            parts.append(f"extras={list(self.extras)}")
         return f"{type(self).__name__}({', '.join(' '.join(part.split()) for part in parts)})"
 
     # Writing
 
     def add(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = False,
+        obs: Tree,
+        action: Tree,
+        reward: ArrayLike,
+        next_obs: Tree,
+        terminated: ArrayLike,
+        truncated: ArrayLike = False,
         *,
         stream: int = 0,
-        extras: Mapping[str, Any] | None = None,
-        priority: Any = None,
+        extras: Mapping[str, Tree] | None = None,
+        priority: ArrayLike | None = None,
     ) -> int:
         """Store a copy of one step, and return its id. After an error, nothing has changed.
 
@@ -195,228 +206,182 @@ class ReplayBuffer(Buffer, kind="transitions"):
             extras: Values for the declared extras. Those that are left out get their defaults.
             priority: For a prioritized buffer. By default it is the largest seen so far.
         """
-        with self._lock:
-            if self._quick and priority is None:
-                return self._quick.add(
+        core = self._core
+        with core.lock:
+            store = core.store
+            if (
+                store
+                and priority is None
+                and not (core.sampler.promised or core.backing.wants_notice or core.watchers)
+            ):
+                return store.add(
                     obs, action, reward, next_obs, terminated, truncated, extras, stream
                 )
-            self._announce(None if priority is None else self._check_priority(priority, 1))
-            with self._bound_by(obs, action, batched=False) as store:
+            core.before_add(None if priority is None else core.sampler.check(priority, 1))
+            with core.bound_by(obs, action, batched=False) as store:
                 return store.add(
                     obs, action, reward, next_obs, terminated, truncated, extras, stream
                 )
 
     def add_batch(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = False,
+        obs: Tree,
+        action: Tree,
+        reward: ArrayLike,
+        next_obs: Tree,
+        terminated: ArrayLike,
+        truncated: ArrayLike = False,
         *,
-        streams: Any = None,
-        mask: Any = None,
-        extras: Mapping[str, Any] | None = None,
-        priority: Any = None,
+        streams: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        extras: Mapping[str, Tree] | None = None,
+        priority: ArrayLike | None = None,
     ) -> np.ndarray:
         """Store one step from each of N environments. Each argument of `add` has a row for each.
 
         `streams` numbers the environments, and by default row i is stream i. Rows where `mask` is
         false are left out, and may hold anything. Returns the ids of the stored rows.
         """
-        with self._lock:
-            if self._quick and priority is None:
-                ids = self._quick.add_few(
+        core = self._core
+        with core.lock:
+            if (store := core.store) and priority is None:
+                if core.sampler.promised or core.backing.wants_notice or core.watchers:
+                    core.before_add(None)
+                    store = core.require_store()
+                ids = store.add_few(
                     obs, action, reward, next_obs, terminated, truncated, extras, streams, mask
                 )
                 if ids is not None:
                     return ids
             rows = BatchCheck(reward, mask)
             step = obs, action, reward, next_obs, terminated, truncated
-            return self._add_rows(rows, step, {"stream": rows.streams(streams)}, extras, priority)
+            return core.add_rows(rows, step, {"stream": rows.streams(streams)}, extras, priority)
 
     def extend(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = False,
+        obs: Tree,
+        action: Tree,
+        reward: ArrayLike,
+        next_obs: Tree,
+        terminated: ArrayLike,
+        truncated: ArrayLike = False,
         *,
         stream: int = 0,
-        extras: Mapping[str, Any] | None = None,
-        priority: Any = None,
+        extras: Mapping[str, Tree] | None = None,
+        priority: ArrayLike | None = None,
     ) -> np.ndarray:
         """Store consecutive steps of one environment, given as rows, and return their ids."""
         rows = BatchCheck(reward)
         streams = np.full(rows.total, integer("stream", stream, 0, MAX_STREAMS - 1))
         step = obs, action, reward, next_obs, terminated, truncated
-        return self._add_rows(rows, step, {"stream": streams}, extras, priority)
+        with self._core.lock:
+            return self._core.add_rows(rows, step, {"stream": streams}, extras, priority)
 
     def end_episode(self, stream: int | None = None) -> None:
         """End the current episode of one stream, or by default of all, without setting a flag."""
         if stream is not None:
             stream = integer("stream", stream, 0, MAX_STREAMS - 1)
-        with self._lock:
-            if self._store:
-                self._store.streams.end_episode(stream)
+        with self._core.lock:
+            if store := self._core.store:
+                store.streams.end_episode(stream)
 
     def clear(self) -> None:
         """Remove every step. Ids, the random generator and beta go on from where they were."""
-        with self._lock:
-            self._quick = self._stream_index = None
-            self._sampler.promise_clear(self._ring.window())
-            if self._store:
-                self._writable_store().clear()
-            self._sampler.promise(self._ring.window(), None)
+        with self._core.lock:
+            self._core.clear()
 
     def update(
-        self, ids: Any, *, reward: Any = None, extras: Mapping[str, Any] | None = None
+        self,
+        ids: ArrayLike,
+        *,
+        reward: ArrayLike | None = None,
+        extras: Mapping[str, Tree] | None = None,
     ) -> None:
-        """Rewrite the reward, or some extras, of stored steps. After an error, nothing has changed.
+        core = self._core
+        with core.lock:
+            edit = Edit.of(shape_of(ids), reward, extras, core.spec.extras)
+            core.update(as_ids(ids, core.ring.end), edit)
 
-        `ids` may have any shape, and the shape of each value must start with it. An evicted id is
-        skipped, and so is the -1 that pads a sequence. If an id is repeated, its last value counts.
-        """
-        with self._lock:
-            columns.update(
-                self._writable_store(), as_ids(ids), tuple(np.shape(ids)), reward, extras
-            )
-
-    def merge(self, other: "ReplayBuffer") -> None:
+    def merge(self, other: Replay) -> None:
         """Append the steps of `other` in order. They get new ids, and keep their priorities.
 
         This buffer's unfinished episodes are ended, and `other` stays as it is. If the spaces or
         the extras do not fit, it raises `ValueError` and changes nothing.
         """
-        if not isinstance(other, ReplayBuffer):
-            raise ValueError(f"cannot merge a {type(other).__name__} into a transition buffer")
-        transfer.merge(other.__copy__() if other is self else other, self)
+        transfer.merge(sources_to_merge(other, self), self)
 
     def flush(self) -> None:
         """Wait until all that was added to a folder is on the disk, safe from a power cut."""
-        if self._folder:
-            self._folder.flush(self)
+        self._core.backing.flush(self._core)
 
     def close(self) -> None:
         """Flush, and let another writer have the folder. The buffer can still be read."""
-        if self._folder:
-            self._folder.close(self)
+        self._core.backing.close(self._core)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        if self._folder:
-            self.close()
-
-    # Reading
+    # The calls of `Replay` that a single buffer serves more quickly
 
     def sample(self, batch_size: int, *, replace: bool = True) -> Batch:
-        """Draw a random batch. With `replace=False`, no step is drawn twice."""
-        with self._lock:
-            store, window = self._store, self._ring.window()
+        core = self._core
+        with core.backing.hold(core.lock):
+            store, window, sampler, spec = core.store, core.window(), core.sampler, core.spec
             if not (replace and window[1] and type(batch_size) is int and 0 < batch_size < 65536):
-                batch_size = self._check_sample(batch_size, replace)
+                batch_size = core.check_sample(batch_size, replace)
             assert store
             block, values = store.reader.allocate(batch_size, True)
-            self._sampler.draw(window, values[0], values[1], values[2], replace)
-            self._sampler.advance()
-            return store.reader.fill(store, block, values, self._n_step, self._gamma, True)
+            sampler.draw(window, values[0], values[1], values[2], replace)
+            sampler.batches += 1
+            return store.reader.fill(store, block, values, spec.n_step, spec.gamma, True)
 
-    def sample_sequences(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        burn_in: int = 0,
-        partial: bool = True,
-        across_episodes: bool = False,
-    ) -> SequenceBatch:
-        """Draw sequences of `burn_in + length` consecutive steps, with the axes (batch, time).
+    def get(self, ids: ArrayLike) -> Batch:
+        with self._core.held():
+            batch = self._core.get(ids, self._core.spec.n_step)
+        return batch if has_axis(ids) else map_batch(_first, batch)
 
-        The step that is drawn, and whose priority counts, is at time `burn_in`. A sequence stays
-        inside that step's episode, and `mask` is false where the episode does not fill it. With
-        `partial=False` only full sequences are drawn. With `across_episodes=True` a sequence runs
-        on through its environment's resets, which `is_first` marks, and is always full.
-        """
-        return sequences.sample(Access(self), batch_size, length, burn_in, partial, across_episodes)
+    def column(
+        self, name: str, ids: ArrayLike | None = None, *, key: str | int | None = None
+    ) -> Tree:
+        core, path = self._core, () if key is None else (key,)
+        with core.held():
+            values = core.column(name, None if ids is None else core.live(ids), path)
+        return values if ids is None else in_shape(values, shape_of(ids))
 
-    def epoch(self, batch_size: int) -> Iterator[Batch]:
-        """Shuffled batches that hold every stored step once. The last one may be smaller.
+    # Looking
 
-        Priorities play no part. Steps that are added or evicted meanwhile are left out.
-        """
-        return epochs.epoch(Access(self), batch_size)
-
-    def get(self, ids: Any) -> Batch:
-        """The batch that `sample` would give for `ids`. An evicted id raises `KeyError`."""
-        batch = self._read(ids, self._n_step)
-        return batch if isinstance(ids, list | tuple) or np.ndim(ids) else map_batch(_first, batch)
-
-    def on(self, device: Any, *, resident: bool | None = None) -> "DeviceReplay":
-        """An object that samples this buffer's batches as torch tensors on `device`.
-
-        With `resident=True` it keeps the compressed steps on the GPU and samples them there, or
-        says why it cannot. With False it samples on the CPU and copies each batch. By default
-        it does the first where it can, and otherwise the second.
-        """
-        from replaykit.buffers.sources.device import DeviceReplay
-        from replaykit.device.host import Host
-
-        checks = self._live, self._check_sample
-        host = Host(self, self._lock, self._sampler, lambda: self._store, *checks)
-        return DeviceReplay(self, host, device, resident)
-
-    def __getitem__(self, index: Any) -> Batch:
+    def __getitem__(self, index: int | slice) -> Batch:
         """Single steps, whatever `n_step` is, with 0 the oldest. An integer gives no batch axis."""
-        with self._lock:
-            batch = self._read(self._ids_at(index))
+        with self._core.held():
+            batch = self._core.get(self._core.ids_at(index), 1)
         return batch if isinstance(index, slice) else map_batch(_first, batch)
 
     def __iter__(self) -> Iterator[Batch]:
-        return (
-            map_batch(_first, self._read([step]))
-            for step in range(self._ring.first, self._ring.end)
-        )
+        first, count, _ = (reader := Reader(self)).window()
+        return (map_batch(_first, reader.read([step])) for step in range(first, first + count))
 
     def episodes(self) -> Sequence[Batch]:
         """The stored episodes in the order that they began, each as a batch of single steps.
 
         The oldest may lack its start, and the newest of each stream may be unfinished.
         """
-        return Episodes(self._read, *Access(self).episodes())
-
-    def column(self, name: str, ids: Any = None, *, key: Any = None) -> Any:
-        """One field of every step, oldest first, or of the steps `ids`, in the shape of `ids`.
-
-        Nothing else is decoded, so the rewards of a million Atari steps take milliseconds.
-
-        Args:
-            name: "id", "obs", "action", "reward", "next_obs", "terminated", "truncated",
-                "extras", "stream", or "episode", a number that one episode's steps share.
-            key: One part of a Dict or Tuple space, or one of the extras.
-        """
-        with self._lock:
-            flat = None if ids is None else self._live(ids)
-            values = columns.read_column(self._store, name, flat, key)
-        return values if ids is None else in_shape(values, tuple(np.shape(ids)))
+        reader = Reader(self)
+        return Episodes(reader.read, *reader.episodes())
 
     def returns_to_go(self, gamma: float | None = None) -> np.ndarray:
         """For each stored step, oldest first, the discounted sum of the rewards from it onwards.
 
         The sum runs to the last stored step of its episode. `gamma` is the buffer's by default.
         """
-        gamma = self._gamma if gamma is None else number("gamma", gamma, 0, 1)
-        with self._lock:
-            return links.returns(self._store, gamma) if self._store else np.zeros(0, np.float32)
+        gamma = self.gamma if gamma is None else number("gamma", gamma, 0, 1)
+        with self._core.held():
+            store = self._core.store
+            return links.returns(store, gamma) if store else np.zeros(0, np.float32)
 
-    def subset(self, ids: Any) -> Self:
+    def subset(self, ids: ArrayLike) -> "ReplayBuffer":
         """A new buffer of the same kind, in memory, with these steps in stored order.
 
         The steps get new ids and keep their priorities. An episode ends where a step is left out.
@@ -425,141 +390,12 @@ class ReplayBuffer(Buffer, kind="transitions"):
 
     def reward_counts(self) -> RewardCounts:
         """How many stored rewards are positive, neutral (zero) and negative."""
-        rewards = self.column("reward")
-        return RewardCounts(*(int(x.sum()) for x in (rewards > 0, rewards == 0, rewards < 0)))
-
-    # What `Access` and the methods above share
-
-    def _require_store(self) -> Store:
-        if not self._store:
-            raise ValueError("the buffer is empty and has no spaces yet")
-        return self._store
-
-    def _writable_store(self) -> Store:
-        if self._folder:
-            self._folder.before_write(self)
-        return self._require_store()
-
-    def _read(self, ids: Any, n_step: int = 1) -> Batch:
-        with self._lock:
-            ids = self._live(ids)
-            batch = self._require_store().read(ids, n_step, self._gamma)
-            self._sampler.weigh(self._ring.window(), ids, batch.probability, batch.weight)
-            return batch
-
-    def _announce(self, priorities: np.ndarray | None) -> None:
-        self._quick = None
-        if self._folder:
-            self._folder.before_write(self)
-        super()._announce(priorities)
-        self._quick = self._store if priorities is None else None
-
-    def _forked(self) -> None:
-        super()._forked()
-        self._quick = None
-        if isinstance(self._folder, FolderWriter):
-            self._folder.forked()
-
-    def _add_rows(
-        self, rows: BatchCheck, step: tuple[Any, ...], order: Any, extras: Any, priority: Any
-    ) -> np.ndarray:
-        """`order` holds each row's stream, and perhaps where episodes restart."""
-        with self._lock:
-            if priority is not None:
-                priority = self._check_priority(rows.priorities(priority), rows.count)
-            first = self._ring.end
-            if rows.count:
-                self._announce(priority)
-                with self._bound_by(step[0], step[1], batched=True) as store:
-                    leaves, fields = rows.steps(store.plan.schema, step, extras)
-                    store.add_many(leaves, fields | order)
-            return np.arange(first, first + rows.count)
-
-    # Spaces
-
-    def _new_plan(self, observation_space: Any, action_space: Any) -> Plan:
-        schema = Schema(observation_space, action_space, self._extras)
-        return Plan(schema, choose_stackings(schema, self._frames), self._codec)
-
-    def _new_store(self, observation_space: Any, action_space: Any) -> Store:
-        plan = self._new_plan(observation_space, action_space)
-        return (self._folder.new_store if self._folder else Store)(plan, self._ring)
-
-    def _bind(self, spaces: Any, inferred: Any) -> Store:
-        """Take `spaces` for those that are missing."""
-        if not self._store:
-            unset = [space is None for space in self._spaces]
-            chosen = tuple(spaces[i] if unset[i] else self._spaces[i] for i in (0, 1))
-            guessed = tuple(inferred[i] if unset[i] else self._inferred[i] for i in (0, 1))
-            self._store, self._spaces, self._inferred = self._new_store(*chosen), chosen, guessed
-        return self._store
-
-    @contextlib.contextmanager
-    def _bound_by(self, obs: Any, action: Any, batched: bool) -> Iterator[Store]:
-        """The store; if this step has to fix the spaces, they stay fixed only if it is stored."""
-        if self._store:
-            yield self._store
-            return
-        before, end = (self._spaces, self._inferred), self._ring.end
-        spaces = [
-            infer_space(name, value, batched) if space is None else space
-            for name, value, space in zip(
-                ("obs", "action"), (obs, action), self._spaces, strict=True
-            )
-        ]
-        try:
-            yield self._bind(spaces, (True, True))
-        finally:
-            if self._ring.end == end:
-                self._store, self._quick, (self._spaces, self._inferred) = None, None, before
-
-    # Twins and saving
-
-    def _spec(self) -> Spec:
-        spaces: Any = tuple(self._spaces)
-        inferred: Any = tuple(self._inferred)
-        return Spec(
-            spaces, inferred, self.extras, self._frames, self._action_scale,
-            self.metadata, self._n_step, self._gamma, self._codec,
-        )  # fmt: skip
-
-    @classmethod
-    def _from_spec(cls, spec: Spec, capacity: int, like: Any, options: dict[str, Any]) -> Self:
-        names = "n_step", "gamma", "extras", "frames", "codec"
-        settings = {name: getattr(spec, name) for name in names}
-        buffer = cls(capacity, *spec.spaces, **settings | options)
-        buffer._inferred, buffer._action_scale = spec.inferred, spec.action_scale
-        buffer.metadata = copy.deepcopy(spec.metadata)
-        if like is not None:
-            with like._lock:
-                buffer._sample_like(like)
-        return buffer
-
-    def _version(self) -> int:
-        return 1 if self._codec == "fast" else 2
-
-    def _state(self, detached: bool) -> dict[str, Any]:
-        store = pack_store(self._store, detached) if self._store else None
-        return super()._state(detached) | self._spec().pack() | {"store": store}
-
-    @classmethod
-    def _on_ring(cls, spec: Spec, ring: Ring) -> Self:
-        """A buffer without a store. That comes from a file, with the layouts that it had."""
-        unbound = dataclasses.replace(spec, spaces=(None, None))
-        buffer = cls._from_spec(unbound, ring.capacity, None, {})
-        buffer._ring, buffer._spaces = ring, spec.spaces
-        return buffer
-
-    @classmethod
-    def _from_state(cls, state: Any, stored: Ring, ring: Ring, allow: Any) -> Self:
-        buffer = cls._on_ring(spec := Spec.unpack(state), ring)
-        if state["store"] is not None or len(stored):
-            schema = Schema(*spec.spaces, buffer._extras)
-            buffer._store = unpack_store(state["store"], schema, stored, ring, spec.codec)
-        return buffer
+        return RewardCounts.of(self.column("reward"))
 
 
-class PrioritizedReplayBuffer(Prioritized, ReplayBuffer, kind="prioritized transitions"):
+class PrioritizedReplayBuffer(
+    Prioritized[TransitionCore], ReplayBuffer, kind="prioritized transitions"
+):
     """A `ReplayBuffer` that draws step i in proportion to (priority + eps) ** alpha.
 
     After each update, pass the batch's errors to `update_priorities`, and multiply each step's loss
@@ -583,7 +419,7 @@ class PrioritizedReplayBuffer(Prioritized, ReplayBuffer, kind="prioritized trans
         *,
         n_step: int = 1,
         gamma: float = 0.99,
-        extras: Mapping[str, Any] | None = None,
+        extras: Mapping[str, Tree] | None = None,
         frames: Frames = "auto",
         codec: Codec = "fast",
         seed: int | None = None,
@@ -593,14 +429,23 @@ class PrioritizedReplayBuffer(Prioritized, ReplayBuffer, kind="prioritized trans
         beta_steps: int = 100_000,
         eps: float = 1e-6,
     ) -> None:
-        ReplayBuffer.__init__(
-            self, capacity, observation_space, action_space,
+        self._ranking = alpha, beta, beta_steps, eps
+        super().__init__(
+            capacity, observation_space, action_space,
             n_step=n_step, gamma=gamma, extras=extras, frames=frames, codec=codec, seed=seed,
+            path=path,
         )  # fmt: skip
-        self._prioritize(alpha, beta, beta_steps, eps)
-        if path is not None:
-            self._folder = FolderWriter(self, path, seed, extras is not None)
+
+    def _new_sampler(self, capacity: int, seed: int | None) -> UniformSampler:
+        return PrioritizedSampler(seed, capacity, *self._ranking)
 
 
-def _first(values: Any) -> Any:
+def sources_to_merge(other: Replay, target: ReplayBuffer | None = None) -> list[ReplayBuffer]:
+    """The buffers under `other`, with a copy in place of `target` itself."""
+    if not isinstance(other, Replay):
+        raise ValueError(f"cannot merge a {type(other).__name__} into a transition buffer")
+    return [copy.copy(x) if x is target else x for x in buffers_in(other).values()]
+
+
+def _first(values: Tree) -> Tree:
     return values[0]

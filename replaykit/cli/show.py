@@ -8,7 +8,7 @@ import numpy as np
 import tyro
 
 from replaykit.buffers import load
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.view import step_image, write_image
@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> None:
         )
     buffer = load(first)
     require_transitions(buffer)
-    access = Access(buffer)
+    access = Reader(buffer)
     try:
         ids = id_at(buffer, options.index) if options.id is None else access.live(options.id)
     except LookupError as error:
@@ -56,7 +56,7 @@ def main(argv: Sequence[str]) -> None:
             print(printable(f"{name:11} {value}"))
 
 
-def _rows(access: Access, ids: np.ndarray) -> Iterator[tuple[str, Any]]:
+def _rows(access: Reader, ids: np.ndarray) -> Iterator[tuple[str, Any]]:
     buffer = access.buffer
     step = describe_step(buffer, read_fields(buffer, ids))
     extras = [(f"extras[{name!r}]", text) for name, text in step.pop("extras")]

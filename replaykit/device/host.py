@@ -1,7 +1,7 @@
 """What a follower may use of its buffer."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,11 +9,20 @@ from replaykit.sampling import UniformSampler
 from replaykit.storage.store import Store
 
 
-class Host(NamedTuple):
-    """Everything here is used under `lock` only."""
+class Settings(Protocol):
+    """How a buffer's transitions are read."""
 
-    buffer: Any  # for its public calls
-    lock: Any
+    @property
+    def n_step(self) -> int: ...
+
+    @property
+    def gamma(self) -> float: ...
+
+
+class Host(NamedTuple):
+    """The buffer as a device sees it. The buffer is held while any of this is used."""
+
+    buffer: Settings
     sampler: UniformSampler
     store: Callable[[], Store | None]  # None until the buffer has its spaces
     live: Callable[[Any], np.ndarray]  # ids as a flat array; `KeyError` unless all are stored

@@ -17,6 +17,7 @@ from replaykit.device.staging import leaves_of
 from replaykit.sampling import PrioritizedSampler
 from replaykit.schema import as_ids, integer
 from replaykit.schema.batch import Batch, map_batch
+from replaykit.schema.leaves import check_id_type
 from replaykit.storage.changes import Mark
 from replaykit.storage.store import Store
 
@@ -98,10 +99,11 @@ class Resident:
 
     def _ids(self, ids: Any) -> torch.Tensor:
         if self._is_here(ids):
-            if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
-                raise ValueError(f"ids must be integers, got {ids.dtype}")
+            if ids.numel():
+                is_integer = not (ids.is_floating_point() or ids.dtype == torch.bool)
+                check_id_type(str(ids.dtype), is_integer, ids.element_size(), self._store.ring.end)
             return ids.to(torch.int64).contiguous().view(-1)
-        ids = as_ids(ids)
+        ids = as_ids(ids, self._store.ring.end)
         if (unknown := ids[(ids < -1) | (ids >= self._store.ring.end)]).size:
             raise KeyError(f"id {unknown[0]} was never issued by this buffer")
         return self._bus.send(ids)

@@ -15,14 +15,13 @@ A = TypeVar("A", bound=Arrays)
 
 
 class Staging:
-    """Its caller holds the buffer's lock. A mixture has no `host`."""
+    """Reads batches on the host, and copies them. Its caller holds the buffer."""
 
-    def __init__(self, source: Any, host: Host | None, bus: Bus) -> None:
+    def __init__(self, source: Any, host: Host, bus: Bus) -> None:
         self._source, self._host, self._bus = source, host, bus
 
     def sample(self, batch_size: Any, replace: bool) -> Batch:
-        options = {} if replace else {"replace": False}
-        return self._fetch(lambda: self._source.sample(batch_size, **options))
+        return self._fetch(lambda: self._source.sample(batch_size, replace=replace))
 
     def get(self, ids: Any) -> Batch:
         return self._fetch(lambda: self._source.get(ids))
@@ -36,7 +35,7 @@ class Staging:
 
     def _fetch(self, read: Callable[[], Batch]) -> Batch:
         self._refuse_capture()
-        return fetch(self._bus, self._host.store() if self._host else None, read)
+        return fetch(self._bus, self._host.store(), read)
 
     def _refuse_capture(self) -> None:
         self._bus.refuse_capture("a follower that is not resident works on the host, so it")

@@ -1,18 +1,23 @@
 """The learner's end of a sharded buffer."""
 
 import math
+import threading
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import ray
 from gymnasium import Space
+from numpy.typing import ArrayLike
 
 from replaykit._files import StrPath, expanded
-from replaykit.buffers import Batch, PrioritizedReplayBuffer, ReplayBuffer, mixing
-from replaykit.buffers.base import as_ids
-from replaykit.buffers.inside.reader import Access
-from replaykit.buffers.limits import MAX_BATCH, MAX_CAPACITY
+from replaykit.buffers import Batch, PrioritizedReplayBuffer, Replay, ReplayBuffer
+from replaykit.buffers.inside.core import no_priorities
+from replaykit.buffers.inside.gathering import assemble, numbered
+from replaykit.buffers.inside.law import Allotment, Law, weigh
+from replaykit.buffers.inside.members import ID_BITS, Members, Over, Pace, Part
+from replaykit.buffers.inside.source import Source
+from replaykit.buffers.inside.spec import MAX_BATCH, MAX_CAPACITY
 from replaykit.distributed.calls import (
     AWAY,
     Deadline,
@@ -23,17 +28,19 @@ from replaykit.distributed.calls import (
 )
 from replaykit.distributed.gate import Gate
 from replaykit.distributed.parcels import Drawn, whole
+from replaykit.distributed.remote import RemoteShard
 from replaykit.distributed.shard import Shard, Status
 from replaykit.distributed.writer import Link, Writer
-from replaykit.sampling import generator
-from replaykit.schema import integer, number
+from replaykit.sampling.generator import Seeded
+from replaykit.schema import as_ids, integer, number
+from replaykit.schema.tree import Tree
 
 MAX_SHARDS = 1024
 
 _ACTOR = {"num_cpus": 0, "max_restarts": -1}
 
 
-class ShardedReplayBuffer:
+class ShardedReplayBuffer(Replay):
     """One replay buffer over several Ray actors, filled through `writer()`s and sampled here.
 
     Spaces, `n_step`, `gamma`, `extras` and the options of priorities are those of `ReplayBuffer`
@@ -71,7 +78,7 @@ class ShardedReplayBuffer:
         checkpoint_seconds: float = 120.0,
     ) -> None:
         shards = integer("shards", shards, 1, MAX_SHARDS)
-        self.capacity = integer("capacity", capacity, shards, shards * MAX_CAPACITY)
+        self._capacity = integer("capacity", capacity, shards, shards * MAX_CAPACITY)
         self._min_size = integer("min_size", min_size, 1, self.capacity)
         period = number("checkpoint_seconds", checkpoint_seconds, 0, math.inf)
         slack = integer("slack", slack, 1)
@@ -85,10 +92,10 @@ class ShardedReplayBuffer:
             options |= {"alpha": alpha, "beta": beta, "beta_steps": beta_steps, "eps": eps}
         # It checks inputs as a shard would, and keeps beta's schedule.
         spaces = observation_space, action_space
-        self._empty = kind(1, *spaces, **options)
+        self._empty: ReplayBuffer = kind(1, *spaces, **options)
         require_connection()
 
-        self._generator, seeds = generator.seeded(seed), np.random.default_rng(seed)
+        self._random, seeds = Seeded(seed), np.random.default_rng(seed)
         self._folder = None if checkpoint_dir is None else expanded(checkpoint_dir).resolve()
         self._shards: list[Any] = [
             ray.remote(Shard)
@@ -111,24 +118,67 @@ class ShardedReplayBuffer:
         self._away: dict[int, Any] = {}  # a call that each restarting shard answers on its return
         self._largest = 0.0
         self._flowing = False  # whether there were steps to draw when last asked
+        self._remotes: dict[str, RemoteShard] = {}  # for each life that is present
+        self._members: Members | None = None
+        self._owed = 0  # rows that were drawn without passing the gate
+        self._talking = threading.RLock()  # a thread of `batches` draws while priorities are set
         self._await_start()
 
     @property
-    def observation_space(self) -> Any:
+    def capacity(self) -> int:
+        """How many steps all shards together hold at most."""
+        return self._capacity
+
+    @property
+    def observation_space(self) -> Space:
         return self._empty.observation_space
 
     @property
-    def action_space(self) -> Any:
+    def action_space(self) -> Space:
         return self._empty.action_space
 
     @property
-    def beta(self) -> float:
-        """The exponent of the next batch's weights. Once you set it, it stops rising."""
-        return self._empty.beta
+    def extras(self) -> dict[str, Tree]:
+        return self._empty.extras
 
-    @beta.setter
-    def beta(self, value: float) -> None:
-        self._empty.beta = value
+    @property
+    def prioritized(self) -> bool:
+        return self._empty.prioritized
+
+    def _setting(self, name: str) -> float | None:
+        return getattr(self._empty, name)
+
+    def _configure(self, name: str, value: float) -> None:
+        setattr(self._empty, name, value)
+
+    def reseed(self, seed: int | None) -> None:
+        require_connection()
+        self._random.reseed(seed)
+        seeds = self._random.rng()
+        for _, shard in self._present():
+            shard.reseed.remote(int(seeds.integers(2**63)))
+
+    def is_ready(self, n: int) -> bool:
+        return len(self) >= max(n, self._min_size)
+
+    def members(self) -> Members:
+        with self._talking:
+            lives = {status.life: index for index, status in self._statuses().items()}
+            if self._members is None or lives.keys() != self._remotes.keys():
+                self._remotes = {
+                    life: self._remotes.get(life) or RemoteShard(self._shards[index], life)
+                    for life, index in lives.items()
+                }
+                core = self._empty.core
+                parts = [
+                    Part(cast(Source, remote), core, True, self._lives[life])
+                    for life, remote in self._remotes.items()
+                ]
+                gone = frozenset(self._lives.values()) - {part.number for part in parts}
+                pace = Over(Pace(self._wait_turn, self._owe), range(len(parts)))
+                law = Law([Law() for _ in parts])
+                self._members = Members(parts, law, self._random, core.spec, gone, paces=[pace])
+            return self._members
 
     @property
     def shard_sizes(self) -> list[int | None]:
@@ -154,24 +204,25 @@ class ShardedReplayBuffer:
         parcel_size = integer("parcel_size", parcel_size, 1, 2**20)
         return Writer(Link(self._empty, self._shards, self._gate, parcel_size))
 
-    def merge(self, other: ReplayBuffer) -> None:
-        """Copy in the episodes of an ordinary buffer, without waiting for the learner."""
-        if not isinstance(other, ReplayBuffer):
-            raise ValueError(f"cannot merge a {type(other).__name__} into a transition buffer")
-        if not len(other):
-            return
+    def merge(self, other: Replay) -> None:
+        """Copy in the episodes of ordinary buffers, without waiting for the learner."""
         with Writer(Link(self._empty, self._shards, None, 1024)) as writer:
             writer.merge(other)
         if self._gate:
             answer(self._gate.preloaded.remote(len(other)))
 
-    def sample(self, batch_size: int, *, timeout: float | None = None) -> Batch:
+    def sample(
+        self, batch_size: int, *, replace: bool = True, timeout: float | None = None
+    ) -> Batch:
         """Draw a batch as one buffer of all the steps would, leaving out a restarting shard.
 
         It waits as long as `min_size` and `samples_per_insert` require, or raises `TimeoutError`
         after `timeout` seconds.
         """
-        return self.sample_batches(batch_size, 1, timeout=timeout)[0]
+        if replace:
+            return self.sample_batches(batch_size, 1, timeout=timeout)[0]
+        self._wait_turn(timeout)
+        return super().sample(batch_size, replace=False)
 
     def sample_batches(
         self, batch_size: int, count: int, *, timeout: float | None = None
@@ -181,29 +232,29 @@ class ShardedReplayBuffer:
         total = size * integer("count", count, 1, MAX_BATCH // size)
         require_connection()
         deadline = Deadline(timeout, "the writers to add more steps")
-        if self._gate:
-            if not self._flowing:  # a wait that times out must not count as samples taken
-                self._await_steps(deadline)
-            pass_gate(self._gate.sample, total, deadline)
+        self._pass_gate(total, deadline)
         batch = None
         while batch is None:
-            batch = self._draw(self._await_steps(deadline), total)
+            batch = self._draw_at_once(self._await_steps(deadline), total)
         return [self._weighted(batch[start : start + size]) for start in range(0, total, size)]
 
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """Set priorities. Ids that were evicted, or drawn before a shard restarted, are skipped."""
-        ids = as_ids(ids)
-        priorities = Access(self._empty).check_priority(priorities, len(ids))
-        lives, own_ids = mixing.split_ids(ids)
+        if not self.prioritized:
+            raise no_priorities("update_priorities")
+        ids = as_ids(ids, 2**63)
+        values = self._empty.core.sampler.check(priorities, len(ids))[ids != -1]
+        ids = ids[ids != -1]
+        lives, own_ids = ids >> ID_BITS, ids & (2**ID_BITS - 1)
         if (foreign := ids[(lives < 0) | (lives >= len(self._lives))]).size:
             raise KeyError(f"id {foreign[0]} was never issued by this buffer")
         require_connection()
-        self._largest = priorities.max(initial=self._largest)
+        self._largest = values.max(initial=self._largest)
         for index, shard in self._present():
             life = self._current[index]
             rows = lives == self._lives[life]
             # No need to wait: Ray runs this before the next call from here.
-            shard.update.remote(life, own_ids[rows], priorities[rows], self._largest)
+            shard.update.remote(life, own_ids[rows], values[rows], self._largest)
 
     def checkpoint(self) -> None:
         """Have every shard save itself now. One that is restarting has nothing new to save."""
@@ -228,6 +279,23 @@ class ShardedReplayBuffer:
     def __reduce__(self) -> Any:
         raise TypeError("a sharded buffer stays with its learner: hand collectors a writer()")
 
+    def _wait_turn(self, timeout: float | None = None) -> None:
+        """Before a draw whose rows are not known yet, wait for those of the last one."""
+        require_connection()
+        deadline = Deadline(timeout, "the writers to add more steps")
+        self._pass_gate(0, deadline)
+        self._await_steps(deadline)
+
+    def _owe(self, rows: int) -> None:
+        self._owed += rows
+
+    def _pass_gate(self, rows: int, deadline: Deadline) -> None:
+        if self._gate and (owed := self._owed) + rows:
+            if not self._flowing:  # a wait that times out must not count as samples taken
+                self._await_steps(deadline)
+            pass_gate(self._gate.sample, owed + rows, deadline)
+            self._owed -= owed
+
     def _await_start(self) -> None:
         try:
             forever, size = Deadline(None, "the shards"), 0
@@ -246,6 +314,10 @@ class ShardedReplayBuffer:
         return status
 
     def _statuses(self) -> dict[int, Status]:
+        with self._talking:
+            return self._ask_statuses()
+
+    def _ask_statuses(self) -> dict[int, Status]:
         require_connection()
         for index, probe in list(self._away.items()):
             if ray.wait([probe], timeout=0)[0]:
@@ -278,26 +350,37 @@ class ShardedReplayBuffer:
                 self._gate.starving.remote()
             deadline.pause()
 
-    def _draw(self, statuses: dict[int, Status], count: int) -> Batch | None:
+    def _draw_at_once(self, statuses: dict[int, Status], count: int) -> Batch | None:
         """A shard in proportion to its mass, then a step within it. None if a shard went away."""
         shares = np.array([status.mass for status in statuses.values()])
         shares /= shares.sum()
-        dealer = mixing.Dealer(count, len(shares))
-        dealt = np.split(dealer.rows, dealer.deal(self._generator, shares, exact=False)[1:-1])
+        allotment, settings = Allotment(count, len(shares)), (self._empty.n_step, self._empty.gamma)
+        bounds = allotment.draw(self._random.generator, shares, np.array([len(shares)]))
+        dealt = np.split(allotment.rows, bounds[1:-1])
         asked = [
-            (self._shards[index].draw.remote(status.life, len(rows)), status.life, share, rows)
+            (
+                self._shards[index].draw.remote(status.life, len(rows), *settings),
+                status.life,
+                share,
+                rows,
+            )
             for (index, status), share, rows in zip(statuses.items(), shares, dealt, strict=True)
             if len(rows)
         ]
-        parts = []
+        pieces = []
         for reference, life, share, rows in asked:
             if not isinstance(drawn := answer(reference), Drawn):
                 return None
-            parts.append(mixing.Part(self._lives[life], share, rows, drawn.unpack()))
-        return mixing.assemble(parts)
+            batch = drawn.unpack()
+            batch.id, batch.probability = (
+                numbered(batch.id, self._lives[life]),
+                batch.probability * share,
+            )
+            pieces.append((rows, batch))
+        return assemble(pieces)
 
     def _weighted(self, batch: Batch) -> Batch:
-        if isinstance(self._empty, PrioritizedReplayBuffer):
-            mixing.weigh(batch, self.beta)
-            Access(self._empty).advance()
+        if self.prioritized:
+            weigh(batch.probability, batch.weight, self._empty.core.beta)
+            self._empty.core.sampler.advance()
         return batch

@@ -2,12 +2,14 @@
 
 import math
 import time
+from concurrent.futures import CancelledError
 from typing import Any
 
 import ray
 from ray.exceptions import ActorUnavailableError, RayActorError
 
 from replaykit._ray import get
+from replaykit.buffers.inside.prefetch import is_abandoned
 
 PAUSE = 0.05  # seconds between attempts
 
@@ -24,6 +26,8 @@ class Deadline:
         """Wait a moment before another attempt, or raise `TimeoutError`."""
         if time.monotonic() >= self.end:
             raise TimeoutError(self.message)
+        if is_abandoned():
+            raise CancelledError
         time.sleep(self.left(PAUSE))
 
 

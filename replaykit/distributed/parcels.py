@@ -3,13 +3,13 @@
 import dataclasses
 import pickle
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gymnasium.spaces import Discrete
 
 from replaykit.buffers import Batch, ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 
 
 def whole(value: Any) -> Any:
@@ -47,12 +47,17 @@ class Drawn:
     batch: Batch
     frames: ReplayBuffer | None = None
 
-    def compress(self, source: ReplayBuffer) -> None:
-        if Access(source).images:
-            batch, zeros = self.batch, np.zeros(len(self.batch), np.int64)
-            self.frames = ReplayBuffer(len(batch), source.observation_space, Discrete(1))
-            self.frames.extend(batch.obs, zeros, zeros, batch.next_obs, False)
-            self.batch = dataclasses.replace(batch, obs=None, next_obs=None)
+    @classmethod
+    def of(cls, batch: Batch, source: ReplayBuffer) -> Self:
+        """A batch of `source`, with its pictures compressed again."""
+        if not (len(batch) and Reader(source).images):
+            return cls(batch)
+        frames, zeros = (
+            ReplayBuffer(len(batch), source.observation_space, Discrete(1)),
+            np.zeros(len(batch), np.int64),
+        )
+        frames.extend(batch.obs, zeros, zeros, batch.next_obs, False)
+        return cls(dataclasses.replace(batch, obs=None, next_obs=None), frames)
 
     def unpack(self) -> Batch:
         if self.frames is None:

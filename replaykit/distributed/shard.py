@@ -3,20 +3,21 @@
 import os
 import time
 import uuid
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from replaykit.buffers import ReplayBuffer, load
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers import Batch, ReplayBuffer, load
+from replaykit.buffers.inside.spec import MAX_STREAMS
 from replaykit.buffers.inside.steps import Steps
 from replaykit.buffers.inside.transfer import transfer
-from replaykit.buffers.limits import MAX_STREAMS
 from replaykit.distributed.parcels import Drawn, Parcel, whole
+from replaykit.schema.tree import Tree
 
+_LEASE = 10.0  # seconds for which a hold lasts after its last call, should the learner die
 _MAX_WRITERS = 2**14  # remembered, so that a repeated parcel is recognised
 
 
@@ -45,8 +46,10 @@ class Shard:
         self.path, self.period, self.saved_at = path, checkpoint_seconds, time.monotonic()
         self.life = uuid.uuid4().hex
         self.streams: OrderedDict[tuple[str, int], int] = OrderedDict()
-        self.buffer: Any = empty
+        self.buffer = empty
         self.fault: Exception | None = None
+        self.held_until = 0.0
+        self.waiting: deque[Parcel] = deque()  # that came while the learner held the shard
         empty.metadata = {"shard": list(place), "parcels": {}}
         empty.reseed(seed)
         try:
@@ -59,8 +62,9 @@ class Shard:
         """`largest` is the largest priority of any shard, which new steps here get too."""
         if self.fault:
             raise self.fault
-        buffer, access = self.buffer, Access(self.buffer)
-        mass, largest = access.mass(), access.raise_largest(largest)
+        self._store_waiting()
+        buffer = self.buffer
+        mass, largest = buffer.core.mass(), buffer.core.raise_largest(largest)
         return Status(
             self.life, os.getpid(), len(buffer), mass, largest, buffer.nbytes, buffer.compression
         )
@@ -68,6 +72,56 @@ class Shard:
     def insert(self, parcel: Parcel) -> None:
         if self.fault:
             raise self.fault
+        self.waiting.append(parcel)
+        self._store_waiting()
+        if self.path and 0 < self.period <= time.monotonic() - self.saved_at and not self.waiting:
+            self.checkpoint()
+
+    def hold(self) -> None:
+        """Add and evict nothing until `release`, so that several calls see the same steps."""
+        self.held_until = time.monotonic() + _LEASE
+
+    def release(self) -> None:
+        self.held_until = 0.0
+        self._store_waiting()
+
+    def call(self, life: str, name: str, arguments: tuple[Tree, ...]) -> object:
+        """A tuple with the result of a primitive of `Source`, or None if this is another life."""
+        if life != self.life:
+            return None
+        self.hold()
+        result = getattr(self.buffer.core, name)(*arguments)
+        return whole((Drawn.of(result, self.buffer) if isinstance(result, Batch) else result,))
+
+    def draw(self, life: str, count: int, n_step: int, gamma: float) -> object:
+        """A `Drawn`, or None if the shard is no longer the one whose status the caller saw."""
+        buffer = self.buffer
+        if life != self.life or not buffer.core.mass():
+            return None
+        buffer.n_step, buffer.gamma = n_step, gamma
+        return whole(Drawn.of(buffer.sample(count), buffer))
+
+    def reseed(self, seed: int) -> None:
+        self.buffer.reseed(seed)
+
+    def update(self, life: str, ids: np.ndarray, priorities: np.ndarray, largest: float) -> None:
+        if life == self.life:  # after a restart, the same ids may be other steps'
+            self.buffer.update_priorities(ids, priorities)
+        self.buffer.core.raise_largest(largest)
+
+    def checkpoint(self) -> None:
+        if self.fault:
+            raise self.fault
+        assert self.path
+        self._store_waiting()
+        self.buffer.save(self.path)
+        self.saved_at = time.monotonic()
+
+    def _store_waiting(self) -> None:
+        while self.waiting and time.monotonic() > self.held_until:
+            self._receive(self.waiting.popleft())
+
+    def _receive(self, parcel: Parcel) -> None:
         received = self.buffer.metadata["parcels"]
         if parcel.number <= received.get(parcel.writer, -1):
             return  # sent again, because the reply was lost
@@ -76,27 +130,6 @@ class Shard:
         received[parcel.writer] = parcel.number
         if len(received) > _MAX_WRITERS:
             del received[next(iter(received))]
-        if self.path and 0 < self.period <= time.monotonic() - self.saved_at:
-            self.checkpoint()
-
-    def draw(self, life: str, count: int) -> Any:
-        """A `Drawn`, or None if the shard is no longer the one whose status the caller saw."""
-        if life != self.life or not Access(self.buffer).mass():
-            return None
-        drawn = Drawn(self.buffer.sample(count))
-        drawn.compress(self.buffer)
-        return whole(drawn)
-
-    def update(self, life: str, ids: np.ndarray, priorities: np.ndarray, largest: float) -> None:
-        if life == self.life:  # after a restart, the same ids may be other steps'
-            self.buffer.update_priorities(ids, priorities)
-        Access(self.buffer).raise_largest(largest)
-
-    def checkpoint(self) -> None:
-        if self.fault:
-            raise self.fault
-        self.buffer.save(self.path)
-        self.saved_at = time.monotonic()
 
     def _store(self, parcel: Parcel) -> None:
         """Append its steps under this buffer's streams. After a restart no episode continues."""
@@ -112,7 +145,7 @@ class Shard:
             own = [self._stream((parcel.writer, stream)) for stream in streams.tolist()]
             steps.stream = np.array(own)[owners]
             if not (missing := np.isnan(given := parcel.priorities[rows])).all():
-                steps.priority = np.where(missing, Access(self.buffer).raise_largest() or 1, given)
+                steps.priority = np.where(missing, self.buffer.core.raise_largest() or 1, given)
 
         transfer(parcel.steps, self.buffer, change=adopt, close=False)
 

@@ -3,17 +3,22 @@
 import uuid
 from collections import defaultdict, deque
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self, SupportsIndex
 
 import numpy as np
+from numpy.typing import ArrayLike
+from ray.actor import ActorHandle
 
-from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.base import Prioritized
-from replaykit.buffers.inside.reader import Access
-from replaykit.buffers.inside.transfer import make, transfer
-from replaykit.buffers.limits import MAX_CAPACITY
+from replaykit.buffers import Replay, ReplayBuffer
+from replaykit.buffers.inside.reader import Reader
+from replaykit.buffers.inside.spec import MAX_CAPACITY
+from replaykit.buffers.inside.steps import Steps
+from replaykit.buffers.inside.transfer import make, merge, transfer
+from replaykit.buffers.transitions import sources_to_merge
 from replaykit.distributed.calls import Deadline, insist, pass_gate, require_connection
 from replaykit.distributed.parcels import Parcel, whole
+from replaykit.sampling.uniform import UniformSampler, Window
+from replaykit.schema.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -21,9 +26,39 @@ class Link:
     """All that a writer needs, in whichever process."""
 
     empty: ReplayBuffer  # with a shard's settings
-    shards: list[Any]
-    gate: Any
+    shards: list[ActorHandle]
+    gate: ActorHandle | None
     parcel_size: int
+
+
+class _Given(UniformSampler):
+    """A writer's sampler. It checks priorities as a shard would, and keeps them to be sent."""
+
+    def __init__(self, shards: UniformSampler) -> None:
+        super().__init__(None)
+        self._shards, self.takes_priorities = shards, shards.takes_priorities
+        self._kept: list[tuple[int, np.ndarray]] = []  # priorities, after their first id
+
+    def check(self, priorities: ArrayLike, count: int) -> np.ndarray:
+        return self._shards.check(priorities, count)
+
+    def promise(self, window: Window, priorities: np.ndarray | None) -> None:
+        end = window[0] + window[1]
+        if self.promised:  # that call may have stored fewer steps than it announced
+            first, values = self.promised
+            self._kept.append((first, np.asarray(values)[: end - first]))
+        self.promised = None if priorities is None else (end, priorities)
+
+    def promise_clear(self, window: Window) -> None:
+        self._kept, self.promised = [], None
+
+    def given(self, window: Window) -> np.ndarray:
+        """The priority of each step, or NaN where none was given."""
+        self.promise(window, None)
+        found = np.full(window[1], np.nan)
+        for start, values in self._kept:
+            found[start - window[0] :][: len(values)] = values
+        return found
 
 
 class Writer(ReplayBuffer):
@@ -37,44 +72,62 @@ class Writer(ReplayBuffer):
 
     def __init__(self, link: Link) -> None:
         self._link, empty = link, link.empty
+        self._given = _Given(empty.core.sampler)
         super().__init__(
             MAX_CAPACITY, empty.observation_space, empty.action_space, extras=empty.extras
         )
-        self._access = Access(self)
-        self._sends_priorities = isinstance(empty, Prioritized)  # so a merge hands them over
+        self._reader = Reader(self)
         self._name = uuid.uuid4().hex
         self._turn = int(self._name, 16)
         self._parcels = 0
         self._open: dict[int, int] = {}  # the shard of each stream whose sent episode may go on
         self._breaks: dict[int, int] = {}  # for some of those, the first id that cannot go on
-        self._given: list[tuple[int, np.ndarray]] = []  # priorities, after their first id
         self._outbox: deque[tuple[int, Parcel]] = deque()
         self._unpaid = 0  # steps in the outbox that have not passed the gate
 
-    def add(self, *step: Any, **options: Any) -> int:
-        with self._access.lock:
+    def _new_sampler(self, capacity: int, seed: int | None) -> UniformSampler:
+        return self._given
+
+    def add(self, *step: Tree, **options: Tree) -> int:
+        with self._reader.held():
             step_id = super().add(*step, **options)
             self._flush_if_full()
             return step_id
 
-    def add_batch(self, *steps: Any, **options: Any) -> np.ndarray:
-        with self._access.lock:
+    def add_batch(self, *steps: Tree, **options: Tree) -> np.ndarray:
+        with self._reader.held():
             ids = super().add_batch(*steps, **options)
             self._flush_if_full()
             return ids
 
+    def extend(self, *steps: Tree, **options: Tree) -> np.ndarray:
+        with self._reader.held():
+            ids = super().extend(*steps, **options)
+            self._flush_if_full()
+            return ids
+
+    def merge(self, other: Replay) -> None:
+        def note(steps: Steps) -> None:
+            self._flush_if_full()
+            for row in np.flatnonzero(steps.restart | steps.jump).tolist():
+                self._breaks.setdefault(int(steps.stream[row]), self._reader.end + row)
+
+        with self._reader.held():
+            merge(sources_to_merge(other, self), self, note)
+            self._flush_if_full()
+
     def end_episode(self, stream: int | None = None) -> None:
-        with self._access.lock:
+        with self._reader.held():
             super().end_episode(stream)
-            end = self._access.end
+            end = self._reader.end
             for ended in self._open if stream is None else [int(stream)]:
                 self._breaks.setdefault(ended, end)
 
     def clear(self) -> None:
         """Drop the steps that wait here. The shards keep theirs."""
-        with self._access.lock:
+        with self._reader.held():
             super().clear()
-            self._given, self._open, self._breaks = [], {}, {}
+            self._open, self._breaks = {}, {}
 
     def flush(self, timeout: float | None = None) -> None:
         """Send every step, and wait until the shards hold it.
@@ -83,7 +136,7 @@ class Writer(ReplayBuffer):
         """
         deadline = Deadline(timeout, "the learner to catch up, or for a shard to restart")
         require_connection()
-        with self._access.lock:
+        with self._reader.held():
             if len(self):
                 self._pack()
             if self._link.gate and self._unpaid:
@@ -97,38 +150,15 @@ class Writer(ReplayBuffer):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
-        if kind is None:
+    def __exit__(self, *exception: object) -> None:
+        if exception[0] is None:
             self.flush()
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return Writer, (replace(self._link, empty=whole(self._link.empty)),)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return type(self)(self._link)
-
-    # The three hooks through which a buffer stores many steps, and takes their priorities
-
-    def _add_rows(self, rows: Any, step: Any, order: Any, extras: Any, priority: Any) -> np.ndarray:
-        with self._access.lock:
-            ids = super()._add_rows(rows, step, order, extras, priority)
-            if "restart" in order:  # as in a merge
-                for row in np.flatnonzero(order["restart"] | order["jump"]).tolist():
-                    self._breaks.setdefault(int(order["stream"][row]), int(ids[row]))
-            self._flush_if_full()
-            return ids
-
-    def _check_priority(self, priority: Any, count: int) -> np.ndarray:
-        return Access(self._link.empty).check_priority(priority, count)
-
-    def _announce(self, priorities: np.ndarray | None) -> None:
-        super()._announce(priorities)
-        end = self._access.end
-        if self._given:  # the last call may have stored fewer steps than it announced
-            first, values = self._given[-1]
-            self._given[-1] = first, values[: end - first]
-        if priorities is not None:
-            self._given.append((end, priorities))
 
     def _flush_if_full(self) -> None:
         if len(self) >= self._link.parcel_size:
@@ -136,15 +166,12 @@ class Writer(ReplayBuffer):
 
     def _pack(self) -> None:
         """Move the steps held into a parcel for each shard that gets some."""
-        first, end = self._access.first, self._access.end
-        priorities = np.full(len(self), np.nan)
-        for start, values in self._given:
-            priorities[start - first :][: len(values)] = values[: end - start]
+        first, priorities = self._reader.first, self._given.given(self._reader.window())
         routes, still_open = self._route()
         parcels = []
         for number, (shard, (episodes, continuing)) in enumerate(routes.items(), self._parcels):
             ids = np.concatenate(episodes)
-            steps = make(self._access.spec, len(ids))
+            steps = make(self._reader.spec, len(ids))
             transfer(self, steps, ids, lambda chunk: replace(chunk, stream=0))
             steps.metadata = {}  # a shard keeps its own
             streams, given = self.column("stream", ids).astype(np.uint16), priorities[ids - first]
@@ -157,8 +184,8 @@ class Writer(ReplayBuffer):
 
     def _route(self) -> tuple[dict[int, tuple[list[np.ndarray], list[int]]], dict[int, int]]:
         """For each shard its episodes and their streams that continue; and the next `_open`."""
-        ids, starts, ends = self._access.episodes()
-        streams, open_steps = self.column("stream", ids[starts]), set(self._access.open_steps())
+        ids, starts, ends = self._reader.episodes()
+        streams, open_steps = self.column("stream", ids[starts]), set(self._reader.open_steps())
         routes: dict[int, tuple[list[np.ndarray], list[int]]] = defaultdict(lambda: ([], []))
         sent = dict(self._open)
         still_open = {stream: shard for stream, shard in sent.items() if stream not in self._breaks}

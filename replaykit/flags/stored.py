@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.flags.check import Fault, FlagCheck
 from replaykit.flags.rules import UNFLAGGED
 
@@ -23,8 +23,8 @@ def check_buffer(buffer: ReplayBuffer, *, stop: threading.Event | None = None) -
     newest steps and by those around a sample of its endings. Setting `stop` raises
     `InterruptedError`.
     """
-    access = Access(buffer)
-    with access.lock:
+    access = Reader(buffer)
+    with access.held():
         if not len(buffer):
             return []
         ids, marks, schema = access.ids(), access.marks(), access.schema
@@ -41,7 +41,7 @@ def check_buffer(buffer: ReplayBuffer, *, stop: threading.Event | None = None) -
     for chunk in access.chunks(len(rows)):
         if stop and stop.is_set():
             raise InterruptedError("the check was stopped")
-        with access.lock:
+        with access.held():
             live = ids[rows[chunk]] >= access.first
             at = rows[chunk][live]
             obs, next_obs, action = (

@@ -11,8 +11,7 @@ from gymnasium import Space
 
 from replaykit._files import StrPath
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
-from replaykit.buffers.inside.spec import Codec
-from replaykit.buffers.limits import MAX_CAPACITY
+from replaykit.buffers.inside.spec import MAX_CAPACITY, Codec
 from replaykit.io import merging
 from replaykit.io.detect import open_source, paths_of, sources_in
 from replaykit.io.episodes.fields import Naming

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.steps import Steps
 from replaykit.buffers.inside.transfer import Change, make, transfer
@@ -24,8 +24,8 @@ def fit(
     Spaces that were only inferred from the data become the given ones, if every value fits
     exactly. What cannot be matched is left as it is, for `merge` to refuse.
     """
-    access = Access(buffer)
-    with access.lock:
+    access = Reader(buffer)
+    with access.held():
         spec, change = fitting(access.spec, observation_space, action_space)
         if change is None or not access.is_bound:
             return buffer

@@ -7,9 +7,9 @@ from gymnasium import Space
 
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.buffers.inside import actions
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.spec import Spec
-from replaykit.buffers.inside.transfer import Change, make, pour, transfer
+from replaykit.buffers.inside.transfer import Change, append_steps, make, transfer
 from replaykit.io.fit import fitting
 from replaykit.io.source import Source
 from replaykit.schema import Field
@@ -57,13 +57,13 @@ def add_source(source: Source, target: ReplayBuffer, alone: bool) -> None:
     """Append the steps of `source`. Its count and its notes are final afterwards."""
     if not is_bound(source.spec):
         return
-    access, metadata = Access(target), target.metadata
+    access, metadata = Reader(target), target.metadata
     (fitted, change), first = _fitted(source, access.spec), access.end
     with reading(f"cannot {'read' if alone else 'merge'} {source.name}"):
         if isinstance(source.content, ReplayBuffer):
             transfer(source.content, target, change=change)
         else:
-            pour(source.spec, source.content, target, change)
+            append_steps(source.spec, source.content, target, change)
     target.metadata = metadata  # `merged_spec` has chosen what holds for all sources
     source.count = access.end - first
     source.notes += _changes(source, fitted, target)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.steps import Steps
 from replaykit.buffers.inside.transfer import make
@@ -35,12 +35,12 @@ class Source:
 
     @classmethod
     def of_buffer(cls, kind: str, buffer: ReplayBuffer) -> "Source":
-        return cls(kind, Access(buffer).spec, buffer, len(buffer), buffer.capacity)
+        return cls(kind, Reader(buffer).spec, buffer, len(buffer), buffer.capacity)
 
 
-def layout(spec: Spec) -> Access:
+def layout(spec: Spec) -> Reader:
     """Checks `spec` as a buffer would, and gives that buffer's `schema` and `chunks`."""
-    return Access(make(spec, 1))
+    return Reader(make(spec, 1))
 
 
 def widest_space(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> Space:

@@ -10,9 +10,8 @@ from typing import Any, Self
 from replaykit import _outputs
 from replaykit._files import made_folder, temporary_path
 from replaykit.buffers import ReplayBuffer, load
-from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.spec import MAX_CAPACITY, Spec
 from replaykit.buffers.inside.transfer import make
-from replaykit.buffers.limits import MAX_CAPACITY
 from replaykit.io.source import layout
 from replaykit.io.target import Target
 

@@ -12,7 +12,7 @@ from typing import Literal
 from replaykit import _outputs
 from replaykit._files import StrPath, expanded
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.spec import Codec
 from replaykit.io import minari_ids as minari
 from replaykit.io.containers.hdf5_checks import load_h5py
@@ -111,7 +111,7 @@ class Target:
         A buffer's folder is not written here, since a `Stage` fills it.
         """
         notes = []
-        with Access(buffer).lock:
+        with Reader(buffer).held():
             if self.format == "replaykit":
                 self.check()
                 buffer.save(self.name)

@@ -1,8 +1,9 @@
 """Proportional prioritization: P(i) follows (priority + eps) ** alpha."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from replaykit._jit import FLOAT, FLOATS, INT, INTS, inline, kernel
 from replaykit._jit.memory import prefetch, span_of
@@ -42,7 +43,7 @@ class PrioritizedSampler(UniformSampler):
     known: int  # ids below this are in the tree
     largest: np.ndarray  # the largest priority seen; an array, so that a kernel can raise it
     _tree: SumTree
-    _promised: tuple[int, np.ndarray | None] | None
+    takes_priorities = True
 
     def __init__(
         self,
@@ -58,7 +59,6 @@ class PrioritizedSampler(UniformSampler):
         self.eps = number("eps", eps, 0, 1e6)
         self.first_beta = number("beta", beta, 0, 1)
         self.beta_steps: int | None = integer("beta_steps", beta_steps, 0)
-        self.batches = 0
         self.capacity = capacity
         self.limit = 10.0 ** (290 / max(self.alpha, 1))  # the masses of a full ring must add up
         self.followers: list[Follower] = []
@@ -76,23 +76,20 @@ class PrioritizedSampler(UniformSampler):
             return 1.0
         return self.first_beta + (1 - self.first_beta) * self.batches / self.beta_steps
 
-    def advance(self) -> None:
-        self.batches += 1
-
     def promise(self, window: Window, priorities: np.ndarray | None) -> None:
-        if self._promised or priorities is not None:
+        if self.promised or priorities is not None:
             self._catch_up(window)
             if priorities is not None:
-                self._promised = window[0] + window[1], priorities
+                self.promised = window[0] + window[1], priorities
 
     def promise_clear(self, window: Window) -> None:
         self.promise(window, None)
-        self._promised = window[0] + window[1], None
+        self.promised = window[0] + window[1], None
 
     def restore(self, window: Window, priorities: np.ndarray) -> None:
         """Start again, with these checked priorities for the whole window."""
         self._reset(window[0])
-        self._promised = window[0], priorities
+        self.promised = window[0], priorities
         self._synced(window)
 
     def mass(self, window: Window) -> float:
@@ -137,7 +134,7 @@ class PrioritizedSampler(UniformSampler):
     def priorities(self, window: Window, ids: np.ndarray) -> np.ndarray:
         return self._synced(window).priorities[_slots(window, ids)]
 
-    def check(self, priorities: Any, count: int) -> np.ndarray:
+    def check(self, priorities: ArrayLike, count: int) -> np.ndarray:
         """`count` valid priorities, from as many or from one."""
         values = self._spread(priorities, count)
         bad = ~((values >= 0) & (values <= self.limit))
@@ -147,7 +144,7 @@ class PrioritizedSampler(UniformSampler):
             )
         return values
 
-    def update(self, window: Window, ids: np.ndarray, priorities: Any) -> None:
+    def update(self, window: Window, ids: np.ndarray, priorities: ArrayLike) -> None:
         """Set priorities, all or none. Evicted ids are dropped; of a repeated id, the last wins."""
         values = self._spread(priorities, len(ids))
         bad = self._set(self._synced(window), window, ids, values)
@@ -170,7 +167,13 @@ class PrioritizedSampler(UniformSampler):
         self.followers = [follower for follower in self.followers if not follower.retired]
 
     def adopt(
-        self, window: Window, ids: Any, priorities: Any, largest: float, end: int, source: Follower
+        self,
+        window: Window,
+        ids: np.ndarray,
+        priorities: np.ndarray,
+        largest: float,
+        end: int,
+        source: Follower,
     ) -> None:
         """Take a follower's priorities. With these, all ids below `end` have one."""
         self._set(self._tree, window, ids, priorities, source)
@@ -180,14 +183,19 @@ class PrioritizedSampler(UniformSampler):
         """The priorities of ids below `known`, without asking the followers."""
         return self._tree.priorities[_slots(window, ids)]
 
-    def _spread(self, priorities: Any, count: int) -> np.ndarray:
+    def _spread(self, priorities: ArrayLike, count: int) -> np.ndarray:
         values = as_array("priority", priorities)
         if values.size != count and values.ndim:
             raise ValueError(f"priority has {values.size} values for {count} items")
         return values.astype(np.float64).ravel() if values.ndim else np.full(count, values, float)
 
     def _set(
-        self, tree: SumTree, window: Window, ids: Any, values: Any, source: Follower | None = None
+        self,
+        tree: SumTree,
+        window: Window,
+        ids: np.ndarray,
+        values: np.ndarray,
+        source: Follower | None = None,
     ) -> int:
         for follower in self.followers:  # first, so that an interrupt cannot hide the change
             if follower is not source:
@@ -201,14 +209,14 @@ class PrioritizedSampler(UniformSampler):
     def _reset(self, known: int) -> None:
         for follower in self.followers:
             follower.cleared()
-        self._tree, self.largest, self.known, self._promised = SumTree(1), np.zeros(1), known, None
+        self._tree, self.largest, self.known, self.promised = SumTree(1), np.zeros(1), known, None
 
     def _synced(self, window: Window) -> SumTree:
         """The tree, with every id of the window in it, and all that followers have written."""
         first, count, _ = window
         if self.followers:
             self.collect(window)
-        if self._promised or self.known < first + count:
+        if self.promised or self.known < first + count:
             self._catch_up(window)
         return self._tree
 
@@ -223,14 +231,14 @@ class PrioritizedSampler(UniformSampler):
 
     def _keep_promise(self, window: Window) -> None:
         first, count, _ = window
-        start, given = self._promised or (0, _NONE)
+        start, given = self.promised or (0, _NONE)
         if given is None and not count:
             return self._reset(first)
         if count > self._tree.size:
             self._tree.grow(min(max(2 * self._tree.size, count), self.capacity))
         if given is not None and (stored := given[: first + count - start]).size:
             self._enter(window, start, stored)
-        self._promised = None
+        self.promised = None
 
     def _enter(self, window: Window, start: int, priorities: np.ndarray) -> None:
         """Evicted steps raise the largest priority too, so it does not matter when this runs."""
@@ -251,16 +259,16 @@ def _slots(window: Window, ids: np.ndarray) -> np.ndarray:
 
 @kernel(FLOATS, INTS, FLOATS, FLOATS, INT, INT, INT, INTS, FLOATS, INTS, FLOAT, FLOAT, FLOAT)
 def _update(
-    nodes: Any,
-    levels: Any,
-    priorities: Any,
-    largest: Any,
+    nodes: np.ndarray,
+    levels: np.ndarray,
+    priorities: np.ndarray,
+    largest: np.ndarray,
     first: int,
     count: int,
     head: int,
-    ids: Any,
-    values: Any,
-    slots: Any,
+    ids: np.ndarray,
+    values: np.ndarray,
+    slots: np.ndarray,
     alpha: float,
     eps: float,
     limit: float,
@@ -287,7 +295,9 @@ def _update(
 
 
 @inline
-def _draw_distinct(state: Any, nodes: Any, levels: Any, slots: Any, masses: Any) -> int:
+def _draw_distinct(
+    state: np.ndarray, nodes: np.ndarray, levels: np.ndarray, slots: np.ndarray, masses: np.ndarray
+) -> int:
     """Take leaves out of the tree one at a time, then put them all back."""
     drawn = 0
     while drawn < len(slots) and nodes[-1] > 0:
@@ -304,15 +314,15 @@ def _draw_distinct(state: Any, nodes: Any, levels: Any, slots: Any, masses: Any)
 
 @kernel(INTS, FLOATS, INTS, INT, INT, INT, INTS, FLOATS, WEIGHTS, FLOAT, INT)
 def _draw(
-    state: Any,
-    nodes: Any,
-    levels: Any,
+    state: np.ndarray,
+    nodes: np.ndarray,
+    levels: np.ndarray,
     first: int,
     count: int,
     head: int,
-    ids: Any,
-    probability: Any,
-    weight: Any,
+    ids: np.ndarray,
+    probability: np.ndarray,
+    weight: np.ndarray,
     beta: float,
     replace: int,
 ) -> int:

@@ -11,7 +11,7 @@ to the buffer, and happens only after a like number of steps has been added.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
@@ -144,12 +144,12 @@ def _empty_tables(first: int, lengths: np.ndarray, room: int) -> _Tables:
 
 
 @inline
-def _cell(rings: Any, stream: int, rank: int) -> int:
+def _cell(rings: np.ndarray, stream: int, rank: int) -> int:
     return rings[stream, PLACE] + rank % rings[stream, SIZE]
 
 
 @inline
-def _widen(state: Any, rings: Any, cells: Any, stream: int) -> bool:
+def _widen(state: np.ndarray, rings: np.ndarray, cells: np.ndarray, stream: int) -> bool:
     place, size = state[TAKEN], max(2 * rings[stream, SIZE], _SMALLEST_RING)
     if place + size > len(cells):
         return False
@@ -161,7 +161,13 @@ def _widen(state: Any, rings: Any, cells: Any, stream: int) -> bool:
 
 @kernel(*_ARRAYS, INT, INTS, INTS)
 def _append(
-    state: Any, rings: Any, steps: Any, cells: Any, first: int, streams: Any, starts: Any
+    state: np.ndarray,
+    rings: np.ndarray,
+    steps: np.ndarray,
+    cells: np.ndarray,
+    first: int,
+    streams: np.ndarray,
+    starts: np.ndarray,
 ) -> bool:
     """Drop the ids below `first`, and add the next ones. False if something has no room."""
     end = state[END] + len(streams)
@@ -191,7 +197,13 @@ def _append(
 
 @kernel(*_ARRAYS, INTS, INT, TABLE)
 def _reach(
-    state: Any, rings: Any, steps: Any, cells: Any, ids: Any, across: int, found: Any
+    state: np.ndarray,
+    rings: np.ndarray,
+    steps: np.ndarray,
+    cells: np.ndarray,
+    ids: np.ndarray,
+    across: int,
+    found: np.ndarray,
 ) -> None:
     for item in range(len(ids)):  # all rows are asked for first, so that cache misses overlap
         found[0, item] = ids[item] % len(steps)
@@ -207,7 +219,14 @@ def _reach(
 
 
 @kernel(*_ARRAYS, INTS, TABLE)
-def _move(state: Any, rings: Any, steps: Any, cells: Any, ids: Any, found: Any) -> None:
+def _move(
+    state: np.ndarray,
+    rings: np.ndarray,
+    steps: np.ndarray,
+    cells: np.ndarray,
+    ids: np.ndarray,
+    found: np.ndarray,
+) -> None:
     """Replace each distance in `found` by the id that lies there."""
     for item in range(len(ids)):
         row = ids[item] % len(steps)

@@ -7,7 +7,6 @@ Batches go through it level by level, which lets their cache misses overlap.
 """
 
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -58,7 +57,7 @@ class SumTree:
 
 
 @inline
-def _sum_children(nodes: Any, start: int) -> float:
+def _sum_children(nodes: np.ndarray, start: int) -> float:
     total = nodes[start]
     for child in range(1, FAN):
         total += nodes[start + child]
@@ -66,7 +65,7 @@ def _sum_children(nodes: Any, start: int) -> float:
 
 
 @kernel(FLOATS, INTS, INT, INT)
-def _sum_again(nodes: Any, levels: Any, leaves: int, old_end: int) -> None:
+def _sum_again(nodes: np.ndarray, levels: np.ndarray, leaves: int, old_end: int) -> None:
     for node in range(leaves, old_end):
         nodes[node] = 0
     for level in range(1, len(levels)):
@@ -76,7 +75,7 @@ def _sum_again(nodes: Any, levels: Any, leaves: int, old_end: int) -> None:
 
 
 @helper
-def repair(nodes: Any, levels: Any, slots: Any) -> None:
+def repair(nodes: np.ndarray, levels: np.ndarray, slots: np.ndarray) -> None:
     """Recompute every ancestor of the leaves in `slots`."""
     for level in range(1, len(levels)):
         below, here, done = levels[level - 1], levels[level], -1
@@ -88,7 +87,7 @@ def repair(nodes: Any, levels: Any, slots: Any) -> None:
 
 
 @helper
-def descend(nodes: Any, levels: Any, targets: Any, slots: Any) -> None:
+def descend(nodes: np.ndarray, levels: np.ndarray, targets: np.ndarray, slots: np.ndarray) -> None:
     """Find the leaf at which the running mass passes each target. Never one without mass."""
     for item in range(len(slots)):
         slots[item] = 0

@@ -1,22 +1,27 @@
 """The sampler that gives every stored id the same chance."""
 
-from typing import Any
-
 import numpy as np
 from numba import types
+from numpy.typing import ArrayLike
 
 from replaykit._jit import FLOATS, INT, INTS, kernel
-from replaykit.sampling import generator
-from replaykit.sampling.generator import uniform
+from replaykit.sampling.generator import Seeded, uniform
 
 WEIGHTS = types.float32[::1]
 
 Window = list[int]
 
 
-class UniformSampler:
+class UniformSampler(Seeded):
+    """Draws ids from a window. It sees none of the data."""
+
+    takes_priorities = False
+
     def __init__(self, seed: int | None) -> None:
-        self.generator = generator.seeded(seed)
+        super().__init__(seed)
+        self.batches = 0  # how many have been drawn
+        # While this is set, `promise` must be called before the next step is added.
+        self.promised: tuple[int, np.ndarray | None] | None = None
         self.offspring = 0  # counts the generators seeded from this one, so that each differs
 
     @property
@@ -36,7 +41,7 @@ class UniformSampler:
         if replace:
             _draw.run(self.generator, first, count, ids, probability, weight)
         else:
-            ids[:] = first + generator.spawn(self.generator).choice(count, len(ids), replace=False)
+            ids[:] = first + self.rng().choice(count, len(ids), replace=False)
             self.weigh(window, ids, probability, weight)
 
     def weigh(
@@ -52,6 +57,11 @@ class UniformSampler:
 
     def advance(self) -> None:
         """Note that one batch has been sampled."""
+        self.batches += 1
+
+    def check(self, priorities: ArrayLike, count: int) -> np.ndarray:
+        """`count` valid priorities, from as many or from one."""
+        raise ValueError("priority needs a prioritized buffer")
 
     def mass(self, window: Window) -> float:
         """The sum of the masses of all live ids."""
@@ -65,7 +75,14 @@ class UniformSampler:
 
 
 @kernel(INTS, INT, INT, INTS, FLOATS, WEIGHTS)
-def _draw(state: Any, first: int, count: int, ids: Any, probability: Any, weight: Any) -> None:
+def _draw(
+    state: np.ndarray,
+    first: int,
+    count: int,
+    ids: np.ndarray,
+    probability: np.ndarray,
+    weight: np.ndarray,
+) -> None:
     for item in range(len(ids)):
         ids[item] = first + min(int(uniform(state) * count), count - 1)
         probability[item] = 1.0 / count

@@ -13,7 +13,7 @@ from stable_baselines3 import her as sb3
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.sources.hindsight import Hindsight
 from replaykit.sb3.replay import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.sb3.shapes import info_rows
@@ -103,7 +103,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer, kind="uniform hindsight
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Store one step of every environment."""
-        with self._access.lock:
+        with self._access.held():
             if self.copy_info_dict:  # first, so that an interrupt leaves no step without its info
                 keys = [key for key in infos if key[:1] != "_"] if isinstance(infos, dict) else "*"
                 rows = copy.deepcopy(info_rows(infos, np.size(reward), keys))
@@ -114,7 +114,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer, kind="uniform hindsight
         """Append recorded transitions, as `replaykit.sb3.ReplayBuffer.merge` does."""
         infos = []
         if self.copy_info_dict and isinstance(recorded, HerReplayBuffer):
-            shift = self._access.end - Access(recorded.buffer).first
+            shift = self._access.end - Reader(recorded.buffer).first
             infos = [(step + shift, info) for step, info in recorded.stored_infos().items()]
         super().merge(recorded)
         self._keep_infos(infos)
@@ -141,7 +141,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer, kind="uniform hindsight
     def _draw(self, batch_size: int, env: VecNormalize | None) -> tuple[list[Any], Any, Any]:
         if self.env is None:
             raise ValueError("the buffer needs an environment to compute rewards: call set_env")
-        with self._access.lock:
+        with self._access.held():
             hindsight = self._hindsight
             hindsight.prepare(self, self._infos, env)
             hindsight.reseed(int(np.random.randint(2**31)))
@@ -156,7 +156,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer, kind="uniform hindsight
             self._infos.popitem(last=False)
 
     def _episode_table(self) -> np.ndarray:
-        with self._access.lock:
+        with self._access.held():
             ids, starts, ends = self._access.episodes()
             starts, ends = np.sort(starts), np.sort(ends)  # in the order of `ids`
             first, count, head = self._access.window()
@@ -216,8 +216,7 @@ class _Relabeller(Hindsight):
         self.compute_terminated = self._terminated if adapter.compute_terminated else None
         self.transform_reward = None if normalizer is None else normalizer.normalize_reward
 
-    def info(self, buffer: Any, ids: np.ndarray) -> Any:
-        extras = super().info(buffer, ids)
+    def info(self, extras: dict[str, Any], ids: np.ndarray) -> Any:
         infos = [{name: x[row] for name, x in extras.items()} for row in range(len(ids))]
         if self._infos:
             for info, step in zip(infos, ids.tolist(), strict=True):

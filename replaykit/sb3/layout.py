@@ -12,7 +12,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import buffers as sb3
 
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.filler import Filler
+from replaykit.buffers.inside.reader import Reader
 from replaykit.sb3 import callers
 from replaykit.sb3.arrays import LazyArray
 
@@ -60,7 +61,7 @@ class Layout(sb3.ReplayBuffer):
     timeouts: Any = _Array()
 
     def _lay_out(self, buffer: Any) -> None:
-        self._buffer, self._access = buffer, Access(buffer)
+        self._buffer, self._access = buffer, Reader(buffer)
         self._declared_full = False
         # What was written where no step is stored. As in SB3, it stays until a step takes the slot.
         self._spare: dict[str, np.ndarray] = {}
@@ -126,7 +127,7 @@ class Layout(sb3.ReplayBuffer):
         return np.where(slots < count, first + (slots - head) % max(count, 1), -1)
 
     def _read(self, name: str, slots: np.ndarray, key: str | None = None) -> np.ndarray:
-        with self._access.lock:
+        with self._access.held():
             ids = self._ids(slots)
             stored = ids >= 0
             if name in _COLUMNS:
@@ -150,7 +151,7 @@ class Layout(sb3.ReplayBuffer):
         return {"dones": dones, "timeouts": truncated & self.handle_timeout_termination}
 
     def _write(self, name: str, slots: np.ndarray, values: np.ndarray) -> None:
-        with self._access.lock:
+        with self._access.held():
             ids = self._ids(slots)
             stored = ids >= 0
             if name == "rewards":
@@ -174,7 +175,7 @@ class Layout(sb3.ReplayBuffer):
         flags = self._flags(ids) | {name: values[changed] != 0}
         done, timeout = flags["dones"], flags["timeouts"]
         try:
-            self._access.end_with(ids, done & ~timeout, timeout)
+            Filler(self._buffer).end_with(ids, done & ~timeout, timeout)
         except ValueError as error:
             raise ValueError(f"{name} can be set only where an episode stops: {error}") from None
         for step in ids.tolist():
@@ -182,8 +183,10 @@ class Layout(sb3.ReplayBuffer):
         self._note_not_done(ids[timeout & ~done])
 
     def _cut_open_episodes(self) -> None:
-        with self._access.lock:
-            self._access.end_with(np.array(self._access.open_steps(), np.int64), False, True)
+        with self._access.held():
+            Filler(self._buffer).end_with(
+                np.array(self._access.open_steps(), np.int64), False, True
+            )
 
     def _note_not_done(self, ids: np.ndarray) -> None:
         first = self._access.first

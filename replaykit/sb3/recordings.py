@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.transfer import make, transfer
 from replaykit.io.fit import fit
 
@@ -18,7 +18,7 @@ def fitted(recorded: ReplayBuffer, target: ReplayBuffer) -> ReplayBuffer:
     extras = {name: value for name, value in recorded.extras.items() if name in target.extras}
     if space == recorded.observation_space and len(extras) == len(recorded.extras):
         return recorded
-    spec = Access(recorded).spec.but(spaces=(space, recorded.action_space), extras=extras)
+    spec = Reader(recorded).spec.but(spaces=(space, recorded.action_space), extras=extras)
     copy = make(spec, max(len(recorded), 1), like=recorded)
     transfer(recorded, copy)
     return copy

@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from replaykit import buffers
 from replaykit._files import StrPath
 from replaykit.buffers import base
+from replaykit.buffers.inside.draws import Draws
 from replaykit.buffers.inside.spec import Codec, Frames
 from replaykit.sb3 import callers
 from replaykit.sb3.layout import Layout
@@ -173,9 +174,9 @@ class ReplayBuffer(Layout):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draw `batch_size` transitions with NumPy's global generator, normalized by `env`."""
-        with self._access.lock:
+        with self._access.held():
             if not self._declared_full:
-                batch_size = self._access.check_sample(batch_size)
+                batch_size = Draws(self._buffer).check_sample(batch_size)
             count, size = len(self._buffer), self.size()
             if count % self.n_envs:  # after a merge, or a change of n_envs
                 return self._at_slots(np.random.randint(count, size=batch_size), env)
@@ -191,7 +192,7 @@ class ReplayBuffer(Layout):
         )
 
     def _at_slots(self, slots: np.ndarray, env: VecNormalize | None) -> Any:
-        with self._access.lock:
+        with self._access.held():
             first, count, head = self._access.window()
             if slots.max(initial=-1) < count:
                 fields = self._fields((slots - head) % max(count, 1) + first, env)
@@ -257,7 +258,7 @@ class ReplayBuffer(Layout):
 
         The arithmetic is in float32 and in SB3's order, so that the last bit agrees too.
         """
-        windows = self._access.follow(ids, 0, min(self.n_steps, self._buffer.capacity) - 1)
+        windows = self._access.walk(ids, 0, min(self.n_steps, self._buffer.capacity) - 1)
         inside, rewards = windows >= 0, np.zeros(windows.shape, np.float32)
         rewards[inside] = self._normalize_reward(
             self._buffer.column("reward", windows[inside]), env
@@ -318,7 +319,7 @@ class ReplayBuffer(Layout):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         contents = self._contents()
-        contents = FORMAT.stamp(contents, 2 if "hindsight" in contents else 1)
+        contents = FORMAT.stamp(contents)
         envelope = file.for_protocol(file.seal(contents), protocol)
         if type(self) in _KINDS.values():
             return restore, (envelope,)
@@ -374,9 +375,8 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="prioritized"):
 
     def _draw(self, batch_size: int, env: VecNormalize | None) -> tuple[list[Any], Any, Any]:
         """SB3's fields, the weights and the ids."""
-        with self._access.lock:
-            ids, _, weights = self._access.draw(batch_size)
-            self._access.advance()
+        with self._access.held():
+            ids, _, weights = Draws(self._buffer).draw(batch_size)
             return self._fields(ids, env), weights, ids
 
     def _check_answered(self) -> None:

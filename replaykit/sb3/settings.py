@@ -7,7 +7,7 @@ import numpy as np
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside import actions
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.filler import Filler
 from replaykit.schema import integer
 
 
@@ -64,7 +64,7 @@ class ActionScale:
     def start(self, buffer: ReplayBuffer) -> None:
         """`buffer` is new, or is a folder that goes on with the steps that it has."""
         if not len(buffer) or not actions.scales(buffer.action_space):
-            Access(buffer).set_action_scale(self._stated or "unit")
+            Filler(buffer).set_action_scale(self._stated or "unit")
             return
         self.is_known, wanted = True, "unit" if self._has_model else self._stated
         if wanted not in (None, buffer.action_scale):
@@ -79,7 +79,7 @@ class ActionScale:
             return
         self.is_known = True
         if not len(buffer):
-            Access(buffer).set_action_scale("env")
+            Filler(buffer).set_action_scale("env")
         elif actions.scales(buffer.action_space):
             warnings.warn(
                 "the actions that are already stored were rescaled to [-1, 1], as for an SB3 "
@@ -92,7 +92,7 @@ class ActionScale:
         self.is_known = True
         if buffer.action_scale == "unit":
             return
-        Access(buffer).set_action_scale("unit")
+        Filler(buffer).set_action_scale("unit")
         is_box = actions.scales(buffer.action_space)
         if is_box and np.abs(buffer.column("action")).max(initial=0) > 1 + 1e-5:
             warnings.warn(

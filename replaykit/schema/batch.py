@@ -1,47 +1,40 @@
 """What a buffer hands out. Arrays are the caller's own: no later call changes them."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
 import reprlib
-from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Union
 
 import numpy as np
 
-from replaykit.schema.tree import map_leaves, on_host, take_rows
+from replaykit.schema.tree import Index, Tree, map_leaves, on_host, take_rows
+
+if TYPE_CHECKING:
+    import torch
 
 A = TypeVar("A", bound="Arrays")
+T = TypeVar("T")
+Device: TypeAlias = Union["torch.device", str, int]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Arrays:
     """A dataclass of arrays, possibly nested."""
 
-    def to(self, device: Any, *, non_blocking: bool = False) -> Self:
+    def to(self, device: Device, *, non_blocking: bool = False) -> Self:
         """The same fields as torch tensors on `device`, in the same dtypes. Lists stay lists.
 
         On a device that has no float64, such as Apple's MPS, those fields become float32.
         """
-        import torch
+        return to_device(self, device, non_blocking)
 
-        from_numpy, stays = torch.from_numpy, str(device) == "cpu"
-
-        def convert(value: Any) -> Any:
-            if stays and type(value) is np.ndarray:
-                return from_numpy(value)
-            if isinstance(value, np.ndarray | np.number | np.bool_):
-                value = from_numpy(np.asarray(value))
-            if not isinstance(value, torch.Tensor):
-                return value
-            try:
-                return value.to(device, non_blocking=non_blocking)
-            except TypeError:  # how torch refuses a dtype
-                if value.dtype != torch.float64:
-                    raise
-            return value.float().to(device, non_blocking=non_blocking)
-
-        return map_batch(convert, self, from_numpy if stays else None)
+    def as_dict(self) -> dict[str, Tree]:
+        """The fields as plain nested dicts, which `jax.jit` takes. The arrays are not copied."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return map_leaves(lambda leaf: leaf, fields)
 
     def pin_memory(self) -> Self:
         """The same fields as tensors in pinned memory, from which a GPU copies in the background.
@@ -51,12 +44,42 @@ class Arrays:
         return map_batch(lambda x: x.pin_memory() if hasattr(x, "detach") else x, self.to("cpu"))
 
 
-def map_batch(function: Callable[[Any], Any], batch: A, shortcut: Any = None) -> A:
+def to_device(value: T, device: Device, non_blocking: bool = False) -> T:
+    """A batch, or arrays and batches in dicts and tuples, as tensors. Other leaves stay."""
+    import torch
+
+    from_numpy, stays = torch.from_numpy, str(device) == "cpu"
+
+    def convert(leaf: Tree) -> Tree:
+        if isinstance(leaf, Arrays):
+            return map_batch(convert, leaf)
+        if isinstance(leaf, np.ndarray | np.number | np.bool_):
+            leaf = np.asarray(leaf)
+            is_shared = leaf.flags.writeable and min(leaf.strides, default=0) >= 0
+            leaf = from_numpy(leaf if is_shared else leaf.copy())
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        try:
+            return leaf.to(device, non_blocking=non_blocking)
+        except TypeError:  # how torch refuses a dtype
+            if leaf.dtype != torch.float64:
+                raise
+        return leaf.float().to(device, non_blocking=non_blocking)
+
+    if stays and isinstance(value, Arrays):
+        with contextlib.suppress(ValueError):  # torch takes no flipped array as it is
+            return map_batch(convert, value, from_numpy)
+    return map_leaves(convert, value)
+
+
+def map_batch(
+    function: Callable[[Tree], Tree], batch: A, shortcut: Callable[[np.ndarray], Tree] | None = None
+) -> A:
     """A batch of the same kind, with `function` applied to each array, tensor or list.
 
     `shortcut` does the work of `function` for a field that is a plain array.
     """
-    kind: Any = type(batch)
+    kind: Tree = type(batch)
     (get, make), plain, array = _fields(kind), shortcut or function, np.ndarray
     return make(*[plain(x) if type(x) is array else map_leaves(function, x) for x in get(batch)])
 
@@ -81,21 +104,21 @@ class Batch(Arrays):
     the rest are the first step's. With `n_step=1`, `next_extras` shares the arrays of `extras`.
     """
 
-    obs: Any
-    action: Any
-    reward: Any
-    next_obs: Any
-    terminated: Any
-    truncated: Any
-    discount: Any
-    id: Any
-    probability: Any
-    weight: Any
-    extras: dict[str, Any]
-    next_extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+    obs: Tree
+    action: Tree
+    reward: Tree
+    next_obs: Tree
+    terminated: Tree
+    truncated: Tree
+    discount: Tree
+    id: Tree
+    probability: Tree
+    weight: Tree
+    extras: dict[str, Tree]
+    next_extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        values: dict[str, Any] = {"next_extras": {}}  # older pickles lack it
+    def __setstate__(self, state: tuple[None, dict[str, Tree]]) -> None:
+        values: dict[str, Tree] = {"next_extras": {}}  # older pickles lack it
         for name, value in (values | state[1]).items():
             setattr(self, name, value)
 
@@ -105,12 +128,12 @@ class Batch(Arrays):
     def __bool__(self) -> bool:
         return np.ndim(self.id) == 0 or len(self) > 0
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: Index) -> Self:
         """The rows at an integer, a slice, a mask or a list of integers, as of an array."""
         self._check_index(index)
         return map_batch(lambda values: take_rows(values, index), self)
 
-    def _check_index(self, index: Any) -> None:
+    def _check_index(self, index: Index) -> None:
         for part in index if isinstance(index, tuple) else [index]:
             if part is None or part is ... or isinstance(part, str):
                 raise TypeError(
@@ -130,14 +153,14 @@ class SequenceBatch(Batch):
     the steps that start an episode. `probability` and `weight` have one value for each sequence.
     """
 
-    mask: Any
-    next_extras: dict[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)
-    is_first: Any = dataclasses.field(default=None, kw_only=True)
+    mask: Tree
+    next_extras: dict[str, Tree] = dataclasses.field(default_factory=dict, kw_only=True)
+    is_first: Tree = dataclasses.field(default=None, kw_only=True)
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+    def __setstate__(self, state: tuple[None, dict[str, Tree]]) -> None:
         Batch.__setstate__(self, (None, {"is_first": None} | state[1]))  # older pickles lack it
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: Index) -> Self:
         """Chosen sequences or, as in `batch[:, 4:]`, chosen sequences and times."""
         steps = dataclasses.replace(self, probability=None, weight=None)
         picked = Batch.__getitem__(steps, index)
@@ -148,6 +171,17 @@ class SequenceBatch(Batch):
             take_rows(x, rows) if np.ndim(x) else x for x in (self.probability, self.weight)
         )
         return picked
+
+
+@dataclasses.dataclass(slots=True, eq=False, kw_only=True)
+class WindowBatch(Batch):
+    """What `Windows` gives: each named field has the axes (batch, offset), and the rest are None.
+
+    `mask[name]` is false at the offsets that lie past the stored ends of the episode. `id`,
+    `probability` and `weight` are those of each row's drawn step.
+    """
+
+    mask: dict[str, Tree]
 
 
 Batch.__module__ = SequenceBatch.__module__ = "replaykit.buffers.batch"  # as pickles name them
@@ -169,34 +203,35 @@ def concatenate(batches: Iterable[A]) -> A:
     get, make = _fields(*kinds)
     columns = zip(*(get(_with_rows(part)) for part in parts), strict=True)
     names = [field.name for field in dataclasses.fields(parts[0])]
-    return make(*map(_join, names, columns))
+    return make(*map(join_rows, names, columns))
 
 
 def _with_rows(batch: Any) -> Any:
     if not isinstance(batch, Batch) or np.ndim(batch.weight):
         return batch
-    return map_batch(lambda x: x[None] if hasattr(x, "ndim") else [x], batch)
+    return map_batch(lambda x: x[None] if hasattr(x, "ndim") else x if x is None else [x], batch)
 
 
-def _join(name: str, parts: Any) -> Any:
+def join_rows(name: str, parts: Sequence[Tree]) -> Tree:
+    """Nested values joined along their first axis. `name` is for the error if they differ."""
     first, layouts = parts[0], [_layout(part) for part in parts]
     for layout in layouts:
         if layout != layouts[0]:
             raise ValueError(f"{name} is {layouts[0]} in one batch, but {layout} in another")
     if isinstance(first, dict):
-        return {key: _join(f"{name}[{key!r}]", [part[key] for part in parts]) for key in first}
+        return {key: join_rows(f"{name}[{key!r}]", [part[key] for part in parts]) for key in first}
     if isinstance(first, tuple):
-        return tuple(_join(f"{name}[{i}]", x) for i, x in enumerate(zip(*parts, strict=True)))
+        return tuple(join_rows(f"{name}[{i}]", x) for i, x in enumerate(zip(*parts, strict=True)))
     if isinstance(first, list):
         return [value for part in parts for value in part]
     if hasattr(first, "detach"):
         import torch
 
-        return torch.cat(parts)
+        return torch.cat([*parts])
     return None if first is None else np.concatenate(parts)
 
 
-def _layout(value: Any) -> str:
+def _layout(value: Tree) -> str:
     """In words, all that two values must have in common to be joined."""
     if isinstance(value, dict):
         return f"a dict with the keys {sorted(value, key=repr)}"

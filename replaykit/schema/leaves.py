@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _INTEGERS = frozenset({int, np.int64, np.int32})
 _FEW = 48  # up to this many numbers, plain Python checks them faster than NumPy does
@@ -46,14 +47,25 @@ def as_array(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def as_ids(ids: Any) -> np.ndarray:
-    """Ids of any shape, as a flat int64 array."""
+def as_ids(ids: ArrayLike, end: int = 0) -> np.ndarray:
+    """Ids of any shape, as a flat int64 array. All ids that were issued lie below `end`."""
     if type(ids) is not np.ndarray or ids.dtype != np.int64:
         ids = as_array("ids", ids)
-        if ids.size and ids.dtype.kind not in "iu":
-            raise ValueError(f"ids must be integers, got {ids.dtype}")
+        if ids.size:
+            check_id_type(str(ids.dtype), ids.dtype.kind in "iu", ids.itemsize, end)
         ids = ids.astype(np.int64)
     return ids.ravel()
+
+
+def check_id_type(name: str, is_integer: bool, itemsize: int, end: int) -> None:
+    """Refuse a dtype in which an id below `end` could have been changed into another."""
+    if not is_integer:
+        raise ValueError(f"ids must be integers, got {name}")
+    if itemsize < 8 and end > 2**31:
+        raise ValueError(
+            f"these ids are {name}, but this replay's need int64, so they may name other steps: "
+            "pass batch.id as it was sampled (JAX cuts integers to 32 bits)"
+        )
 
 
 def _without_tensors(value: Any) -> Any:

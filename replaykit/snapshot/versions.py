@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from replaykit.schema import integer
 from replaykit.snapshot.errors import FormatError
 
 State = dict[str, Any]
@@ -34,14 +33,9 @@ class Format:
                 f"migrations, not {len(self.migrations)}"
             )
 
-    def stamp(self, state: State, version: int | None = None) -> State:
-        """`state` with its version, ready to write.
-
-        Pass a lower `version` if the state uses nothing newer, so that older releases can read it.
-        """
-        if version is None:
-            version = self.version
-        return {"version": integer("the format version", version, 1, self.version), **state}
+    def stamp(self, state: State) -> State:
+        """`state` with the current version, ready to write."""
+        return {"version": self.version, **state}
 
     def upgrade(self, state: Any) -> State:
         """A state that was read, as the current version has it. `FormatError` if it is newer."""

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 
 ENDINGS = ("unfinished", "terminated", "truncated", "unflagged reset")
 
@@ -17,8 +17,8 @@ class Catalog:
     """
 
     def __init__(self, buffer: ReplayBuffer) -> None:
-        access = Access(buffer)
-        with access.lock:
+        access = Reader(buffer)
+        with access.held():
             self.mark, self.first, self.end = access.mark(), access.first, access.end
             priorities, marks = access.priorities(), access.marks()
             names = "reward", "stream", "terminated", "truncated"

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside import actions
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.schema.tree import map_leaves
 
 MAX_TEXT = 2000
@@ -62,7 +62,7 @@ def text_of(value: Any) -> str:
 
 def read_fields(buffer: ReplayBuffer, ids: np.ndarray) -> SimpleNamespace:
     """What `describe_step` needs of these steps, with no observation decoded."""
-    with Access(buffer).lock:
+    with Reader(buffer).held():
         return SimpleNamespace(**{name: buffer.column(name, ids) for name in _FIELDS})
 
 
@@ -70,8 +70,8 @@ def describe_step(buffer: ReplayBuffer, batch: Any, row: int = 0) -> dict[str, A
     """One row of a batch, or of `read_fields`, without its observations."""
     fields = {name: getattr(batch, name) for name in _FIELDS}
     step = SimpleNamespace(**map_leaves(lambda values: values[row], fields))
-    name, access = action_name(buffer, step.action), Access(buffer)
-    with access.lock:
+    name, access = action_name(buffer, step.action), Reader(buffer)
+    with access.held():
         found = access.priorities(step.id) if access.first <= step.id < access.end else None
     priority = None if found is None else text_of(float(found))
     return {

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from replaykit.buffers import Batch, ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.schema import ArrayLeaf
 from replaykit.view import frames, labels
 
@@ -31,17 +31,17 @@ class Part:
     stacking: frames.Stacking | None = None  # stated, or seen in the data
     levels: tuple[float, float] = (0, 255)  # the values drawn black and white
 
-    def read(self, access: Access, ids: np.ndarray) -> list[Any]:
+    def read(self, access: Reader, ids: np.ndarray) -> list[Any]:
         """Its values in `obs` and in `next_obs`, or else its one value, and nothing else."""
         return access.leaves([n for n in (self.number, self.next_number) if n is not None], ids)
 
     def read_in_chunks(
-        self, access: Access, ids: np.ndarray
+        self, access: Reader, ids: np.ndarray
     ) -> Iterator[tuple[np.ndarray, list[Any]]]:
         """(ids, values). Training goes on between chunks; what it evicts meanwhile is left out."""
         size = max(1, _CHUNK_BYTES // self.nbytes)
         for start in range(0, len(ids), size):
-            with access.lock:
+            with access.held():
                 chunk = still_stored(access, ids[start : start + size])
                 values = self.read(access, chunk) if len(chunk) else None
             if values:
@@ -94,7 +94,7 @@ def scatter(count: int, limit: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(count, limit, replace=False))
 
 
-def still_stored(access: Access, ids: np.ndarray) -> np.ndarray:
+def still_stored(access: Reader, ids: np.ndarray) -> np.ndarray:
     return ids[ids >= access.first]
 
 
@@ -105,19 +105,19 @@ def id_at(buffer: ReplayBuffer, index: int | None) -> np.ndarray:
         index = int(np.random.default_rng().integers(len(buffer)))
     if isinstance(index, slice):
         raise TypeError("index must be an integer, not a slice")
-    return Access(buffer).ids_at(index)
+    return Reader(buffer).ids_at(index)
 
 
 def leaves_of(buffer: ReplayBuffer, batch: Batch) -> list[tuple[Any, Any]]:
     """(obs, next_obs) for each part of the observation."""
-    field = Access(buffer).schema.obs
+    field = Reader(buffer).schema.obs
     return list(zip(field.flatten(batch.obs), field.flatten(batch.next_obs), strict=True))
 
 
 def find_parts(buffer: ReplayBuffer) -> list[Part]:
     """The observation's leaves, each judged by a few steps from all over the buffer."""
-    access = Access(buffer)
-    with access.lock:
+    access = Reader(buffer)
+    with access.held():
         if not len(buffer):
             return []
         limit = min(_PROBE_STEPS, max(2, _PROBE_BYTES // access.step_bytes))
@@ -129,7 +129,7 @@ def find_parts(buffer: ReplayBuffer) -> list[Part]:
 
 def other_parts(buffer: ReplayBuffer) -> list[Part]:
     """The leaves of the action and of the extras."""
-    schema = Access(buffer).schema
+    schema = Reader(buffer).schema
     numbers = range(2 * len(schema.obs.leaves), len(schema.leaves))
     return [_plain(schema.leaves[number], number, None) for number in numbers]
 
@@ -140,7 +140,7 @@ def _plain(leaf: Any, number: int, next_number: int | None) -> Part:
     return Part(leaf.name, number, next_number, "text")
 
 
-def _judged(part: Part, access: Access, probe: np.ndarray, stated: Any) -> Part:
+def _judged(part: Part, access: Reader, probe: np.ndarray, stated: Any) -> Part:
     if part.kind == "text":
         return part
     old, new = part.read(access, probe)

@@ -10,7 +10,7 @@ from gymnasium import Space
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside.actions import to_unit
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.filler import Filler
 from replaykit.schema import as_array
 from replaykit.wrappers.describe import note
 from replaykit.wrappers.values import private_copy
@@ -51,7 +51,7 @@ class Recorder:
                 f"cannot record into a {type(buffer).__name__}: "
                 "use a ReplayBuffer or a PrioritizedReplayBuffer"
             )
-        Access(buffer).bind([observation_space, action_space])
+        Filler(buffer).bind([observation_space, action_space])
         self.buffer = buffer
         self._action_space = action_space
         self._n_streams = n_streams
@@ -117,7 +117,7 @@ class Recorder:
 
     def check_process(self) -> None:
         """Raise in a worker process that holds only a copy of its parent's buffer."""
-        if not Access(self.buffer).is_local:
+        if not Filler(self.buffer).is_local:
             raise RuntimeError(
                 "this recorder is in a forked or spawned worker process, where its steps would go "
                 "to a copy of the buffer and be lost: record the vector environment as a whole, "
@@ -212,9 +212,9 @@ class Recorder:
 
     def _claim(self) -> list[int]:
         if self._streams is None:
-            access = Access(self.buffer)
-            streams = access.claim_streams(self._n_streams)
-            release = weakref.finalize(self, access.release_streams, streams)
+            filler = Filler(self.buffer)
+            streams = filler.claim_streams(self._n_streams)
+            release = weakref.finalize(self, filler.release_streams, streams)
             release.atexit = False
             self._streams, self._release = streams, release
         return self._streams

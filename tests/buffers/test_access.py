@@ -7,10 +7,11 @@ import pytest
 from gymnasium import spaces
 
 import replaykit as rk
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.filler import Filler
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.transfer import make, transfer
 from replaykit.storage.episodes import links
-from replaykit.storage.read.reader import Reader
+from replaykit.storage.read import reader
 from tests.scenario import Scenario
 from tests.twin import Screen, fill, identical, same_batches
 
@@ -31,7 +32,7 @@ def test_a_column_decodes_no_picture_but_the_one_asked_for(monkeypatch):
         next_obs = {"eye": screen.step(), "arm": np.float32([step + 1, 0])}
         buffer.add(obs, step, step, next_obs, False, stream=3, extras={"note": f"t{step}"})
     assert identical(buffer.column("obs", [[4, 0]], key="eye"), buffer[:].obs["eye"][None, [4, 0]])
-    monkeypatch.setattr(Reader, "_decode", None)
+    monkeypatch.setattr(reader.Reader, "_decode", None)
     assert buffer.column("next_obs", key="arm")[:, 0].tolist() == [1, 2, 3, 4, 5]
     assert buffer.column("extras", [[1], [2]], key="note") == [["t1"], ["t2"]]
     assert (buffer.column("reward", 3), buffer.column("stream").tolist()) == (3, [3] * 5)
@@ -60,7 +61,7 @@ def test_a_twin_and_a_transfer_keep_priorities_metadata_and_the_schedule():
     source = counting(3, rk.PrioritizedReplayBuffer, extras={"lives": 2}, alpha=0.3, seed=0)
     source.update_priorities([0, 1, 2], [5, 6, 7])
     source.metadata["env_id"] = "Counting-v0"
-    twin = make(Access(source).spec, 50, like=source)
+    twin = make(Reader(source).spec, 50, like=source)
     transfer(source, twin)
     assert (twin.priorities([0, 1, 2]).tolist(), twin.metadata) == ([5, 6, 7], source.metadata)
     assert same_batches(twin.sample(9), source.sample(9))
@@ -70,11 +71,11 @@ def test_a_twin_and_a_transfer_keep_priorities_metadata_and_the_schedule():
 def test_a_follower_of_the_changes_has_the_same_rows_and_log(seed, tmp_path):
     scenario, mark, rows, log = Scenario(seed, tmp_path / "buffer.pkl"), None, {}, {}
     scenario.add()
-    store = scenario.buffer._store
+    store = scenario.buffer.core.store
     for _ in range(40):
         for _ in range(scenario.rng.integers(4)):
             scenario.pick(*[scenario.add, scenario.extend, scenario.update] * 5, scenario.clear)()
-        mark, afresh, first, _, ids, edited, pieces, _ = Access(scenario.buffer).changes(mark)
+        mark, afresh, first, _, ids, edited, pieces, _ = Reader(scenario.buffer).changes(mark)
         if afresh:
             rows.clear()
         new = np.array([*edited, *ids], np.int64)
@@ -89,7 +90,7 @@ def test_a_follower_of_the_changes_has_the_same_rows_and_log(seed, tmp_path):
 
 
 def test_walking_back_and_one_pass_find_the_same_episodes():
-    store = fill(rk.ReplayBuffer(300), 400)._store
+    store = fill(rk.ReplayBuffer(300), 400).core.store
     ids, every = store.ring.ids(), links.first_steps(store, None)
     assert identical(links.first_steps(store, ids[::60]), every[::60])
     assert identical(links.first_steps(store, ids), every)
@@ -173,9 +174,9 @@ def test_streams_that_ended_and_were_evicted_hold_no_memory():
     for _ in range(4000):
         buffer.add(obs, 0, 0, obs, False, stream=1)
     assert buffer.nbytes < 1.15 * 2000 * obs.nbytes
-    assert Access(buffer).claim_streams(1) == [2000]
+    assert Filler(buffer).claim_streams(1) == [2000]
     step = buffer.add(obs, 0, 0, obs, False, stream=5000)  # its episode was open all along
-    assert not Access(buffer).marks([step]).starts.any()
+    assert not Reader(buffer).marks([step]).starts.any()
 
 
 def test_rows_and_priorities_survive_growing_in_place():
@@ -183,7 +184,7 @@ def test_rows_and_priorities_survive_growing_in_place():
     for part in range(8):
         ids = np.arange(part * count, (part + 1) * count)
         buffer.extend(ids, ids, ids, ids + 1, False, priority=ids % 7)
-        assert Access(buffer).mass() == (buffer.column("id") % 7).sum()
+        assert buffer.core.mass() == (buffer.column("id") % 7).sum()
     assert identical(buffer.column("action"), np.arange(count, 8 * count))
     batch = buffer.sample(1000)
     assert identical(batch.obs, batch.id) and (batch.id % 7).all()

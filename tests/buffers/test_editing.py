@@ -6,7 +6,6 @@ import pytest
 from scipy.stats import chisquare
 
 import replaykit as rk
-from replaykit.buffers.inside.reader import Access
 from tests.scenario import Scenario
 from tests.twin import identical, same_batches
 
@@ -167,7 +166,7 @@ def test_full_windows_are_found_without_a_pass_over_the_buffer(episode, monkeypa
     buffer.sample_sequences(4, 49, partial=False)
     buffer.add(49, 0, 0, 50, False)
     buffer.update_priorities([first, first + 1], [0.25, 0.75])
-    index, asked = Access(buffer).stream_index(), []
+    index, asked = buffer.core.index, []
     reach = index.reach
     monkeypatch.setattr(index, "reach", lambda ids, **k: asked.append(len(ids)) or reach(ids, **k))
     starts = np.concatenate([buffer.sample_sequences(4, 49, partial=False).id[:, 0] for _ in obs])

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from scipy.stats import chisquare
 
 import replaykit as rk
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.filler import Filler
 from tests.scenario import Scenario, in_memory
 from tests.twin import LAYOUTS, fill, identical, same_batches
 
@@ -123,7 +123,7 @@ def test_buffers_of_either_codec_decode_into_one_batch(layout):
     ]
     mixture = rk.Mixture(buffers, seed=0)
     held = [mixture.sample(size) for size in (1, 50, 50, 7)]
-    assert mixture._idle[0]._in_place
+    assert mixture.members().idle[0]._joint
     for batch in held:
         expected = mixture.get(batch.id)
         expected.probability = batch.probability
@@ -158,17 +158,15 @@ def test_keys_and_extras_may_be_in_another_order():
         assert (np.array(found) == batch.reward + np.arange(5)[:, None]).all()
 
 
-def test_ids_stay_valid_when_a_buffer_joins_or_gets_its_spaces():
+def test_ids_stay_valid_when_a_buffer_gets_its_spaces():
     late = rk.ReplayBuffer(9)
-    mixture = rk.Mixture([late, counting(0, 5)], seed=0)
+    mixture = rk.Mixture([late, counting(0, 5), counting(5, 5)], seed=0)
     before = mixture.sample(6)
-    mixture._join(counting(5, 5))
     late.add(np.int64(10), np.int64(0), 0, np.int64(11), False)
     assert identical(mixture.get(before.id).obs, before.obs)
     assert mixture.get(before.id[0]).obs == before.obs[0] and len(mixture.get([])) == 0
     assert set(mixture.sample(500).obs) == set(range(11))
     mixture.shares = [0, 0, 1]
-    mixture._join(ranked(11, [1]))
     assert set(mixture.sample(100).obs) == set(range(5, 10))
 
 
@@ -183,7 +181,7 @@ def test_copies_draw_alike_until_they_are_reseeded():
 
 
 def in_unit_scale():
-    Access(buffer := counting(0, 1)).set_action_scale("unit")
+    Filler(buffer := counting(0, 1)).set_action_scale("unit")
     return buffer
 
 

@@ -59,7 +59,7 @@ def use(buffer):
     follower = buffer.on("cpu", resident=True)
     for count in (1, 256):  # Triton would make a constant of 1, unless it is told not to
         batch = follower.sample(count)
-        if hasattr(buffer, "priorities"):
+        if buffer.prioritized:
             follower.update_priorities(batch.id, torch.ones(count))
             follower.update_priorities(batch.id[1:], batch.probability[1:])  # not aligned
             follower.update_priorities(batch.id, torch.tensor(1.0))

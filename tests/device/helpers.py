@@ -23,7 +23,7 @@ def vectors(count, capacity=None, kind=rk.PrioritizedReplayBuffer, **options):
 def add_vectors(buffer, count, width=3, **options):
     """Step i goes from i to i + 1, with the reward i; every seventh ends its episode."""
     for _ in range(count):
-        step = buffer._ring.end
+        step = buffer.core.ring.end
         obs = np.full(width, step, np.float32)
         buffer.add(obs, step % 3, step, obs + 1, step % 7 == 6, **options)
     return buffer

@@ -60,7 +60,7 @@ def test_a_large_block_takes_only_about_what_it_holds(device, tmp_path, monkeypa
         replay = fill(writer, 1, depth=2, noise=1).on(device, resident=True)
         for _ in range(4):
             fill(writer, 40, depth=2, noise=1), replay.sync()
-        assert replay.nbytes < 2 * writer._store.log.tail + 10_000 < 2**20
+        assert replay.nbytes < 2 * writer.core.store.log.tail + 10_000 < 2**20
         assert_follows(replay, writer, [0, 160])
 
 

@@ -59,7 +59,7 @@ class Followed(Scenario):
 
     def sync(self):
         self.replay.sync()
-        held, store = self.replay._path._mirror, self.buffer._store
+        held, store = self.replay._path._mirror, self.buffer.core.store
         ids = self.buffer.column("id")
         assert (held.rows.cpu().numpy()[ids % self.buffer.capacity] == store.raw_rows(ids)).all()
         blocks = {position >> held.shift: data for position, data in store.log.since(0)}
@@ -74,7 +74,7 @@ class Followed(Scenario):
             return
         batch = self.replay.sample(count)
         self.twin.check(on_host(batch), self.buffer.n_step, 0.5)
-        if hasattr(self.buffer, "priorities"):
+        if self.buffer.prioritized:
             if self.late is not None:  # many of these ids have been evicted since
                 self.replay.update_priorities(self.late, self.late % 5 + 0.5)
                 stored = [step for step in self.late.tolist() if step >= self.twin.steps[0].id]

@@ -93,9 +93,9 @@ def test_wide_and_many_leaves_of_every_dtype_are_exact(device, watch):
 def test_ids_and_positions_beyond_32_bits_are_exact(device, watch):
     buffer = fill(rk.PrioritizedReplayBuffer(7, n_step=2), 1, size=(12, 12), depth=2)
     buffer.clear()
-    buffer._ring.state[0] = 2**40 + 3
-    buffer._sampler.restore(buffer._ring.window(), np.zeros(0))
-    buffer._store.log = Log(buffer._store.log.shift, oldest=2**30)
+    buffer.core.ring.state[0] = 2**40 + 3
+    buffer.core.sampler.restore(buffer.core.ring.window(), np.zeros(0))
+    buffer.core.store.log = Log(buffer.core.store.log.shift, oldest=2**30)
     fill(buffer, 10, size=(12, 12), depth=2, noise=0.5)
     replay = buffer.on(device, resident=True)
     batch = replay.sample(1)

@@ -115,16 +115,16 @@ def test_batches_through_pinned_memory_are_exact(seed, device, tmp_path):
     (scenario := Scenario(seed, tmp_path / "buffer.pkl")).run(20)
     buffer, bus = scenario.buffer, Bus(device_of(device))
     for ids in (buffer.column("id"), buffer.column("id")[0], []):
-        batch = staging._through_pinned_memory(bus, buffer._store, lambda i=ids: buffer.get(i))
+        batch = staging._through_pinned_memory(bus, buffer.core.store, lambda i=ids: buffer.get(i))
         assert same_batches(on_host(batch), buffer.get(ids))
 
 
 def test_frames_are_decoded_right_into_pinned_memory(device, monkeypatch):
     buffer, bus, sizes = fill(rk.ReplayBuffer(9), 9), Bus(device_of(device)), []
     monkeypatch.setattr(bus, "send", lambda array: sizes.append(array.nbytes))
-    staging._through_pinned_memory(bus, buffer._store, lambda: buffer.sample(8))
+    staging._through_pinned_memory(bus, buffer.core.store, lambda: buffer.sample(8))
     assert max(sizes) == 8 * 8
-    assert buffer._store.reader.lender is None
+    assert buffer.core.store.reader.lender is None
 
 
 def test_large_arrays_cross_in_pieces(device):

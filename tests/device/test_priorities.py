@@ -72,7 +72,7 @@ def test_any_mix_of_writers_gives_the_priorities_of_a_buffer_alone(seed, device,
                 for each in (buffer, alone):
                     add_vectors(each, count, priority=priority)
             case "update":
-                ids = rng.integers(buffer._ring.first - 1, buffer._ring.end, 6).clip(-1)
+                ids = rng.integers(buffer.core.ring.first - 1, buffer.core.ring.end, 6).clip(-1)
                 values = rng.integers(0, 30, 6) / 4
                 alone.update_priorities(ids, values)
                 tensors = (torch.as_tensor(x, device=device) for x in (ids, values))

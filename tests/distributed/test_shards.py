@@ -112,7 +112,7 @@ def test_no_window_spans_what_a_restart_lost_and_no_parcel_counts_twice(tmp_path
     add(writer, 4)
     assert lengths(shards[0]) == [3, 4]
     shards[0].update(life, np.array([3]), np.array([0.0]), 0.0)
-    assert shards[0].buffer.priorities([3]) == 1 and shards[0].draw(life, 1) is None
+    assert shards[0].buffer.priorities([3]) == 1 and shards[0].draw(life, 1, 1, 0.5) is None
 
 
 def test_a_shard_saves_itself_as_steps_arrive(tmp_path):
@@ -163,7 +163,7 @@ def test_frames_travel_compressed_both_ways():
         env.step(env.action_space.sample())
     step_bytes = 2 * 4 * 84 * 84
     assert len(pickle.dumps(deliver(writer))) < 256 * step_bytes / 150
-    reply = pickle.dumps(shard.draw(shard.life, 64))
+    reply = pickle.dumps(shard.draw(shard.life, 64, shard.buffer.n_step, shard.buffer.gamma))
     assert len(reply) < 64 * step_bytes / 10
     batch = pickle.loads(reply).unpack()
     expected = shard.buffer.get(batch.id)

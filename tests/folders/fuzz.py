@@ -15,7 +15,7 @@ import numpy as np
 
 import replaykit as rk
 from replaykit.buffers.folder import manifest
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.transfer import make, transfer
 from replaykit.storage.mapped import segments
 from tests.snapshot.fuzz import ODD, damage, originals, places, use
@@ -26,7 +26,7 @@ def in_folders(root):
     for number, source in enumerate(originals()):
         if isinstance(source, rk.ReplayBuffer):
             folder = root / str(number)
-            with make(Access(source).spec, source.capacity, like=source, path=folder) as buffer:
+            with make(Reader(source).spec, source.capacity, like=source, path=folder) as buffer:
                 transfer(source, buffer), transfer(source, buffer)
                 step = buffer[-1]
                 buffer.add(step.obs, step.action, 0, step.next_obs, False)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import replaykit as rk
 from replaykit.buffers.folder import manifest
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.io import BufferDataset
 from tests.buffers.test_concurrency import in_a_child
 from tests.snapshot import test_released_formats as released
@@ -60,11 +60,11 @@ def test_steps_edits_and_priorities_show_without_a_flush(tmp_path):
     reader = rk.follow(tmp_path)
     add(buffer, 0, 1, 2, priority=3).metadata["env_id"] = "Line-v0"
     eventually(lambda: len(reader) == 3)
-    mark = Access(reader).mark()
+    mark = Reader(reader).mark()
     buffer.update([1], reward=[7], extras={"note": ["é"]})
     buffer.update_priorities([2], [5])
     assert reader.column("reward").tolist() == [0, 7, 2]
-    assert 1 in Access(reader).changes(mark).edited
+    assert 1 in Reader(reader).changes(mark).edited
     eventually(lambda: rk.load(tmp_path).priorities([0, 2]).tolist() == [3, 5])
     eventually(lambda: reader.column("extras", key="note") == ["", "é", ""])
     assert reader.metadata == {"env_id": "Line-v0"}

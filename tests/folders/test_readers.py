@@ -36,6 +36,7 @@ def test_a_read_of_many_folders_that_an_edit_overlaps_is_repeated(tmp_path, monk
     monkeypatch.setitem(vars(gather.gather_part), "run", overlapped)
     with walk(rk.ReplayBuffer(9, path=tmp_path / "a"), [0, 1]) as writer:
         writer.flush()
+        rk.ReplayBuffer(9, path=tmp_path / "b").close()
         assert rk.follow(tmp_path).sample(3).reward.tolist() == [5, 5, 5]
 
 

@@ -13,7 +13,8 @@ from gymnasium import spaces
 import replaykit as rk
 from replaykit.buffers.folder import manifest, writer
 from replaykit.buffers.inside import transfer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.filler import Filler
+from replaykit.buffers.inside.reader import Reader
 from tests.buffers.test_concurrency import in_a_child
 from tests.folders.test_folders import BOX, add, eventually
 
@@ -48,7 +49,7 @@ def test_a_worker_process_that_returns_keeps_every_step(tmp_path):
 
 
 def test_a_long_copy_publishes_as_it_goes(tmp_path):
-    source, seen = Access(add(rk.ReplayBuffer(9), 0, 1)), []
+    source, seen = Reader(add(rk.ReplayBuffer(9), 0, 1)), []
 
     def slowly():
         for step in (0, 1):
@@ -57,7 +58,7 @@ def test_a_long_copy_publishes_as_it_goes(tmp_path):
             time.sleep(0.6 * (step == 0))
 
     with rk.ReplayBuffer(9, path=tmp_path) as target:
-        transfer.pour(source.spec, slowly(), target)
+        transfer.append_steps(source.spec, slowly(), target)
     assert seen[-1] >= 1
 
 
@@ -94,7 +95,7 @@ def test_a_signal_handler_may_close_the_buffer_during_a_flush(tmp_path):
             buffer.close()
             raise SystemExit
 
-        with Access(buffer).lock, pytest.raises(SystemExit):
+        with Reader(buffer).held(), pytest.raises(SystemExit):
             manifest.write = interrupted
             buffer.flush()
 
@@ -106,7 +107,7 @@ def test_a_forked_child_keeps_no_list_of_its_priority_updates(tmp_path):
     def child():
         for _ in range(9):
             buffer.update_priorities([0], [2])
-        assert not buffer._sampler.followers
+        assert not buffer.core.sampler.followers
 
     with add(rk.PrioritizedReplayBuffer(9, path=tmp_path), 0) as buffer:
         buffer.flush()
@@ -148,6 +149,6 @@ def test_a_reader_can_be_saved_after_the_writer_has_ended_its_open_episode(tmp_p
     with add(rk.ReplayBuffer(9, path=tmp_path / "a"), 0, 1) as buffer:
         buffer.flush()
         loaded = rk.load(buffer.path)
-        Access(buffer).end_with([1], False, True)
+        Filler(buffer).end_with([1], False, True)
         loaded.save(tmp_path / "copy.pkl")
     assert rk.load(tmp_path / "copy.pkl").column("truncated").tolist() == [False, True]

@@ -56,7 +56,7 @@ def test_a_smaller_capacity_keeps_the_newest():
 def test_mixed_sources_take_the_layout_of_the_recording(tmp_path):
     recording = played(image(16, 16, 4), spaces.Discrete(3), 5)
     theirs = played(image(4, 16, 16), spaces.Discrete(3), 6)
-    theirs._action_scale = "unit"
+    theirs.core.change(action_scale="unit")
     result = convert([theirs, pickled(tmp_path / "classic", memory()), recording])
     parts = theirs[:].obs.transpose(0, 2, 3, 1), [step[0] for step in memory()], recording[:].obs
     assert_same(result.buffer[:].obs, np.concatenate(parts))

@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import replaykit as rk
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.filler import Filler
 from replaykit.io import convert
 from replaykit.io.exports import export
 from tests.io.helpers import SPACES, VECTOR, assert_same, assert_same_episodes, noted, played
@@ -32,7 +32,7 @@ def test_round_trip(out, chunking, name, streams):
 
 def test_unit_actions_within_unit_bounds_are_not_rounded(out):
     buffer = played(VECTOR, spaces.Box(-1, 1, (2,)))
-    Access(buffer).set_action_scale("unit")
+    Filler(buffer).set_action_scale("unit")
     assert not noted(convert(buffer, out), "rescaled")
     assert_same(convert(out).buffer[:].action, buffer[:].action)
 

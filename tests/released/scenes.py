@@ -67,7 +67,7 @@ def priority(number):
 def play(buffer, space, numbers):
     for number in numbers:
         values, options = step(space, number)
-        if hasattr(buffer, "priorities"):
+        if getattr(buffer, "prioritized", False):
             options["priority"] = priority(number)
         buffer.add(*values, **options)
     return buffer

@@ -144,7 +144,7 @@ def main(rounds, seed=0):
         raise SystemExit("set NUMBA_BOUNDSCHECK=1")
     warnings.simplefilter("ignore")
     rng, outcomes = np.random.default_rng(seed), collections.Counter()
-    states = [file.for_protocol(buffer._detached_state(), 4) for buffer in originals()]
+    states = [file.for_protocol(buffer.core.state(True), 4) for buffer in originals()]
     for buffer in originals():
         use(copy.deepcopy(buffer))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -122,14 +122,14 @@ def test_a_crafted_pickle_is_refused(path, bomb, where):
     if where == "file":
         write_sealed(path, BOMBS[bomb])
     else:
-        file.write(path, restore, rk.ObjectBuffer(1)._detached_state() | {"items": [BOMBS[bomb]]})
+        file.write(path, restore, rk.ObjectBuffer(1).core.state(True) | {"items": [BOMBS[bomb]]})
     with pytest.raises(rk.FormatError):
         rk.load(path)
 
 
 def test_the_cause_is_named(path):
     buffer = fill(rk.ReplayBuffer(9), 2)
-    file.write(path, restore, buffer._detached_state() | {"version": 3})
+    file.write(path, restore, buffer.core.state(True) | {"version": 3})
     with pytest.raises(rk.FormatError, match=r"buffer\.pkl.*version 3.*upgrade"):
         rk.load(path)
     path.write_bytes(pickle.dumps(buffer))
@@ -199,7 +199,7 @@ def test_a_memory_mapped_item_loads_as_an_array(tmp_path):
 
 def test_a_file_does_not_choose_what_is_imported(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "replaykit.__main__", raising=False)
-    state = rk.ObjectBuffer(1)._detached_state() | {"items": [b"creplaykit.__main__\nmain\n."]}
+    state = rk.ObjectBuffer(1).core.state(True) | {"items": [b"creplaykit.__main__\nmain\n."]}
     file.write(tmp_path / "buffer.pkl", restore, state)
     with pytest.raises(rk.FormatError, match=r"only pickle\.load"):
         rk.load(tmp_path / "buffer.pkl")

@@ -27,11 +27,8 @@ def test_a_state_without_a_version_is_refused(state):
         SHAPE.upgrade(state)
 
 
-def test_a_writer_may_choose_an_older_version_but_no_newer():
+def test_a_writer_stamps_the_current_version():
     assert SHAPE.stamp({"a": 1}) == {"version": 3, "a": 1}
-    assert SHAPE.stamp({}, 2) == {"version": 2}
-    with pytest.raises(ValueError, match="from 1 to 3"):
-        SHAPE.stamp({}, 4)
 
 
 def test_a_new_version_needs_its_migration():

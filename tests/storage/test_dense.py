@@ -14,7 +14,7 @@ from gymnasium import spaces
 import replaykit as rk
 from replaykit import _threads as threads
 from replaykit.buffers.estimate import dense_gain
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.storage.codecs.dense import methods as dense
 from tests import scenario
 from tests.camera import STYLES, Camera, film
@@ -26,13 +26,13 @@ def both(count, add=film, **options):
 
 
 def log_bytes(buffer):
-    return sum(len(part) for _, part in Access(buffer).changes(None).log)
+    return sum(len(part) for _, part in Reader(buffer).changes(None).log)
 
 
 def methods(buffer):
     """The (kind, method) of each record that a step of single frames names."""
-    store, found = buffer._store, set()
-    blocks = dict(Access(buffer).changes(None).log)
+    store, found = buffer.core.store, set()
+    blocks = dict(Reader(buffer).changes(None).log)
     for reference in store.raw_rows(buffer[:].id)[:, 23:31].copy().view(np.int64).ravel():
         start = max(start for start in blocks if start <= reference >> 8)
         word = int(blocks[start][(reference >> 8) - start + 4 :][:4].view(np.uint32)[0])
@@ -153,7 +153,7 @@ def test_a_base_that_lasts_is_kept_unpacked():
 
 def test_a_damaged_record_is_refused_when_it_is_read():
     buffer = film(rk.ReplayBuffer(20, codec="dense"), 20, layout="single", style="waves")
-    first_block = Access(buffer).changes(None).log[0][1]
+    first_block = Reader(buffer).changes(None).log[0][1]
     first_block[8:40] = 255  # the first frame's body
     loaded = pickle.loads(pickle.dumps(buffer))
     for read in (lambda: loaded[0], lambda: loaded.sample(2000), lambda: loaded.column("obs")):
@@ -187,8 +187,8 @@ def test_the_codec_goes_with_copies_and_merging_changes_it(tmp_path):
         target = rk.ReplayBuffer(40, codec=codec)
         target.merge(source)
         assert target.codec == codec and same_batches(target[:], fast[:])
-    assert [Access(buffer).state()["version"] for buffer in (fast, packed)] == [1, 2]
-    assert "codec" not in Access(fast).state()
+    assert [Reader(buffer).state()["version"] for buffer in (fast, packed)] == [1, 2]
+    assert "codec" not in Reader(fast).state()
 
 
 @pytest.mark.parametrize("codec", ["zstd", "Dense", None, 1, ["dense"], np.array(["fast", "x"])])

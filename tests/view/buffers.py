@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 import replaykit as rk
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.envs.factory import make_env
 
 MARKUP = "<img src=x onerror=document.title='ran'>[red]$x$"
@@ -46,7 +46,7 @@ def red_then_blue():
 
 def count_decoding(monkeypatch):
     """From now on, counts the steps that are read of each leaf. Whole steps may not be read."""
-    counts, leaves = Counter(), Access.leaves
+    counts, leaves = Counter(), Reader.leaves
 
     def counting(access, numbers, ids=None):
         numbers = list(numbers)
@@ -54,8 +54,8 @@ def count_decoding(monkeypatch):
             counts[access.schema.leaves[number].name] += len(access.buffer if ids is None else ids)
         return leaves(access, numbers, ids)
 
-    monkeypatch.setattr(Access, "leaves", counting)
-    monkeypatch.delattr(Access, "read")
+    monkeypatch.setattr(Reader, "leaves", counting)
+    monkeypatch.delattr(Reader, "read")
     return counts
 
 

@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 import replaykit as rk
 from replaykit import view
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.filler import Filler
 from replaykit.view.parts import Part
 from replaykit.view.web import plots
 from replaykit.view.web.answers import Answers
@@ -190,7 +190,7 @@ def test_every_kind_of_space_can_be_looked_at(space):
 
 def test_actions_show_as_they_were_played():
     buffer = rk.ReplayBuffer(9, spaces.Discrete(2), spaces.Box(0, 10, (1,)))
-    Access(buffer).set_action_scale("unit")
+    Filler(buffer).set_action_scale("unit")
     buffer.add(0, [0.5], 1, 1, True)
     assert Answers(buffer, None, False).step(0)["action"] == "[7.5]"
 

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import replaykit as rk
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.filler import Filler
 from replaykit.wrappers import RecordTransitions
 from tests.wrappers.scripted import SPACES, Counter, Noise, assert_holds, episode_lengths, pairs
 
@@ -199,12 +199,12 @@ def test_streams_are_handed_back():
     env.close()
     rk.record(Counter(), buffer)
     gc.collect()
-    assert Access(buffer).claim_streams(1) == [0]
+    assert Filler(buffer).claim_streams(1) == [0]
 
 
 def test_actions_follow_the_buffers_scale():
     env, buffer = recorded(gym.make("Pendulum-v1"))
-    Access(buffer).set_action_scale("unit")
+    Filler(buffer).set_action_scale("unit")
     env.reset(seed=0)
     env.step(np.array([1.0], np.float32))
     assert buffer[0].action.tolist() == [0.5]

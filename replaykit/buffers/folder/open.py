@@ -1,16 +1,20 @@
 """Giving a buffer the steps of a folder, for its writer, its followers and `load` alike."""
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from replaykit.buffers.base import Prioritized, stored_ring
 from replaykit.buffers.folder import manifest
 from replaykit.buffers.folder.priorities import SavedPriorities
+from replaykit.buffers.inside.core import stored_ring
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.store_state import unpack_plan
-from replaykit.schema import Schema, integer
+from replaykit.buffers.inside.transition_core import TransitionCore
+from replaykit.sampling import UniformSampler
+from replaykit.schema import integer
 from replaykit.snapshot.errors import FormatError
+from replaykit.snapshot.versions import State
 from replaykit.storage.mapped.edits import Signals
 from replaykit.storage.mapped.store import FolderStore
 from replaykit.storage.ring import EPOCH, MAX_ID, Ring
@@ -18,7 +22,7 @@ from replaykit.storage.ring import EPOCH, MAX_ID, Ring
 T = TypeVar("T")
 
 
-def ring_of(state: Any, capacity: int | None = None) -> Ring:
+def ring_of(state: State, capacity: int | None = None) -> Ring:
     """The manifest's ring; with another `capacity`, one of the newest steps that fit."""
     ring = stored_ring(state)
     if capacity not in (None, ring.capacity):
@@ -27,35 +31,49 @@ def ring_of(state: Any, capacity: int | None = None) -> Ring:
     return ring
 
 
-def attach(buffer: Any, state: Any, signals: Signals) -> None:
-    """Map the segments that hold the steps in the buffer's ring."""
+def core_of(state: State, capacity: int | None = None) -> TransitionCore:
+    """A core with a manifest's settings and ids. `attach` gives it the steps."""
+    return TransitionCore(
+        ring_of(state, capacity), Spec.unpack(state["spec"]), UniformSampler(None)
+    )
+
+
+def attach(core: TransitionCore, state: State, signals: Signals) -> None:
+    """Map the segments that hold the steps in the core's ring."""
     if state["store"] is None:
-        if len(buffer._ring) or buffer._store:
+        if len(core.ring) or core.store:
             raise ValueError("it lists no segments")
         return
-    if buffer._store is None:
-        spec = Spec.unpack(state["spec"])
-        schema = Schema(*spec.spaces, buffer._extras)
-        plan = unpack_plan(state["store"], schema, spec.codec)
-        store = FolderStore(plan, buffer._ring, signals, state["store"])
-        buffer._store, buffer._spaces, buffer._inferred = store, spec.spaces, spec.inferred
-    buffer._store.adopt(state["store"], stored_ring(state))
+    if core.store is None:
+        saved = Spec.unpack(state["spec"])
+        spec = dataclasses.replace(core.spec, spaces=saved.spaces, inferred=saved.inferred)
+        plan = unpack_plan(state["store"], spec.schema(), spec.codec)
+        core.store, core.spec = FolderStore(plan, core.ring, signals, state["store"]), spec
+    folder_store(core).adopt(state["store"], stored_ring(state))
 
 
-def restore_priorities(buffer: Any, state: Any, writable: bool) -> SavedPriorities | None:
-    """Give a prioritized buffer the schedule and the priorities that the manifest has."""
-    if not isinstance(buffer, Prioritized) or state["priorities"] is None:
+def folder_store(core: TransitionCore) -> FolderStore:
+    """The store of a core that is in a folder and has its spaces."""
+    assert isinstance(core.store, FolderStore)
+    return core.store
+
+
+def restore_priorities(
+    core: TransitionCore, state: State, writable: bool
+) -> SavedPriorities | None:
+    """Give a core the schedule and the priorities that the manifest has, if it has any."""
+    if state["priorities"] is None:
         return None
-    store: Any = getattr(buffer, "_store", None)
     saved = values = None
-    if store:
+    if core.store:
+        store = folder_store(core)
         saved = SavedPriorities(store.folder, store.rows.shift, writable)
         values = saved.read(state["priorities"]["files"], stored_ring(state), store.ring.first)
-    buffer._restore_schedule(state["priorities"], values)
+    core.restore_schedule(state["priorities"], values)
     return saved
 
 
-def with_manifest(folder: Path, use: Callable[[dict[str, Any]], T]) -> T:
+def with_manifest(folder: Path, use: Callable[[State], T]) -> T:
     """`use` the manifest. A live writer may delete a segment just after we read that it is there,
     so a failure counts only if the manifest is still the same."""
     state = manifest.read(folder)

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from replaykit._files import StrPath, expanded, locked, sync_folder
-from replaykit.buffers.base import Prioritized
 from replaykit.buffers.folder import manifest
 from replaykit.buffers.folder.priorities import SavedPriorities
 from replaykit.buffers.folder.reopening import go_on
+from replaykit.buffers.inside.backing import Backing
+from replaykit.buffers.inside.transition_core import TransitionCore
 from replaykit.snapshot.errors import FormatError
 from replaykit.storage.mapped.edits import LOCK, PUBLISHED, Signals
 from replaykit.storage.mapped.segments import Job, segment_files
@@ -27,14 +28,23 @@ _PERIOD = 0.25  # seconds
 _OPEN: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-class FolderWriter:
-    """It keeps no reference to its buffer, so that dropping the buffer closes the folder.
+def open_to_write(
+    given: TransitionCore, path: StrPath, seed: int | None, states_extras: bool
+) -> TransitionCore:
+    """A core that writes to the folder at `path`, and has the settings of the empty one `given`."""
+    return FolderWriter(path, seed).open(given, states_extras)
+
+
+class FolderWriter(Backing):
+    """The backing of the one buffer that writes a folder.
 
     The buffer's lock is always taken before `_publishing`.
     """
 
-    def __init__(self, buffer: Any, path: StrPath, seed: int | None, states_extras: bool) -> None:
-        self.path = Path(os.path.abspath(expanded(path)))
+    path: Path
+
+    def __init__(self, path: StrPath, seed: int | None) -> None:
+        super().__init__(Path(os.path.abspath(expanded(path))))
         self._identity, self._pid = uuid.uuid4().hex, os.getpid()
         self._seed = None if seed is None else int(seed)
         self._publishing = threading.RLock()  # a signal's handler may close during a flush
@@ -44,84 +54,96 @@ class FolderWriter:
         self._published: Any = None  # the `_signature` of the last one
         self._oldest: dict[str, int] = {}  # of each kind of segment, as last published
         self._priorities: SavedPriorities | None = None
-        self._has_failed = False
+        self._is_open = self._has_failed = False
+
+    def open(self, given: TransitionCore, states_extras: bool) -> TransitionCore:
         with contextlib.ExitStack() as held:
             self._claim(held)
-            self._open(buffer, states_extras)
+            core = self._open(given, states_extras)
             # A worker that `multiprocessing` has forked ends without running `atexit`.
             held.callback(multiprocessing.util.Finalize(None, _flush_all, exitpriority=0).cancel)
             self._held = held.pop_all()
-        _OPEN.add(buffer)
+        self._is_open = True
+        _OPEN.add(core)
         threading.Thread(
-            target=self._keep_publishing, args=[weakref.ref(buffer)], name="replaykit", daemon=True
+            target=self._keep_publishing, args=[weakref.ref(core)], name="replaykit", daemon=True
         ).start()
+        return core
 
     def new_store(self, plan: Plan, ring: Ring) -> FolderStore:
         store = FolderStore(plan, ring, self._signals)
         store.throttle = self._throttle
         return store
 
-    def before_write(self, buffer: Any) -> None:
+    def check_writable(self) -> None:
         if self._pid != os.getpid():
             raise ValueError(
                 f"{self.path} is written by the process that opened it, and this one is a fork of "
                 "it: give each writer a folder of its own"
             )
         self._check_open()
+
+    def before_write(self, core: Any) -> None:
+        self.check_writable()
         # A long copy holds the buffer's lock throughout, and so keeps the thread from publishing.
         if self._has_failed or time.monotonic() - self._looked > 2 * _PERIOD:
-            self.flush(buffer)
+            self.flush(core)
+            self.wants_notice = False
 
-    def flush(self, buffer: Any) -> None:
+    def flush(self, core: Any) -> None:
         if self._pid == os.getpid() and not self._stopped.is_set():
-            self._publish(buffer)
+            self._publish(core)
 
-    def close(self, buffer: Any) -> None:
+    def close(self, core: Any) -> None:
         if self._pid != os.getpid():
             return
-        with buffer._lock:
+        with core.lock:
             if self._stopped.is_set():
                 return
-            self._publish(buffer, closing=True)
-            buffer._quick = None
+            self._publish(core, closing=True)
+            self.wants_notice = True
             self._stopped.set()
             with self._held:
-                if buffer._store:
-                    buffer._store.shrink()
+                if core.store:
+                    core.store.shrink()
                 if self._priorities:
                     self._priorities.series.shrink()
                     self._priorities.retired = True
 
+    def dropped(self, core: Any) -> None:
+        if self._is_open:
+            self.close(core)
+
     def forked(self) -> None:
-        """A child publishes nothing, so its changes of priorities must not pile up here."""
-        if self._priorities:
+        self.wants_notice = True
+        if self._priorities:  # a child publishes nothing, so its changes must not pile up here
             self._priorities.retired = True
 
     def _keep_publishing(self, reference: "weakref.ref[Any]") -> None:
         due = time.monotonic() + _PERIOD
         while not self._stopped.wait(max(due - time.monotonic(), _PERIOD / 50)):
-            due, buffer = time.monotonic() + _PERIOD, reference()
-            if buffer is None:
+            due, core = time.monotonic() + _PERIOD, reference()
+            if core is None:
                 return
-            self._publish_if_changed(buffer)
-            del buffer
+            self._publish_if_changed(core)
+            del core
 
-    def _publish_if_changed(self, buffer: Any) -> None:
+    def _publish_if_changed(self, core: Any) -> None:
         """Adding and sampling go on while this waits for the disk."""
         try:
             with contextlib.ExitStack() as held:
-                with buffer._lock:
+                with core.lock:
                     self._looked = time.monotonic()
-                    if self._stopped.is_set() or self._signature(buffer) == self._published:
+                    if self._stopped.is_set() or self._signature(core) == self._published:
                         return
                     held.enter_context(self._publishing)
                     held.callback(setattr, self, "_started", None)
                     self._started = time.monotonic()
-                    prepared = self._prepare(buffer, waiting=False, closing=False)
+                    prepared = self._prepare(core, waiting=False, closing=False)
                 self._commit(*prepared)
         except Exception:  # the next write tries again, where the error reaches someone
-            with buffer._lock:
-                self._has_failed, buffer._quick = True, None
+            with core.lock:
+                self._has_failed = self.wants_notice = True
 
     def _claim(self, held: contextlib.ExitStack) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -141,26 +163,26 @@ class FolderWriter:
             time.sleep(patience)
         held.enter_context(locked(self.path / LOCK, busy))
 
-    def _open(self, buffer: Any, states_extras: bool) -> None:
-        has_spaces = buffer._store is not None
+    def _open(self, core: Any, states_extras: bool) -> TransitionCore:
         if (self.path / manifest.NAME).exists():
             state = manifest.read(self.path)
-            self._signals, self._priorities = go_on(
-                buffer, self.path, state, self._seed, states_extras
+            core, self._signals, self._priorities = go_on(
+                core, self.path, state, self._seed, states_extras
             )
             self._identity = state["identity"]
             self._seed = state["seed"] if self._seed is None else self._seed
         elif segment_files(self.path):
             raise FormatError(f"{self.path / manifest.NAME} is missing")
         else:
-            self._signals, buffer._store = Signals(self.path, writable=True), None
+            self._signals, core.store = Signals(self.path, writable=True), None
             sync_folder(self.path.parent)
-        if buffer._store:
-            buffer._store.throttle = self._throttle
-            buffer._store.recover()
-        elif has_spaces:  # planned again, since the extras and frames may now be the folder's
-            buffer._store = self.new_store(buffer._new_plan(*buffer._spaces), buffer._ring)
-        self._publish(buffer, sweeping=True)
+        if core.store:
+            core.store.throttle = self._throttle
+            core.store.recover()
+        core.backing = self
+        core.bind()  # planned again, since the extras and frames may now be the folder's
+        self._publish(core, sweeping=True)
+        return core
 
     def _check_open(self) -> None:
         if self._stopped.is_set():
@@ -173,18 +195,18 @@ class FolderWriter:
             with self._publishing:
                 pass
 
-    def _publish(self, buffer: Any, closing: bool = False, sweeping: bool = False) -> None:
-        with buffer._lock, self._publishing:
-            self._commit(*self._prepare(buffer, waiting=True, closing=closing), sweeping or closing)
+    def _publish(self, core: Any, closing: bool = False, sweeping: bool = False) -> None:
+        with core.lock, self._publishing:
+            self._commit(*self._prepare(core, waiting=True, closing=closing), sweeping or closing)
 
-    def _prepare(self, buffer: Any, waiting: bool, closing: bool) -> tuple[Any, list[Job], Any]:
+    def _prepare(self, core: Any, waiting: bool, closing: bool) -> tuple[Any, list[Job], Any]:
         """The part of a publication that needs the buffer's lock.
 
         Only if `waiting` does it wait for a device to report its priorities.
         """
         jobs: list[Job] = []
         self._published = None
-        return self._draft(buffer, jobs, waiting, closing), jobs, self._signature(buffer)
+        return self._draft(core, jobs, waiting, closing), jobs, self._signature(core)
 
     def _commit(self, state: Any, jobs: list[Job], signature: Any, sweeping: bool = False) -> None:
         for job in jobs:
@@ -194,21 +216,21 @@ class FolderWriter:
         self._signals.raiser(PUBLISHED)()
         self._sweep(state, everything=sweeping)
 
-    def _signature(self, buffer: Any) -> Any:
+    def _signature(self, core: Any) -> Any:
         """It differs whenever there is something to publish."""
-        store, spec = buffer._store, buffer._spec()
+        store, spec = core.store, core.spec
         return (
             store and (store.mark(), store.open_steps()),
             self._priorities and self._priorities.has_changes,
             repr((spec.metadata, spec.n_step, spec.gamma, spec.action_scale, spec.inferred)),
         )
 
-    def _draft(self, buffer: Any, jobs: list[Job], waiting: bool, closing: bool) -> dict[str, Any]:
-        store, ring = buffer._store, buffer._ring
+    def _draft(self, core: Any, jobs: list[Job], waiting: bool, closing: bool) -> dict[str, Any]:
+        store, ring = core.store, core.ring
         priorities: dict[str, Any] | None = None
-        if isinstance(buffer, Prioritized):
-            sampler = buffer._sampler
-            priorities = buffer._schedule(waiting) | {"files": []}
+        if core.prioritized:
+            sampler = core.sampler
+            priorities = core.schedule(waiting) | {"files": []}
             if store:
                 saved = self._priorities or SavedPriorities(self.path, store.rows.shift, True)
                 if saved not in sampler.followers:
@@ -219,9 +241,9 @@ class FolderWriter:
             "capacity": ring.capacity,
             "window": ring.window(),
             "epoch": ring.epoch,
-            "spec": buffer._spec().pack(),
+            "spec": core.spec.pack(),
             "seed": self._seed,
-            "generator": buffer._sampler.generator.tobytes(),
+            "generator": core.sampler.generator.tobytes(),
             "priorities": priorities,
             "store": store.draft(jobs, closing) if store else None,
         }
@@ -245,12 +267,12 @@ class FolderWriter:
 
 
 def _flush_all() -> None:
-    for buffer in list(_OPEN):
-        buffer.flush()
+    for core in list(_OPEN):
+        core.backing.flush(core)
 
 
 @atexit.register
 def _close_all() -> None:
     with contextlib.ExitStack() as closing:  # one that fails does not keep the others open
-        for buffer in list(_OPEN):
-            closing.callback(buffer.close)
+        for core in list(_OPEN):
+            closing.callback(core.backing.close, core)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.buffers.limits import MAX_STREAMS
+from replaykit.buffers.inside.spec import MAX_STREAMS
 from replaykit.schema import ArrayLeaf, Field, Schema, as_array
 from replaykit.schema.steps import REWARD, TERMINATED, TRUNCATED
 

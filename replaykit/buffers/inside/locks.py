@@ -1,36 +1,58 @@
-"""A fork waits until no thread is halfway through a buffer, or the child would hang on it."""
+"""Holding several buffers at once. A fork holds them all, or the child could hang on one."""
 
 import contextlib
+import itertools
+import operator
 import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-_ALIVE: "weakref.WeakSet[Any]" = weakref.WeakSet()
+if TYPE_CHECKING:
+    from replaykit.buffers.inside.core import Core
+    from replaykit.buffers.inside.source import Source
+
+_ALIVE: "weakref.WeakSet[Core]" = weakref.WeakSet()
 _REGISTERING = threading.RLock()
 _PATIENCE = 0.05  # seconds
+_ACQUIRE, _RELEASE = (
+    operator.methodcaller("acquire", True, _PATIENCE),
+    operator.methodcaller("release"),
+)
 
 
-def register(buffer: Any) -> None:
+def register(core: "Core") -> None:
+    """Have every fork wait until no thread is halfway through `core`."""
     with _REGISTERING:
-        _ALIVE.add(buffer)
+        _ALIVE.add(core)
 
 
 @contextlib.contextmanager
-def _holding(buffers: Iterable[Any]) -> Iterator[None]:
-    """Hold the locks of all `buffers`, without ever waiting long for one while holding another."""
-    locks = [buffer._lock for buffer in sorted(buffers, key=id)]
+def holding(sources: Sequence["Core | Source"]) -> Iterator[None]:
+    """`held()` of all `sources`, in a way that cannot deadlock."""
+    with _locked([source.lock for source in sources]), contextlib.ExitStack() as held:
+        for source in sources:
+            if (hold := source.held()) is not source.lock:
+                held.enter_context(hold)
+        yield
+
+
+@contextlib.contextmanager
+def _locked(locks: list[threading.RLock]) -> Iterator[None]:
+    """Hold all `locks`, without ever waiting long for one while holding another."""
     while True:
-        with contextlib.ExitStack() as held:
-            for lock in locks:
-                if not lock.acquire(timeout=_PATIENCE):
-                    break
-                held.callback(lock.release)
-            else:
+        # Taking and releasing are one call of a built-in each, which Ctrl-C cannot split.
+        taken: list[threading.RLock] = []
+        releases = map(_RELEASE, taken)
+        try:
+            taken.extend(itertools.takewhile(_ACQUIRE, sorted(locks, key=id)))
+            if len(taken) == len(locks):
                 yield
                 return
+        finally:
+            list(releases)
         time.sleep(_PATIENCE / 50)  # so that whoever waits for the locks given up gets them
 
 
@@ -40,12 +62,12 @@ def _guard_forks() -> None:
     def before() -> None:
         while True:
             with _REGISTERING:
-                buffers = set(_ALIVE)
+                cores = set(_ALIVE)
             with contextlib.ExitStack() as held:
-                held.enter_context(_holding(buffers))
+                held.enter_context(_locked([core.lock for core in cores]))
                 held.enter_context(_REGISTERING)
                 # Buffers made meanwhile are free, unless their maker has gone on to use them.
-                newer = (buffer._lock for buffer in set(_ALIVE) - buffers)
+                newer = (core.lock for core in set(_ALIVE) - cores)
                 if all(x.acquire(blocking=False) and held.callback(x.release) for x in newer):
                     forking.held = held.pop_all()
                     return
@@ -54,8 +76,8 @@ def _guard_forks() -> None:
         forking.held.close()
 
     def in_child() -> None:
-        for buffer in list(_ALIVE):
-            buffer._forked()
+        for core in list(_ALIVE):
+            core.backing.forked()
         forking.held.close()
 
     if hasattr(os, "register_at_fork"):

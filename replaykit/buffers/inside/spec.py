@@ -2,48 +2,79 @@
 
 import dataclasses
 import json
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 from gymnasium.spaces import Box, Space
 
 from replaykit.buffers.inside import actions
-from replaykit.schema import Field
+from replaykit.schema import Field, Schema, extra_defaults, integer, number
 from replaykit.schema.steps import infer_space
-from replaykit.schema.tree import parts_of
+from replaykit.schema.tree import Tree, parts_of
 from replaykit.snapshot.plain import Unpacker, expect, pack_array, pack_metadata, pack_space
+from replaykit.snapshot.versions import State
 from replaykit.storage.codecs import Codec, check_codec
-from replaykit.storage.plan import Frames
+from replaykit.storage.plan import Frames, check_frames
+from replaykit.storage.ring import MAX_CAPACITY
+from replaykit.storage.rows import MAX_STREAMS
 
-__all__ = ["Codec", "Frames", "Spec"]
+__all__ = ["MAX_BATCH", "MAX_CAPACITY", "MAX_STREAMS", "Codec", "Frames", "Spaces", "Spec"]
+
+MAX_BATCH = 2**31 - 1
+
+Spaces = tuple[Space | None, Space | None]  # of observations and of actions
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Spec:
-    """`spaces` and `inferred` are pairs, for observations and for actions.
+    """The settings of a transition buffer. `spaces` and `inferred` are pairs.
 
     A space is None until a first step or a recorder fixes it. It is *inferred* if it was guessed
     from values, and then its bounds say nothing.
     """
 
-    spaces: tuple[Any, Any]
+    spaces: Spaces
     inferred: tuple[bool, bool] = (False, False)
-    extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+    extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
     frames: Frames = "auto"
     action_scale: str = "env"
-    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    metadata: dict[str, Tree] = dataclasses.field(default_factory=dict)
     n_step: int = 1
     gamma: float = 0.99
     codec: Codec = "fast"
 
-    def but(self, **changes: Any) -> Self:
+    def checked(self) -> Self:
+        """This spec with private copies of the extras' defaults, or the error for a bad setting."""
+        for name, space in zip(("obs", "action"), self.spaces, strict=True):
+            if space is not None:
+                Field(name, space)
+        return dataclasses.replace(
+            self,
+            n_step=integer("n_step", self.n_step, 1, MAX_CAPACITY),
+            gamma=number("gamma", self.gamma, 0, 1),
+            extras=extra_defaults(self.extras),
+            frames=check_frames(self.frames),
+            codec=check_codec(self.codec),
+        )
+
+    def schema(self) -> Schema:
+        """The leaves of a step. Both spaces must be known."""
+        obs, action = self.spaces
+        if obs is None or action is None:
+            raise ValueError("it lacks a space")
+        return Schema(obs, action, dict(self.extras))
+
+    def but(self, **changes: Tree) -> Self:
         """A copy with these fields changed. A new observation space resets `frames` to "auto"."""
         own = self.spaces[0]
         if own is not None and changes.get("spaces", self.spaces)[0] != own:
             changes.setdefault("frames", "auto")
         return dataclasses.replace(self, **changes)
 
-    def check_spaces(self, spaces: Any, strict: Any = (False, False)) -> None:
-        """Refuse spaces whose values are stored differently; where `strict`, any other space."""
+    def check_spaces(
+        self, spaces: Sequence[Space | None], strict: Sequence[bool] = (False, False)
+    ) -> None:
+        """The strict match: refuse spaces that are stored otherwise; where `strict`, any other."""
         names = "observation", "action"
         for name, own, given, exact in zip(names, self.spaces, spaces, strict, strict=True):
             if own is None or given is None:
@@ -55,7 +86,7 @@ class Spec:
                     f"the buffer's {name} space is {own}, which does not match {given}"
                 )
 
-    def check_shapes(self, spaces: tuple[Space | None, Space | None], owner: str) -> None:
+    def check_shapes(self, spaces: Spaces, owner: str) -> None:
         """The loose match: refuse spaces of another nesting or shape, and name their `owner`.
 
         A Box stands for any space of its shape, since that is what a buffer infers from values.
@@ -73,7 +104,17 @@ class Spec:
             if name not in self.extras or _kind(default) != _kind(self.extras[name]):
                 raise ValueError(f"extras[{name!r}] is not declared alike in {where}")
 
-    def pack(self) -> dict[str, Any]:
+    def check_alike(self, others: "Spec") -> None:
+        """Refuse this spec unless its steps and those of `others` can stand in one batch."""
+        self.check_takes(others, "every buffer")
+        others.check_takes(self, "every buffer")
+        if self.action_scale != others.action_scale:
+            raise ValueError(
+                f"its action_scale is {self.action_scale!r}, and theirs {others.action_scale!r}; "
+                "merging it into an empty buffer of their kind rescales its actions"
+            )
+
+    def pack(self) -> State:
         """Plain data: numbers, text, bytes, lists and dicts."""
         return {
             "spaces": [None if space is None else pack_space(space) for space in self.spaces],
@@ -87,11 +128,11 @@ class Spec:
             "gamma": self.gamma,
             "action_scale": self.action_scale,
             "metadata": pack_metadata(self.metadata),
-            **({} if self.codec == "fast" else {"codec": self.codec}),  # not in version 1
+            "codec": self.codec,
         }
 
     @classmethod
-    def unpack(cls, state: Any) -> Self:
+    def unpack(cls, state: State) -> Self:
         """From untrusted plain data. The buffer that is made from it checks the rest."""
         unpack = Unpacker()
         if len(state["spaces"]) != 2 or len(state["inferred"]) != 2:
@@ -112,7 +153,7 @@ class Spec:
             expect("the metadata", json.loads(state["metadata"]), dict),
             state["n_step"],
             state["gamma"],
-            check_codec(state.get("codec", "fast")),
+            check_codec(state.get("codec", "fast")),  # older files name only the dense one
         )
 
 
@@ -125,5 +166,5 @@ def has_shape(own: Space, given: Space) -> bool:
     return is_alike and all(has_shape(ours[key], theirs[key]) for key in ours)
 
 
-def _kind(default: Any) -> Any:
+def _kind(default: Tree) -> object:
     return Field("extras", infer_space("extras", default)).signature()

@@ -1,36 +1,66 @@
 """Copying steps from one buffer to another: to merge, convert, shard, filter or start an agent."""
 
 import copy
-from collections.abc import Callable, Iterable
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from replaykit.buffers.base import KINDS, Prioritized
-from replaykit.buffers.inside import actions
+from replaykit.buffers.inside import actions, locks
+from replaykit.buffers.inside.core import KINDS
+from replaykit.buffers.inside.filler import Filler
 from replaykit.buffers.inside.inputs import BatchCheck
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.steps import Steps
 from replaykit.schema import Schema
+from replaykit.schema.tree import Tree
+
+if TYPE_CHECKING:
+    from replaykit.buffers.transitions import ReplayBuffer
 
 Change = Callable[[Steps], Steps | None]  # it may alter the steps in place, and return None
 
 
 def make(
-    spec: Spec, capacity: int, *, like: Any = None, prioritized: bool = False, **options: Any
-) -> Any:
+    spec: Spec,
+    capacity: int,
+    *,
+    like: "ReplayBuffer | None" = None,
+    prioritized: bool = False,
+    **options: Tree,
+) -> "ReplayBuffer":
     """An empty buffer. `options` are further arguments of its class, such as `seed` or `alpha`.
 
     With `like`, it takes that buffer's kind, random generator and schedule of beta.
     """
-    prioritized = prioritized or isinstance(like, Prioritized)
-    kind: Any = KINDS["prioritized transitions" if prioritized else "transitions"]
-    return kind._from_spec(spec, capacity, like, options)
+    is_ranked = prioritized or (like is not None and like.prioritized)
+    kind = cast(
+        "type[ReplayBuffer]", KINDS["prioritized transitions" if is_ranked else "transitions"]
+    )
+    settings = {
+        name: getattr(spec, name) for name in ("n_step", "gamma", "extras", "frames", "codec")
+    }
+    buffer = kind(capacity, *spec.spaces, **settings | options)
+    core, metadata = buffer.core, copy.deepcopy(spec.metadata)
+    core.change(inferred=spec.inferred, action_scale=spec.action_scale, metadata=metadata)
+    if like is not None:
+        with locks.holding([core, like.core]):
+            core.sampler.generator = like.core.sampler.generator.copy()
+            if like.prioritized:
+                core.restore_schedule(like.core.schedule())
+    return buffer
 
 
 def transfer(
-    source: Any, target: Any, ids: Any = None, change: Change | None = None, *, close: bool = True
+    source: "ReplayBuffer",
+    target: "ReplayBuffer",
+    ids: ArrayLike | None = None,
+    change: Change | None = None,
+    *,
+    close: bool = True,
 ) -> None:
     """Append the steps `ids` of `source`, by default all, after `change` has seen each chunk.
 
@@ -38,26 +68,25 @@ def transfer(
     the target does not declare are left out. No episode of the target stays open, unless `close`
     is false.
     """
-    reader = Access(source)
-    one, other = _locks(source, target)
-    with one, other:
+    reader = Reader(source)
+    with locks.holding([source.core, target.core]):
         if reader.is_bound:
-            pour(reader.spec, reader.steps(ids), target, change, close=close)
+            append_steps(reader.spec, reader.steps(ids), target, change, close=close)
 
 
-def pour(
+def append_steps(
     theirs: Spec,
     chunks: Iterable[Steps],
-    target: Any,
+    target: "ReplayBuffer",
     change: Change | None = None,
     *,
     close: bool = True,
 ) -> None:
     """`transfer` for steps that are not in a buffer, such as those of another program's file."""
-    writer = Access(target)
-    with writer.lock:
-        if not writer.is_bound:
-            target._bind(theirs.spaces, theirs.inferred)
+    core, filler = target.core, Filler(target)
+    with core.lock:
+        core.backing.check_writable()
+        core.bind(theirs.spaces, theirs.inferred)
         space = target.action_space if theirs.inferred[1] else theirs.spaces[1]
         scales, declared = (theirs.action_scale, target.action_scale), target.extras
         target.metadata = copy.deepcopy(theirs.metadata) | target.metadata
@@ -67,47 +96,47 @@ def pour(
             steps.action = actions.rescale(space, steps.action, *scales)
             steps = (change(steps) if change else None) or steps
             steps.extras = {k: v for k, v in (steps.extras or {}).items() if k in declared}
-            if not (isinstance(target, Prioritized) or getattr(target, "_sends_priorities", False)):
+            if not core.sampler.takes_priorities:
                 steps.priority = None
-            writer.append(steps)
+            filler.append(steps)
         if close:
             target.end_episode()
 
 
-def merge(source: Any, target: Any) -> None:
+def merge(
+    sources: Sequence["ReplayBuffer"], target: "ReplayBuffer", change: Change | None = None
+) -> None:
     """`transfer` all steps, after making sure that none will be refused or lose a value."""
-    one, other = _locks(source, target)
-    with one, other:
-        reader, ours = Access(source), Access(target).spec
-        if not reader.is_bound:
-            return
-        theirs = reader.spec
-        ours.check_takes(theirs)
-        if isinstance(target, Prioritized) and isinstance(source, Prioritized):
-            target._check_priority(reader.priorities(), len(source))
-        if any(theirs.inferred):  # its values were never checked against the target's ranges
-            obs, action = (
-                b if a is None else a for a, b in zip(ours.spaces, theirs.spaces, strict=True)
-            )
-            _check_ranges(reader, Schema(obs, action, {}))
-        transfer(source, target)
+    with locks.holding([target.core, *(source.core for source in sources)]):
+        readers, ours = [x for x in map(Reader, sources) if x.is_bound], target.core.spec
+        for reader in readers:
+            theirs = reader.spec
+            ours.check_takes(theirs)
+            if target.core.sampler.takes_priorities and (ranks := reader.priorities()) is not None:
+                target.core.sampler.check(ranks, len(ranks))
+            if any(
+                space is None for space in ours.spaces
+            ):  # the first source will fix the missing ones
+                obs, action = (
+                    b if a is None else a for a, b in zip(ours.spaces, theirs.spaces, strict=True)
+                )
+                ours = dataclasses.replace(ours, spaces=(obs, action))
+            if any(theirs.inferred):  # its values were never checked against the target's ranges
+                _check_ranges(reader, ours.schema())
+        for reader in readers:
+            transfer(reader.buffer, target, change=change)
 
 
-def subset(source: Any, ids: Any) -> Any:
-    reader = Access(source)
-    with reader.lock:
-        ids = np.unique(reader.live(ids))
+def subset(source: "ReplayBuffer", ids: ArrayLike) -> "ReplayBuffer":
+    reader = Reader(source)
+    with reader.held():
+        chosen = np.unique(reader.live(ids))
         target = make(reader.spec, source.capacity, like=source)
-        transfer(source, target, ids)
+        transfer(source, target, chosen)
         return target
 
 
-def _locks(*buffers: Any) -> list[Any]:
-    """In one order, so that two transfers in opposite directions cannot deadlock."""
-    return [buffer._lock for buffer in sorted(buffers, key=id)]
-
-
-def _check_ranges(reader: Access, schema: Schema) -> None:
+def _check_ranges(reader: Reader, schema: Schema) -> None:
     """Only discrete leaves have ranges, so no picture is decoded."""
     ids, own = reader.ids(), reader.schema.leaves
     names = {leaf.name: leaf for leaf in schema.leaves if getattr(leaf, "bounds", None)}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.steps import Steps
 from replaykit.io.containers.arrays import Column
@@ -85,7 +85,7 @@ def read_arrays(kind: str, columns: dict[str, Column], naming: Naming) -> Source
 class _Reader:
     """Takes and checks the columns at once, and reads their rows later."""
 
-    def __init__(self, arrays: _Arrays, layout: Access, described: Description | None) -> None:
+    def __init__(self, arrays: _Arrays, layout: Reader, described: Description | None) -> None:
         self.schema, self._slices = layout.schema, layout.chunks(arrays.steps)
         self._names, self._described = arrays.names, described
         self._fields = dict(zip(FIELDS, self.schema.fields, strict=True))

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.buffers.inside import actions
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.io.description import Description
 from replaykit.io.notes import counted
 from replaykit.schema import ArrayLeaf, BlobLeaf, Schema
@@ -34,7 +34,7 @@ class Export:
     def __init__(self, buffer: ReplayBuffer, format: str, *, flat: bool) -> None:
         if not len(buffer):
             raise ValueError(f"there are no steps to write as {format}")
-        self._access = access = Access(buffer)
+        self._access = access = Reader(buffer)
         self.spec, self.schema = access.spec, access.schema
         check_leaves(self.schema, format)
         ids, starts, ends = access.episodes()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.buffers.limits import MAX_CAPACITY
+from replaykit.buffers.inside.spec import MAX_CAPACITY
 from replaykit.io.containers.arrays import UNREADABLE, Column, in_memory
 from replaykit.io.containers.pickled.unpickler import Foreign, kind_of
 from replaykit.io.containers.pickled.values import Stack, Values, items_of

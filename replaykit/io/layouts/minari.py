@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from replaykit._files import read_text
-from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.spec import MAX_CAPACITY, Spec
 from replaykit.buffers.inside.steps import Steps
-from replaykit.buffers.limits import MAX_CAPACITY
 from replaykit.io.containers.minari import Dataset, Episode
 from replaykit.io.description import Description
 from replaykit.io.minari_ids import DESCRIPTION, KEPT

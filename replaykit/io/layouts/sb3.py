@@ -8,9 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from replaykit.buffers.inside import actions
-from replaykit.buffers.inside.spec import Spec
+from replaykit.buffers.inside.spec import MAX_CAPACITY, MAX_STREAMS, Spec
 from replaykit.buffers.inside.steps import Steps
-from replaykit.buffers.limits import MAX_CAPACITY, MAX_STREAMS
 from replaykit.io.containers.pickled.arrays import PickledArray, pickled_array
 from replaykit.io.containers.pickled.unpickler import Foreign, kind_of
 from replaykit.io.notes import counted

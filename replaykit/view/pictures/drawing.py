@@ -8,7 +8,7 @@ import numpy as np
 
 from replaykit._files import StrPath
 from replaykit.buffers import Batch, ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.schema import integer
 from replaykit.view import frames, labels
 from replaykit.view.catalog import Catalog
@@ -27,8 +27,8 @@ _TILE = 168
 def step_image(buffer: ReplayBuffer, index: int | None = None) -> np.ndarray:
     """Draw the `obs`, `next_obs` and their difference of `buffer[index]`, or of a random step."""
     require_transitions(buffer)
-    access = Access(buffer)
-    with access.lock:
+    access = Reader(buffer)
+    with access.held():
         ids, parts = id_at(buffer, index), find_parts(buffer)
         leaves = {part: part.read(access, ids) for part in parts[:_MAX_PARTS]}
         step = labels.describe_step(buffer, labels.read_fields(buffer, ids))
@@ -52,8 +52,8 @@ def contact_sheet(
     Without a batch it shows 32 random steps. That does not change what the buffer samples later.
     """
     require_transitions(buffer)
-    access = Access(buffer)
-    with access.lock:
+    access = Reader(buffer)
+    with access.held():
         parts = find_parts(buffer)[:_MAX_PARTS]
         if batch is None:
             places = np.random.default_rng().choice(len(buffer), min(32, len(buffer)), False)
@@ -80,7 +80,7 @@ def write_episode(path: StrPath, buffer: ReplayBuffer, episode: int, *, fps: flo
 
 
 def _film(buffer: ReplayBuffer, ids: np.ndarray) -> Iterator[np.ndarray]:
-    access, parts = Access(buffer), find_parts(buffer)[:_MAX_PARTS]
+    access, parts = Reader(buffer), find_parts(buffer)[:_MAX_PARTS]
     limits = {
         part: _limit(side for _, sides in part.read_in_chunks(access, ids) for side in sides)
         for part in parts

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.schema import ArrayLeaf, integer
 from replaykit.view.parts import Part, find_parts, id_at, require_transitions
 
@@ -32,8 +32,8 @@ def debug_image(
     """
     pad_size = integer("pad_size", pad_size, 0, MAX_PAD)
     require_transitions(buffer)
-    access = Access(buffer)
-    with access.lock:
+    access = Reader(buffer)
+    with access.held():
         ids = id_at(buffer, index)
         part = _choose(find_parts(buffer), key)
         old, new = (part.split(values[0]) for values in part.read(access, ids))

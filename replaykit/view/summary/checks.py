@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.view.parts import Part, find_parts, other_parts, scatter
 from replaykit.view.summary.scan import Scan, holds_floats
 
@@ -33,8 +33,8 @@ def check(
     buffer: ReplayBuffer, *, thorough: bool, stop: threading.Event | None = None
 ) -> dict[str, Any]:
     """The warnings, and what was only sampled. If `thorough`, no NaN can hide in a sample."""
-    access = Access(buffer)
-    with access.lock:
+    access = Reader(buffer)
+    with access.held():
         if not len(buffer):
             return {"warnings": [], "steps_checked": 0, "sample": None}
         ids, marks, priorities = access.ids(), access.marks(), access.priorities()

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.summaries import format_bytes
 from replaykit.schema import ArrayLeaf
 from replaykit.view import labels
@@ -30,7 +30,7 @@ def overview(buffer: ReplayBuffer | ObjectBuffer, catalog: Catalog | None) -> di
         types = Counter(type(item).__name__ for item in buffer)
         return common | {
             "item_types": dict(types.most_common(20)),
-            "priorities": _priorities(buffer, Access(buffer).priorities()),
+            "priorities": _priorities(buffer, Reader(buffer).priorities()),
         }
     assert catalog is not None
     return common | {
@@ -121,8 +121,8 @@ def _spread(values: np.ndarray) -> dict[str, float] | None:
 
 def _actions(buffer: ReplayBuffer) -> dict[str, Any]:
     """Counts of discrete actions; for other spaces, a histogram of all components together."""
-    access = Access(buffer)
-    with access.lock:
+    access = Reader(buffer)
+    with access.held():
         if not len(buffer):
             return {"counts": [], "values": None}
         schema = access.schema

@@ -7,7 +7,7 @@ from typing import Any
 
 from replaykit.buffers import ObjectBuffer, ReplayBuffer
 from replaykit.buffers.estimate import dense_gain
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.view.catalog import Catalog
 from replaykit.view.labels import printable
 from replaykit.view.parts import kind_of
@@ -74,8 +74,8 @@ def summary(buffer: ReplayBuffer | ObjectBuffer, *, thorough: bool = False) -> S
         return Summary(data | {"dense_gain": dense_gain(buffer) if thorough else None}, buffer)
     if not isinstance(buffer, ObjectBuffer):
         raise ValueError(f"this needs a replay or object buffer, got {kind_of(buffer)}")
-    access = Access(buffer)
-    with access.lock:
+    access = Reader(buffer)
+    with access.held():
         found = checks.check_priorities(access.ids(), access.priorities())
     warnings = [*map(dataclasses.asdict, found)]
     return Summary(overview(buffer, None) | {"warnings": warnings}, buffer)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.schema import ArrayLeaf
 from replaykit.view import frames
 from replaykit.view.parts import Part
@@ -30,7 +30,7 @@ class Scan:
     """What one part is like over the steps with these ids, which are in rising order."""
 
     def __init__(
-        self, access: Access, part: Part, ids: np.ndarray, stop: threading.Event | None = None
+        self, access: Reader, part: Part, ids: np.ndarray, stop: threading.Event | None = None
     ) -> None:
         self.part, self.ids = part, ids
         self.steps = 0  # that were read; a live buffer may evict some first

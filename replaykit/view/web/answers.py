@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.summaries import format_bytes
 from replaykit.view import labels
 from replaykit.view.catalog import ENDINGS
@@ -38,7 +38,7 @@ class Answers:
         live: bool,
         stop: threading.Event | None = None,
     ) -> None:
-        self.buffer, self._access, self._title, self._live = buffer, Access(buffer), title, live
+        self.buffer, self._access, self._title, self._live = buffer, Reader(buffer), title, live
         self._finder, self._stop = Finder(buffer, live), stop
         self._token = secrets.token_hex(4)  # tells this buffer from the next one on the same port
 
@@ -93,7 +93,7 @@ class Answers:
         component: int | None = None,
     ) -> dict[str, Any]:
         """The step `move` places from `id`, or the one that `jump` finds from there."""
-        with self._access.lock:
+        with self._access.held():
             place = self._finder.find(id, move, jump)
             catalog, shown = self._finder.catalog, self._shown(leaf, component)
             ids = catalog.ids[place : place + 1]

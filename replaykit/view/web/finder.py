@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.view.catalog import Catalog
 from replaykit.view.parts import Part, find_parts
 
@@ -23,7 +23,7 @@ class Finder:
     parts: list[Part]
 
     def __init__(self, buffer: ReplayBuffer, live: bool) -> None:
-        self._buffer, self._access, self._live = buffer, Access(buffer), live
+        self._buffer, self._access, self._live = buffer, Reader(buffer), live
         self.refresh()
 
     def refresh(self) -> None:
@@ -41,7 +41,7 @@ class Finder:
 
     def place_of(self, id: int) -> int:
         if not self.catalog.first <= id < self.catalog.end:
-            with self._access.lock:
+            with self._access.held():
                 if not 0 <= id < self._access.end:
                     raise LookupError(f"id {id} was never issued")
                 if id < self._access.first:
@@ -96,7 +96,7 @@ class Finder:
     def _highest_priority(self) -> int:
         ids, priorities = self.catalog.ids, self.catalog.priorities
         if self._live:  # training has changed them since
-            with self._access.lock:
+            with self._access.held():
                 ids, priorities = self._access.ids(), self._access.priorities()
         if priorities is None or not len(priorities):
             raise LookupError("the buffer has no priorities")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.inside.reader import Reader
 from replaykit.view.catalog import Catalog
 from replaykit.view.parts import Part, spread, still_stored
 from replaykit.view.web import panels
@@ -41,14 +41,14 @@ def series(buffer: ReplayBuffer, ids: np.ndarray, spots: dict[Part, int | None])
         return {"series_times": [], "series": {}, "series_gaps": {}}
     windows = {part: panels.window(part, component) for part, component in spots.items()}
     shown = {part: listed[page] for part, (listed, page) in windows.items()}
-    access = Access(buffer)
+    access = Reader(buffer)
 
     def read(start: int, stop: int) -> np.ndarray:
         final = start == len(ids)  # an action or an extra has no next value, and repeats its last
         numbers = [
             part.next_number if final and part.next_number else part.number for part in shown
         ]
-        with access.lock:
+        with access.held():
             chosen = still_stored(access, ids[-1:] if final else ids[start:stop])
             leaves = zip(shown, access.leaves(numbers, chosen), strict=True)
         if not len(chosen):

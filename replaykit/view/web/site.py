@@ -6,8 +6,8 @@ from typing import Any
 
 from replaykit.buffers import Mixture, ReplayBuffer, load
 from replaykit.buffers.base import Prioritized
-from replaykit.buffers.folder.follow import FollowedFolders, buffer_folders, follow
-from replaykit.buffers.inside.reader import Access
+from replaykit.buffers.follow import FollowedFolders, buffer_folders, follow
+from replaykit.buffers.inside.reader import Reader
 from replaykit.snapshot.errors import FormatError
 from replaykit.view.parts import require_transitions
 from replaykit.view.web.answers import Answers
@@ -87,8 +87,8 @@ class Site:
 
 def _take_priorities(follower: Any) -> None:
     """A follower has priorities of its own, but the page should show the writer's."""
-    saved = Access(load(follower.path))
+    saved = Reader(load(follower.path))
     if (priorities := saved.priorities()) is not None:
         ids = saved.ids()
-        known = ids < Access(follower).end
+        known = ids < Reader(follower).end
         follower.update_priorities(ids[known], priorities[known])

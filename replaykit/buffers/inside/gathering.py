@@ -1,0 +1,298 @@
+"""One batch from the members of any replay: drawing its ids, reading its rows, weighting them.
+
+For small observations the time goes into Python's calls rather than into copying, so this code
+makes few of them, and keeps its scratch arrays from one batch to the next.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from replaykit.buffers.inside import law, locks
+from replaykit.buffers.inside.core import check_stored
+from replaykit.buffers.inside.members import ID_BITS, Members, Part, Relabeller, has_room, with_room
+from replaykit.buffers.inside.offsets import Reading
+from replaykit.sampling.stream_index import Span
+from replaykit.schema.batch import Batch, concatenate
+from replaykit.storage.read.joint import JointReader, Route, fill_rows
+
+_ROUNDS = 10  # of drawing and rejecting, each twice as large as the one before
+_LARGEST_ROUND = 2**16
+
+# The place of a part; its rows of the batch; and their ids, probabilities and weights there.
+Share = tuple[int, Sequence[np.ndarray]]
+
+
+def sample(
+    members: Members,
+    count: int,
+    replace: bool = True,
+    reading: Reading | None = None,
+    spans: tuple[Span, ...] = (),
+) -> Batch | None:
+    """Draw a batch whose steps have room for `spans`. None if a part was emptied meanwhile."""
+    idle = members.idle
+    try:
+        gatherer = idle.pop()
+    except IndexError:
+        gatherer = Gatherer(members)
+    if replace and not (spans or members.has_spans):
+        batch = gatherer.sample(members, count, reading or members.windows)
+    else:
+        with locks.holding([part.source for part in members.parts]):
+            batch = get(members, _draw_some(members, count, replace, spans), reading, drawn=True)
+    idle.append(gatherer)
+    if batch is not None:
+        for core in members.ranked:
+            core.sampler.batches += 1
+    return batch
+
+
+def get(
+    members: Members, ids: np.ndarray, reading: Reading | None = None, drawn: bool = False
+) -> Batch:
+    """The batch that a draw of the flat `ids` would be."""
+    shares, sources = [], np.zeros(len(ids), np.int64)
+    for place, rows, own in members.route(ids) or members.nothing():
+        shares.append((place, (rows, own, np.empty(len(own)), np.empty(len(own), np.float32))))
+        sources[rows] = place
+    chances = members.law.fixed
+    if chances is None:
+        chances = members.law.chances(members.masses())
+    gatherer = members.idle.pop() if members.idle else Gatherer(members)
+    reading = reading or members.windows
+    batch = gatherer.read(members, len(ids), shares, chances.tolist(), sources, reading, False)
+    members.idle.append(gatherer)
+    assert batch is not None
+    if drawn:
+        _count(members, shares)
+    return batch
+
+
+def assemble(pieces: Sequence[tuple[np.ndarray, Batch]]) -> Batch:
+    """One batch from pieces, each with the rows at which it is to stand."""
+    if len(pieces) == 1:
+        return pieces[0][1]
+    order = np.argsort(np.concatenate([rows for rows, _ in pieces]))
+    return concatenate([batch for _, batch in pieces])[order]
+
+
+def numbered(ids: np.ndarray, number: int) -> np.ndarray:
+    """A part's own ids as those of the whole replay. Padding stays -1."""
+    return np.where(ids < 0, ids, ids + (number << ID_BITS)) if number else ids
+
+
+class Gatherer:
+    """The scratch memory with which one thread at a time reads batches from the same members.
+
+    Where it can, it has all parts decode straight into one batch.
+    """
+
+    def __init__(self, members: Members) -> None:
+        self._sources = len(members.parts)
+        self._joint, self._routes = _joint_reader(members.parts)
+        self._make_room(0)
+
+    def sample(self, members: Members, count: int, reading: Reading | None) -> Batch | None:
+        if count != self._allotment.count:
+            self._make_room(count)
+        fixed, allotment, cut = members.law.fixed, self._allotment, self._cut
+        chances = _chances(members) if fixed is None else fixed
+        bounds = allotment.draw(members.random.generator, chances, members.law.pool_ends)
+        listed, shares = chances.tolist(), []
+        for place, chance in enumerate(listed):
+            start, stop = bounds[place], bounds[place + 1]
+            if start < stop or (chance and fixed is not None):  # it must not be empty
+                shares.append((place, cut(start, stop)))
+        batch = self.read(members, count, shares, listed, allotment.sources, reading, True)
+        if batch is None:
+            _chances(members)  # raises, unless there are steps again
+        elif members.paces:
+            _count(members, shares)
+        return batch
+
+    def read(
+        self,
+        members: Members,
+        count: int,
+        shares: Sequence[Share],
+        chances: list[float],
+        sources: np.ndarray,
+        reading: Reading | None,
+        draw: bool,
+    ) -> Batch | None:
+        """Read each part's share, under its own lock. With `draw`, the part first draws the ids."""
+        parts, pieces = members.parts, []
+        output = self._joint.output(count) if self._joint and count and not reading else None
+        chosen = _chosen(members, shares) if members.relabellers else None
+        for place, (rows, ids, probability, weight) in shares:
+            source, core, is_bound, number, _ = part = parts[place]
+            with source.held():
+                if not draw:
+                    check_stored(source.window(), ids, number << ID_BITS)
+                    probability, weight = source.weigh(ids)
+                elif not (is_bound and source.draw(ids, probability, weight)):
+                    return None
+                spec = core.spec
+                if output:
+                    fill_rows(
+                        core.store, self._routes[place], output, rows, spec.n_step, spec.gamma,
+                        ids, probability, number << ID_BITS, chances[place],
+                    )  # fmt: skip
+                    batch = output.batch
+                else:
+                    if reading:
+                        batch = reading.read(source, ids, spec.gamma)
+                    else:
+                        batch = source.read(ids, spec.n_step, spec.gamma)
+                    batch.id = numbered(batch.id, number)
+                    batch.probability, batch.weight = probability * chances[place], weight.copy()
+                    pieces.append((rows, batch))
+                if chosen:
+                    for relabeller, mask in chosen[place]:
+                        own = rows if output else np.arange(len(ids))
+                        relabeller.rewrite(part, batch, own, ids, mask)
+        batch = output.batch if output else assemble(pieces)
+        if members.ranked and self._sources > 1:
+            _weigh(members, batch, sources)
+        return batch
+
+    def _make_room(self, count: int) -> None:
+        allotment = law.Allotment(count, self._sources)
+        arrays = allotment.rows, *(np.empty(count, x) for x in (np.int64, np.float64, np.float32))
+        cut = functools.lru_cache(256)(lambda start, stop: [x[start:stop] for x in arrays])
+        self._allotment, self._cut = allotment, cut
+
+
+def _joint_reader(parts: Sequence[Part]) -> tuple[JointReader | None, dict[int, Route]]:
+    """A reader for one batch from all parts, if there are several and each of them fits it."""
+    stores = {place: x.core.store for place, x in enumerate(parts) if x.is_bound and x.core.store}
+    if len(parts) < 2 or not stores or any(part.source is not part.core for part in parts):
+        return None, {}
+    reader = JointReader(next(iter(stores.values())).plan)
+    routes = {place: route for place, store in stores.items() if (route := reader.route(store))}
+    return (reader if len(routes) == len(stores) else None), routes
+
+
+def _chances(members: Members) -> np.ndarray:
+    """Each part's chance, or the error that says why no batch can be drawn."""
+    masses = members.masses()
+    if not members.law.is_even and (name := members.law.unfilled(masses)):
+        raise ValueError(f"{name} has a share, but is empty")
+    if not any(masses):
+        if any(members.sizes()):
+            raise ValueError("cannot sample: no step has a priority above zero, and eps is 0")
+        what = "an empty buffer" if members.law.fixed is not None else "buffers that are all empty"
+        raise ValueError(f"cannot sample from {what}")
+    return members.law.chances(masses)
+
+
+def _weigh(members: Members, batch: Batch, sources: np.ndarray) -> None:
+    """Weights undo priorities, but not shares, which the user has asked for."""
+    fair = law.EVEN
+    if not members.law.is_even:
+        sizes = [max(size, 1) for size in members.sizes()]
+        fair = (
+            members.law.chances(sizes) if members.law.fixed is None else members.law.fixed
+        ) / sizes
+    law.weigh(batch.probability, batch.weight, members.ranked[0].beta, fair, sources)
+
+
+def _chosen(
+    members: Members, shares: Sequence[Share]
+) -> dict[int, list[tuple[Relabeller, np.ndarray]]]:
+    """For each part its relabellers, innermost first, each with a mask of the part's rows."""
+    found: dict[int, list[tuple[Relabeller, np.ndarray]]] = {place: [] for place, _ in shares}
+    for relabeller, places in members.relabellers:
+        counts = {place: len(arrays[0]) for place, arrays in shares if place in places}
+        mask, start = relabeller.choose(sum(counts.values())), 0
+        for place, count in counts.items():
+            found[place].append((relabeller, mask[start : start + count]))
+            start += count
+    return found
+
+
+def _count(members: Members, shares: Sequence[Share]) -> None:
+    for pace, places in members.paces:
+        pace.note(sum(len(arrays[0]) for place, arrays in shares if place in places))
+
+
+# Drawing with conditions: distinct steps, or only those that have room for a window
+
+
+def _draw_some(members: Members, count: int, replace: bool, spans: tuple[Span, ...]) -> np.ndarray:
+    """Each pool keeps its share of the rows, whatever it has to reject. The sources are held."""
+    chances, ids = _chances(members), np.empty(count, np.int64)
+    allotment = law.Allotment(count, len(chances))
+    bounds = allotment.draw(members.random.generator, chances, members.law.pool_ends)
+    for pool in members.law.pools():
+        if len(rows := np.sort(allotment.rows[bounds[pool.start] : bounds[pool.stop]])):
+            own = chances[pool.start : pool.stop]
+            drawing = _Pool(members, members.parts[pool.start : pool.stop], own / own.sum(), spans)
+            ids[rows] = drawing.draw(len(rows), replace)
+    return ids
+
+
+class _Pool:
+    """Parts that are drawn from as one, each step as likely as its mass makes it."""
+
+    def __init__(
+        self, members: Members, parts: Sequence[Part], chances: np.ndarray, spans: tuple[Span, ...]
+    ) -> None:
+        self._random, self._parts, self._chances, self._spans = (
+            members.random,
+            parts,
+            chances,
+            spans,
+        )
+
+    def draw(self, count: int, replace: bool) -> np.ndarray:
+        # Rejection keeps the proportions, and costs nothing that grows with the buffers.
+        found = np.zeros(0, np.int64)
+        for turn in range(_ROUNDS):
+            found = np.append(found, self._accepted(max(count, min(count << turn, _LARGEST_ROUND))))
+            if not replace:
+                found = found[np.sort(np.unique(found, return_index=True)[1])]
+            if len(found) >= count:
+                return found[:count]
+        # What is left is so rare that the list of it all is short.
+        ids, chances = self._all()
+        if not replace:
+            chances[np.isin(ids, found)] = 0
+        missing, left = count - len(found), int(np.count_nonzero(chances))
+        if left < (1 if replace else missing):
+            raise ValueError(self._shortage(count, len(found) + left))
+        rest = self._random.rng().choice(ids, missing, replace, chances / chances.sum())
+        return np.append(found, rest)
+
+    def _accepted(self, tries: int) -> np.ndarray:
+        allotment, ids = law.Allotment(tries, len(self._parts)), np.full(tries, -1)
+        bounds = allotment.draw(self._random.generator, self._chances, np.array([len(self._parts)]))
+        for part, rows in zip(self._parts, np.split(allotment.rows, bounds[1:-1]), strict=True):
+            if len(own := np.empty(len(rows), np.int64)):
+                part.source.draw(own, np.empty(len(own)), np.empty(len(own), np.float32))
+                kept = has_room(part.source, own, part.spans + self._spans)
+                ids[rows[kept]] = numbered(own[kept], part.number)
+        return ids[ids >= 0]
+
+    def _all(self) -> tuple[np.ndarray, np.ndarray]:
+        ids, chances = [], []
+        for part, chance in zip(self._parts, self._chances, strict=True):
+            own = with_room(part, part.spans + self._spans)
+            ids.append(numbered(own, part.number))
+            chances.append(chance * part.source.weigh(own)[0])
+        return np.concatenate(ids), np.concatenate(chances)
+
+    def _shortage(self, wanted: int, found: int) -> str:
+        spans = [span for part in self._parts for span in part.spans + self._spans]
+        if found or not spans:
+            return f"cannot sample {wanted} distinct {'windows' if spans else 'items'} from {found}"
+        widest = max(spans, key=lambda span: span.before + span.after)
+        size = widest.before + 1 + widest.after
+        if widest.across:
+            return f"no stream holds a window of {size} steps that can be sampled"
+        return (
+            f"no episode holds a full window of {size} steps that can be sampled; "
+            "partial=True pads shorter ones"
+        )
