@@ -1,17 +1,41 @@
 """`record`, which picks the recording wrapper for an environment."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import gymnasium as gym
 
 from replaykit import wrappers
+from replaykit.buffers import ReplayBuffer
 from replaykit.wrappers.recorder import OnInvalid
+
+if TYPE_CHECKING:
+    from pettingzoo import ParallelEnv
+    from stable_baselines3.common.vec_env import VecEnv
+
+    from replaykit.sb3.recorder import VecRecordTransitions
+    from replaykit.wrappers import parallel
 
 __all__ = ["record"]
 
 
-def record(env: Any, buffer: Any, *, on_invalid: OnInvalid = "raise") -> Any:
+@overload
+def record(
+    env: gym.Env, buffer: ReplayBuffer, *, on_invalid: OnInvalid = "raise"
+) -> wrappers.RecordTransitions: ...
+@overload
+def record(
+    env: gym.vector.VectorEnv, buffer: ReplayBuffer, *, on_invalid: OnInvalid = "raise"
+) -> wrappers.vector.RecordTransitions: ...
+@overload
+def record(
+    env: "VecEnv", buffer: ReplayBuffer, *, on_invalid: OnInvalid = "raise"
+) -> "VecRecordTransitions": ...
+@overload
+def record(
+    env: "ParallelEnv", buffer: "parallel.Buffers", *, on_invalid: OnInvalid = "raise"
+) -> "parallel.RecordTransitions": ...
+def record(env: Any, buffer: Any, *, on_invalid: OnInvalid = "raise") -> object:
     """Wrap `env` so that every step that it takes is stored in `buffer`.
 
     Args:
@@ -29,6 +53,8 @@ def record(env: Any, buffer: Any, *, on_invalid: OnInvalid = "raise") -> Any:
     """
     if buffer is None:
         raise TypeError("record needs a buffer, not None")
+    if isinstance(env, gym.Env) and getattr(env.unwrapped, "is_vector_env", False):
+        env = wrappers.vector.AsVectorEnv(env)
     if isinstance(env, gym.Env):
         return wrappers.RecordTransitions(env, buffer, on_invalid=on_invalid)
     if isinstance(env, gym.vector.VectorEnv):

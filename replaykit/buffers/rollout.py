@@ -12,6 +12,7 @@ from replaykit.buffers.inside.inputs import BatchCheck
 from replaykit.buffers.returns import gae
 from replaykit.schema import ArrayLeaf, Field, Schema, as_array, extra_defaults, integer, steps
 from replaykit.schema.batch import Arrays
+from replaykit.schema.fields import storable
 from replaykit.schema.tree import Tree, leaves, map_leaves
 from replaykit.storage.codecs import Codec, check_codec
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
@@ -80,6 +81,7 @@ class RolloutBuffer:
     ) -> None:
         self.num_envs = integer("num_envs", num_envs, 1, MAX_STREAMS)
         self.horizon = integer("horizon", horizon, 1, MAX_CAPACITY // self.num_envs)
+        observation_space = storable(observation_space)
         self.observation_space, self.action_space = observation_space, action_space
         # The log holds each observation as the `next_obs` of a step from the one before.
         schema = Schema(observation_space, spaces.Tuple([]), {})

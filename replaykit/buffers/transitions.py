@@ -24,6 +24,7 @@ from replaykit.buffers.summaries import Episodes, RewardCounts, format_bytes
 from replaykit.sampling import PrioritizedSampler, UniformSampler
 from replaykit.schema import as_ids, extra_defaults, integer, number
 from replaykit.schema.batch import Batch, map_batch
+from replaykit.schema.fields import storable
 from replaykit.schema.tree import Tree, in_shape
 from replaykit.storage.episodes import links
 from replaykit.storage.ring import Ring
@@ -70,7 +71,7 @@ class ReplayBuffer(Buffer[TransitionCore], Replay, kind="transitions"):
     ) -> None:
         ring = Ring(integer("capacity", capacity, 1, MAX_CAPACITY))
         spec = Spec(
-            (observation_space, action_space), extras=extra_defaults(extras),
+            (storable(observation_space), storable(action_space)), extras=extra_defaults(extras),
             frames=frames, n_step=n_step, gamma=gamma, codec=codec,
         )  # fmt: skip
         core = TransitionCore(ring, spec, self._new_sampler(ring.capacity, seed))

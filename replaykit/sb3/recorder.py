@@ -2,7 +2,7 @@
 
 import copy
 import re
-from typing import Any
+from collections.abc import Callable
 
 import gymnasium as gym
 import numpy as np
@@ -15,14 +15,16 @@ from stable_baselines3.common.vec_env import (
     VecEnvWrapper,
     VecMonitor,
 )
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.sb3.shapes import timeouts
+from replaykit.schema.tree import Tree
 from replaykit.wrappers.describe import env_spec
+from replaykit.wrappers.infos import VectorInfo, final_obs
 from replaykit.wrappers.recorder import OnInvalid, Recorder
 from replaykit.wrappers.values import private_copy, with_rows
 
-_FINAL = "terminal_observation"
 _MEANINGS = "get_action_meanings"
 
 
@@ -39,22 +41,22 @@ class VecRecordTransitions(VecEnvWrapper):
         self._recorder.describe(*describe(env), _spec(env))
         self._has_workers = isinstance(env.unwrapped, SubprocVecEnv)
         self._is_waiting = False  # a call has gone to the environments and has not come back
-        self._obs: Any = None
-        self._taken: Any = None
+        self._obs: Tree = None
+        self._taken: Tree = None
 
     @property
     def buffer(self) -> ReplayBuffer:
         """The buffer that steps go to."""
         return self._recorder.buffer
 
-    def set_extras(self, /, **values: Any) -> None:
+    def set_extras(self, /, **values: Tree) -> None:
         """Store these extras with the next step, in place of what its infos hold.
 
         Give each a row for every environment, or one value for them all.
         """
         self._recorder.set_extras(values)
 
-    def reset(self) -> Any:
+    def reset(self) -> Tree:
         self._check_workers()
         self._recorder.begin_reset()
         obs = self._ask(self.venv.reset)
@@ -63,7 +65,7 @@ class VecRecordTransitions(VecEnvWrapper):
         self._recorder.end_reset()
         return obs
 
-    def step_async(self, actions: Any) -> None:
+    def step_async(self, actions: Tree) -> None:
         self._check_workers()
         if self._obs is None:
             raise gym.error.ResetNeeded("reset the recorded environment before stepping it")
@@ -71,7 +73,7 @@ class VecRecordTransitions(VecEnvWrapper):
         self._taken = private_copy(actions)  # some environments clip them in place
         self._ask(self.venv.step_async, actions)
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
         result = obs, reward, done, infos = self._ask(self.venv.step_wait)
         self._is_waiting = False
         before, self._obs = self._obs, private_copy(obs)
@@ -89,14 +91,14 @@ class VecRecordTransitions(VecEnvWrapper):
         self._recorder.close()
         self.venv.close()
 
-    def _with_finals(self, obs: Any, done: np.ndarray, infos: Any) -> Any:
+    def _with_finals(self, obs: Tree, done: np.ndarray, infos: VectorInfo) -> Tree:
         """`obs` is already that of the next episode where one has ended."""
-        finals = {row: infos[row].get(_FINAL) for row in np.flatnonzero(done).tolist()}
+        finals = {row: final_obs(infos, row) for row in np.flatnonzero(done).tolist()}
         if any(final is None for final in finals.values()):
-            raise ValueError(f"an episode ended without info[{_FINAL!r}], so its end is unknown")
+            raise ValueError('an episode ended without info["terminal_observation"]')
         return with_rows(self._space, obs, finals) if finals else obs
 
-    def _ask(self, method: Any, *arguments: Any) -> Any:
+    def _ask(self, method: Callable[..., Tree], *arguments: Tree) -> Tree:
         self._is_waiting = True
         try:
             return method(*arguments)

@@ -9,7 +9,7 @@ import torch
 from gymnasium import Space, spaces
 
 from replaykit.schema import as_array
-from replaykit.wrappers.autoreset import row_info
+from replaykit.wrappers.infos import row_info
 
 TIME_LIMIT = "TimeLimit.truncated"
 

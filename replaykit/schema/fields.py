@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaykit.schema.leaves import ArrayLeaf, integer
+from replaykit.schema.tree import Tree
 
 MAX_NESTING = 16
 
@@ -158,6 +159,24 @@ class BlobLeaf:
 
 
 Leaf = ArrayLeaf | BlobLeaf
+
+
+def storable(space: spaces.Space | None, depth: int = 0) -> Tree:
+    """`space` with `Text` for each custom space of strings, such as MiniGrid's mission."""
+    if depth > MAX_NESTING:
+        return space  # for `Field` to refuse
+    if isinstance(space, spaces.Dict):
+        parts = {key: storable(part, depth + 1) for key, part in space.items()}
+        return space if parts == space.spaces else spaces.Dict(list(parts.items()))
+    if isinstance(space, spaces.Tuple):
+        items = tuple(storable(part, depth + 1) for part in space)
+        return space if items == space.spaces else spaces.Tuple(items)
+    is_text = isinstance(space, spaces.Space) and np.issubdtype(space.dtype, np.str_)
+    return any_text() if is_text and not isinstance(space, spaces.Text) else space
+
+
+def any_text() -> spaces.Text:
+    return spaces.Text(2**31 - 1, min_length=0)
 
 
 def _leaf(name: str, space: Any, depth: int) -> Leaf:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from replaykit.schema.fields import MAX_NESTING, Field
+from replaykit.schema.fields import MAX_NESTING, Field, any_text
 from replaykit.schema.leaves import ArrayLeaf, as_array
 
 MAX_STEP_BYTES = 2**26
@@ -125,7 +125,7 @@ def _infer(
     if isinstance(value, tuple):
         return spaces.Tuple([inner(index, part) for index, part in enumerate(value)])
     if isinstance(value, str):
-        return spaces.Text(2**31 - 1, min_length=0)
+        return any_text()
     return box(as_array(name, value))
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from replaykit.wrappers.infos import VectorInfo, row_info
+
 _LIFE_LOSS = (
     "ALE's life_loss_info=True is not supported: it reports termination without resetting, "
     "and gives no valid final observation. Leave it off and read info['lives'] instead"
@@ -30,13 +32,13 @@ class AleGuard:
             )
         if base.spec is not None and base.spec.kwargs.get("life_loss_info"):
             raise ValueError(_LIFE_LOSS)
-        self._info: Any = None
+        self._info: VectorInfo = {}
 
-    def see_reset(self, info: Any) -> None:
+    def see_reset(self, info: VectorInfo) -> None:
         """Note the frame counters after a reset."""
         self._info = info
 
-    def see_step(self, info: Any, restarted: np.ndarray) -> None:
+    def see_step(self, info: VectorInfo, restarted: np.ndarray) -> None:
         """Check that the games in `restarted` really began again in this step.
 
         A directly constructed `AtariVectorEnv` does not reveal `life_loss_info`; only its frame
@@ -49,11 +51,9 @@ class AleGuard:
                 raise ValueError(_LIFE_LOSS)
 
 
-def _first_frame(info: Any, row: int) -> int | None:
+def _first_frame(info: VectorInfo, row: int) -> int | None:
     """The frame on which this row's game began, unless a wrapper has removed the counters."""
-    try:
-        if isinstance(info, dict):
-            return int(info["frame_number"][row] - info["episode_frame_number"][row])
-        return int(info[row]["frame_number"] - info[row]["episode_frame_number"])
-    except KeyError:
+    counters = row_info(info, row, ["frame_number", "episode_frame_number"])
+    if len(counters) < 2:
         return None
+    return int(counters["frame_number"] - counters["episode_frame_number"])

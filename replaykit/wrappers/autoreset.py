@@ -1,8 +1,8 @@
 """Real transitions from a vector environment: the one place that knows autoreset modes."""
 
 import warnings
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -11,21 +11,29 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import iterate
 
 from replaykit.schema import as_array
+from replaykit.schema.tree import Tree
 from replaykit.wrappers.ale import AleGuard, is_ale
-from replaykit.wrappers.values import private_copy, same, with_rows
+from replaykit.wrappers.infos import FINAL_KEYS, VectorInfo, final_obs, row_info
+from replaykit.wrappers.values import private_copy, same, single_spaces, with_rows
 
 __all__ = ["AutoresetTracker", "VectorStep", "autoreset_mode"]
 
+Seed = int | list[int] | None
+Options = dict[str, Tree] | None
+Reset = tuple[Tree, Tree]  # observations and infos
+Step = tuple[Tree, Tree, Tree, Tree, Tree]  # observations, rewards, both flags and infos
 
-def autoreset_mode(env: VectorEnv) -> AutoresetMode:
-    """The mode that `env` really runs in; `NEXT_STEP` if it states none."""
+
+def autoreset_mode(env: VectorEnv) -> AutoresetMode | None:
+    """The mode that `env` declares, or None if it declares none."""
     while isinstance(env, VectorWrapper):
         if env.metadata is not env.env.metadata and "autoreset_mode" in env.metadata:
             return AutoresetMode(env.metadata["autoreset_mode"])
         env = env.env
-    # The attribute comes first: all of ALE's instances write into one shared metadata dict.
-    mode = getattr(env, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+    # What stands in the base class's metadata may be any other environment's: ALE writes there.
+    metadata = {} if env.metadata is VectorEnv.metadata else env.metadata
+    mode = getattr(env, "autoreset_mode", None) or metadata.get("autoreset_mode")
+    return AutoresetMode(mode) if mode else None
 
 
 def resets_itself(env: gym.Env) -> bool:
@@ -44,21 +52,23 @@ class VectorStep(NamedTuple):
     being reset, or an error has left its last observation unknown.
     """
 
-    obs: Any
-    next_obs: Any  # at an episode's end, its final observation
+    obs: Tree
+    next_obs: Tree  # at an episode's end, its final observation
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
     real: np.ndarray
-    result: tuple[Any, Any, Any, Any, Any]  # what the environment returned, untouched
+    result: Step  # what the environment returned, untouched
 
 
 class AutoresetTracker:
     """Resets and steps a vector environment, and gives its true transitions.
 
     It works alike in all three of Gymnasium's autoreset modes, so your loop need not know them.
+    An environment that declares no mode must give each episode's final observation in its info.
 
     Attributes:
+        mode: The autoreset mode. If none is declared, it is None until an episode has ended.
         obs: The observations to act on next. Like the observations of a `VectorStep`, they are
             a private copy that is never written to again.
         needs_reset: Bool (N,), the environments that the caller must reset before the next
@@ -68,7 +78,8 @@ class AutoresetTracker:
     def __init__(self, env: VectorEnv) -> None:
         self.env = env
         self.mode = autoreset_mode(env)
-        self.obs: Any = None
+        self._is_declared = self.mode is not None
+        self.obs: Tree = None
         self.needs_reset = self._no_rows()
         self._pending = self._no_rows()  # their next step is only a reset
         self._doubtful: np.ndarray | None = None  # their next step may be only a reset
@@ -82,13 +93,11 @@ class AutoresetTracker:
         if self.mode is AutoresetMode.SAME_STEP and isinstance(base, SyncVectorEnv):
             _protect_final_observations(base)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+    def reset(self, *, seed: Seed = None, options: Options = None) -> Reset:
         """Reset all environments, or those in `options["reset_mask"]`."""
         return self.reset_rows(seed=seed, options=options)[0]
 
-    def reset_rows(
-        self, *, seed: Any = None, options: dict[str, Any] | None = None
-    ) -> tuple[tuple[Any, Any], np.ndarray]:
+    def reset_rows(self, *, seed: Seed = None, options: Options = None) -> tuple[Reset, np.ndarray]:
         """Return what `reset` does, and a bool mask of the environments that were reset."""
         mask = private_copy((options or {}).get("reset_mask"))  # the environment pops it
         was_in_step = self._begin()
@@ -111,7 +120,7 @@ class AutoresetTracker:
         if np.count_nonzero(self.needs_reset):
             self.reset(options={"reset_mask": self.needs_reset.copy()})
 
-    def step(self, actions: Any) -> VectorStep:
+    def step(self, actions: Tree) -> VectorStep:
         """Step all environments. After an error, no row of the following step is real."""
         self.check_ready()
         real = ~self._pending if self._begin() else self._no_rows()
@@ -128,14 +137,17 @@ class AutoresetTracker:
         self._in_step = True
         return VectorStep(obs, next_obs, reward, terminated, truncated, real, result)
 
-    def infos(self, step: VectorStep, keys: Iterable[str]) -> list[dict[str, Any]]:
-        """For each environment, what the info of its step (never of a reset) holds of `keys`."""
+    def infos(self, step: VectorStep, keys: Iterable[str] | None = None) -> list[dict[str, Tree]]:
+        """For each environment, what the info of its step holds of `keys`, by default of all."""
         info, infos = step.result[4], []
         for row, ended in enumerate(step.terminated | step.truncated):
-            source = info
             if ended and self.mode is AutoresetMode.SAME_STEP:
-                source = final_info(info)
-            infos.append(row_info(source, row, keys))
+                # In Gymnasium's own mode, all but "final_info" belongs to the reset.
+                final = row_info(info, row, ["final_info"]).get("final_info")
+                if final is not None or self._is_declared:
+                    infos.append(row_info([final or {}], 0, keys))
+                    continue
+            infos.append(row_info(info, row, keys))
         return infos
 
     def check_ready(self) -> None:
@@ -173,8 +185,11 @@ class AutoresetTracker:
                 "it: close it with terminate=True, and make a new one"
             )
 
-    def _advance(self, ended: np.ndarray, info: Any) -> Any:
+    def _advance(self, ended: np.ndarray, info: VectorInfo) -> Tree:
         """Note which episodes ended, and return the true next observations."""
+        if self.mode is None and ended.any():
+            _check_resets_at_once(info, int(ended.argmax()))
+            self.mode = AutoresetMode.SAME_STEP
         if self.mode is AutoresetMode.DISABLED:
             self.needs_reset = ended
         elif self.mode is AutoresetMode.NEXT_STEP:
@@ -188,10 +203,15 @@ class AutoresetTracker:
                 return self._with_final_observations(ended, info)
         return self.obs
 
-    def _with_final_observations(self, ended: np.ndarray, info: Any) -> Any:
+    def _with_final_observations(self, ended: np.ndarray, info: VectorInfo) -> Tree:
         # Rows are picked by the flags: ALE's `final_obs` has no mask, and junk in other rows.
-        finals = {row: _final_obs(info, row) for row in ended.nonzero()[0].tolist()}
-        next_obs = with_rows(self.env.single_observation_space, self.obs, finals)
+        finals = {row: final_obs(info, row) for row in ended.nonzero()[0].tolist()}
+        if lacking := [row for row, final in finals.items() if final is None]:
+            raise ValueError(
+                f"environment {lacking[0]} ended in SAME_STEP autoreset mode, and its info has no "
+                '"final_obs"'
+            )
+        next_obs = with_rows(single_spaces(self.env)[0], self.obs, finals)
         if self._watch_reuse and same(next_obs, self.obs):
             warnings.warn(
                 "the first episode's final observation equals the next one's first. If the "
@@ -202,7 +222,7 @@ class AutoresetTracker:
         self._watch_reuse = False
         return next_obs
 
-    def _rows_reset(self, mask: Any, obs: Any) -> np.ndarray:
+    def _rows_reset(self, mask: Tree, obs: Tree) -> np.ndarray:
         if mask is None or self.obs is None:
             return ~self._no_rows()
         rows = as_array("reset_mask", mask).astype(bool)
@@ -216,45 +236,24 @@ class AutoresetTracker:
         return np.zeros(self.env.num_envs, dtype=bool)
 
 
-def _final_obs(info: Any, row: int) -> Any:
-    final = row_info(info, row, ["final_obs"]).get("final_obs")
-    if final is None:
+def _check_resets_at_once(info: VectorInfo, row: int) -> None:
+    """Refuse an ending that shows no mode: the observation may be this episode's or the next's."""
+    if final_obs(info, row) is None:
         raise ValueError(
-            f'environment {row} ended in SAME_STEP autoreset mode without info["final_obs"]'
+            f"environment {row} ended an episode, but it declares no autoreset mode and its info "
+            f"has none of {', '.join(FINAL_KEYS)}. If that step returns the episode's last "
+            'observation, set env.unwrapped.autoreset_mode to "NextStep" (the next step resets) or '
+            '"Disabled" (you reset) before wrapping it. Otherwise put that observation in the info'
         )
-    return final
-
-
-def final_info(info: Any) -> Any:
-    """The infos of ending steps, laid out as `info` is. ALE gives none."""
-    if isinstance(info, dict):
-        return info.get("final_info", {})
-    return [single.get("final_info", {}) for single in info]
-
-
-def row_info(info: Any, row: int, keys: Iterable[str]) -> dict[str, Any]:
-    if not isinstance(info, dict):  # behind DictInfoToList
-        return {key: info[row][key] for key in keys if key in info[row]}
-    found = {}
-    for key in keys:
-        mask = info.get(f"_{key}")
-        if key in info and (mask is None or mask[row]):
-            value = info[key]
-            if isinstance(value, dict):
-                found[key] = row_info(value, row, value)
-            else:  # a native vector environment may give one value for all rows
-                has_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-                found[key] = value[row] if has_rows else value
-    return found
 
 
 class _CopyFinal:
     """An environment's `step`, returning a copy of each episode's final observation."""
 
-    def __init__(self, step: Any) -> None:
+    def __init__(self, step: Callable[[Tree], Step]) -> None:
         self.step = step
 
-    def __call__(self, action: Any) -> tuple[Any, ...]:
+    def __call__(self, action: Tree) -> Step:
         obs, reward, terminated, truncated, info = self.step(action)
         if terminated or truncated:
             obs = private_copy(obs)

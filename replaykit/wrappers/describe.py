@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from replaykit.wrappers.ale import is_ale
+from replaykit.wrappers.values import single_spaces
 
 _MEANINGS = "get_action_meanings"
 _VECTOR_OPTIONS = {"num_envs", "vectorization_mode", "vector_kwargs"}
@@ -94,7 +95,7 @@ def _as_json(spec: EnvSpec | None) -> str | None:
 
 def action_names(env: gym.Env | VectorEnv) -> list[str] | None:
     """A name for each discrete action, if the environment has them and no wrapper remaps them."""
-    space = env.single_action_space if isinstance(env, VectorEnv) else env.action_space
+    space = single_spaces(env)[1] if isinstance(env, VectorEnv) else env.action_space
     if not isinstance(space, gym.spaces.Discrete):
         return None
     names = _vector_names(env) if isinstance(env, VectorEnv) else _single_names(env)

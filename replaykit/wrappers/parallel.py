@@ -4,11 +4,14 @@ import reprlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from gymnasium import Space
 from gymnasium.error import ResetNeeded
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper
 
 from replaykit.buffers import ReplayBuffer
+from replaykit.schema.tree import Tree
+from replaykit.wrappers.autoreset import Options, Reset, Step
 from replaykit.wrappers.recorder import OnInvalid, Recorder, check_on_invalid
 from replaykit.wrappers.values import private_copy
 
@@ -37,10 +40,10 @@ class RecordTransitions(BaseParallelWrapper):
         self.buffer = buffer
         self._on_invalid = on_invalid
         self._recorders: dict[Agent, Recorder | None] = {}
-        self._obs: dict[Agent, Any] | None = None  # what each agent acts on next, where known
+        self._obs: dict[Agent, Tree] | None = None  # what each agent acts on next, where known
         # These keep their streams. Agents that are made up as play goes on hand theirs back.
-        self._regulars = dict.fromkeys(getattr(env, "possible_agents", ()))
-        buffers = {agent: self._buffer_of(agent) for agent in self._regulars}
+        self._permanent = dict.fromkeys(getattr(env, "possible_agents", ()))
+        buffers = {agent: self._buffer_of(agent) for agent in self._permanent}
         self._check_sharing(buffers)
         for agent, chosen in buffers.items():
             self._recorders[agent] = self._new_recorder(agent, chosen)
@@ -50,7 +53,7 @@ class RecordTransitions(BaseParallelWrapper):
         """The stream that each agent has in its buffer."""
         return {agent: recorder.streams[0] for agent, recorder in self._recording().items()}
 
-    def set_extras(self, /, **values: Any) -> None:
+    def set_extras(self, /, **values: Tree) -> None:
         """Store these extras with the next step, in place of what the agents' infos hold.
 
         Each is a dict with a value for some of the agents, or one value for them all.
@@ -63,18 +66,18 @@ class RecordTransitions(BaseParallelWrapper):
                 if recorder := self._recorders[agent]:
                     recorder.set_extras({name: own}, batched=False)
 
-    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(self, seed: int | None = None, options: Options = None) -> Reset:
         """Reset the environment, and close the open episodes."""
         for recorder in self._recording().values():
             recorder.check_process()
         self._obs = {}
         result = self.env.reset(seed=seed, options=options)
         for agent in list(self._recorders):
-            self._see_off(agent)
+            self._end_episode_of(agent)
         self._obs = self._keep(result[0])
         return result
 
-    def step(self, actions: dict[Agent, Any]) -> Any:
+    def step(self, actions: dict[Agent, Tree]) -> Step:
         """Step the environment and store a transition for each agent that acted."""
         if self._obs is None:
             raise ResetNeeded("call reset() before step(), on the wrapped environment")
@@ -95,7 +98,7 @@ class RecordTransitions(BaseParallelWrapper):
             except ValueError as error:
                 errors.append(ValueError(f"agent {agent!r}: {error}"))
         for agent in [agent for agent in self._recorders if agent not in after]:
-            self._see_off(agent)
+            self._end_episode_of(agent)
         self._obs = after
         if errors:
             raise errors[0]
@@ -110,7 +113,7 @@ class RecordTransitions(BaseParallelWrapper):
     def _recording(self) -> dict[Agent, Recorder]:
         return {agent: recorder for agent, recorder in self._recorders.items() if recorder}
 
-    def _keep(self, observations: Mapping[Agent, Any]) -> dict[Agent, Any]:
+    def _keep(self, observations: Mapping[Agent, Tree]) -> dict[Agent, Tree]:
         """Copy the observations of the agents in play, and give newcomers their streams."""
         kept = {}
         for agent in self.env.agents:
@@ -121,9 +124,9 @@ class RecordTransitions(BaseParallelWrapper):
                 kept[agent] = private_copy(observations[agent]) if recorded else None
         return kept
 
-    def _see_off(self, agent: Agent) -> None:
+    def _end_episode_of(self, agent: Agent) -> None:
         """End the episode of an agent that has left the game, whether or not a flag said so."""
-        if agent in self._regulars:
+        if agent in self._permanent:
             if recorder := self._recorders[agent]:
                 recorder.end_reset()
         elif recorder := self._recorders.pop(agent):
@@ -151,7 +154,7 @@ class RecordTransitions(BaseParallelWrapper):
                     "a buffer: pass a dict with a buffer for each agent"
                 )
 
-    def _spaces(self, agent: Agent) -> tuple[Any, Any]:
+    def _spaces(self, agent: Agent) -> tuple[Space, Space]:
         return self.env.observation_space(agent), self.env.action_space(agent)
 
     def _new_recorder(self, agent: Agent, buffer: ReplayBuffer | None) -> Recorder | None:
@@ -165,7 +168,7 @@ class RecordTransitions(BaseParallelWrapper):
         return recorder
 
 
-def _store(recorder: Recorder, agent: Agent, obs: Any, action: Any, result: Any) -> None:
+def _store(recorder: Recorder, agent: Agent, obs: Tree, action: Tree, result: Step) -> None:
     next_obs, rewards, terminations, truncations, infos = result
     if agent not in next_obs or agent not in rewards:
         lacking = "reward" if agent in next_obs else "observation"

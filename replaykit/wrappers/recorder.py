@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from gymnasium import Space
@@ -12,7 +12,10 @@ from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside.actions import to_unit
 from replaykit.buffers.inside.filler import Filler
 from replaykit.schema import as_array
+from replaykit.schema.fields import storable
+from replaykit.schema.tree import Tree
 from replaykit.wrappers.describe import note
+from replaykit.wrappers.infos import ExtrasWatch, Info
 from replaykit.wrappers.values import private_copy
 
 OnInvalid = Literal["raise", "skip"]
@@ -51,8 +54,9 @@ class Recorder:
                 f"cannot record into a {type(buffer).__name__}: "
                 "use a ReplayBuffer or a PrioritizedReplayBuffer"
             )
-        Filler(buffer).bind([observation_space, action_space])
+        Filler(buffer).bind([storable(observation_space), storable(action_space)])
         self.buffer = buffer
+        self.watch = ExtrasWatch(buffer.extras)
         self._action_space = action_space
         self._n_streams = n_streams
         self._on_invalid = on_invalid
@@ -65,7 +69,7 @@ class Recorder:
         self._release: weakref.finalize | None = None
         self._claim()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A copy records into its own copy of the buffer, so it claims streams there.
         return {**vars(self), "_streams": None, "_release": None}
 
@@ -80,7 +84,7 @@ class Recorder:
         """Note in the buffer where its data comes from, unless it says so already."""
         note(self.buffer.metadata, env_id, action_names, env_spec)
 
-    def set_extras(self, values: Mapping[str, Any], *, batched: bool = True) -> None:
+    def set_extras(self, values: Mapping[str, Tree], *, batched: bool = True) -> None:
         """Keep copies of `values` for the next step, in which they take the place of its info's.
 
         If `batched`, a value has a row for each environment, or is one value for them all.
@@ -126,13 +130,13 @@ class Recorder:
 
     def add(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Mapping[str, Any],
+        obs: Tree,
+        action: Tree,
+        reward: Tree,
+        next_obs: Tree,
+        terminated: Tree,
+        truncated: Tree,
+        info: Info,
     ) -> None:
         """Store one step of the first environment."""
         stream, extras = self._claim()[0], None
@@ -145,17 +149,17 @@ class Recorder:
                 self.buffer.add(*step, stream=stream, extras=extras)
         except ValueError as error:
             self.refuse(error)
-        self._out_of_date = self._begun = False
+        self._end_step([info], terminated, truncated)
 
     def add_batch(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        infos: Sequence[Mapping[str, Any]],
+        obs: Tree,
+        action: Tree,
+        reward: Tree,
+        next_obs: Tree,
+        terminated: Tree,
+        truncated: Tree,
+        infos: Sequence[Info],
         mask: np.ndarray | None = None,
     ) -> None:
         """Store one step of the environments in `mask` (by default all), with an info for each."""
@@ -171,7 +175,7 @@ class Recorder:
             if self._on_invalid == "raise":
                 self.refuse(error)
             self._store_valid_rows(step, extras, mask)
-        self._out_of_date = self._begun = False
+        self._end_step(infos, terminated, truncated)
 
     def refuse(self, error: ValueError) -> None:
         """End a step that cannot be stored: raise `error`, or warn of it, as `on_invalid` says."""
@@ -191,6 +195,7 @@ class Recorder:
         release, self._streams, self._release = self._release, None, None
         if release is not None:
             release()
+        self.watch.finish()
 
     def _begin(self) -> None:
         self.check_process()
@@ -199,7 +204,13 @@ class Recorder:
             self.end_episodes()
         self._begun = True
 
-    def _rows(self, name: str, value: Any, default: Any, batched: bool) -> list[Any]:
+    def _end_step(self, infos: Sequence[Info], terminated: Tree, truncated: Tree) -> None:
+        self._out_of_date = self._begun = False
+        if self.watch.unseen:
+            ended = any(as_array("a flag", flag).any() for flag in (terminated, truncated))
+            self.watch.see([*infos, self._step_extras], ended)
+
+    def _rows(self, name: str, value: Tree, default: Tree, batched: bool) -> list[Tree]:
         """A private copy of an extra for each environment. The buffer checks the values."""
         count, shape = self._n_streams, np.shape(default)
         value = np.array(value, object) if isinstance(default, str) else as_array(name, value)
@@ -219,7 +230,7 @@ class Recorder:
             self._streams, self._release = streams, release
         return self._streams
 
-    def _scaled(self, action: Any) -> Any:
+    def _scaled(self, action: Tree) -> Tree:
         return to_unit(self._action_space, action) if self.buffer.action_scale == "unit" else action
 
     def _store(self, step: tuple, extras: dict[str, list], mask: np.ndarray | None) -> None:

@@ -1,13 +1,12 @@
 """Recording a single Gymnasium environment."""
 
-from typing import Any
-
 import gymnasium as gym
 import numpy as np
 from gymnasium.error import ResetNeeded
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.wrappers.autoreset import resets_itself
+from replaykit.schema.tree import Tree
+from replaykit.wrappers.autoreset import Options, Reset, Step, resets_itself
 from replaykit.wrappers.describe import action_names, env_id, env_spec
 from replaykit.wrappers.recorder import OnInvalid, Recorder, check_on_invalid
 from replaykit.wrappers.values import private_copy
@@ -40,14 +39,14 @@ class RecordTransitions(gym.Wrapper, gym.utils.RecordConstructorArgs):
             self._recorder.describe(env_id(env), action_names(env), env_spec(env))
         self._resets_itself = resets_itself(env)
         self._was_reset = False
-        self._obs: Any = None  # None when the next step is only a reset
+        self._obs: Tree = None  # None when the next step is only a reset
 
     @property
     def buffer(self) -> ReplayBuffer | None:
         """The buffer that steps go to."""
         return None if self._recorder is None else self._recorder.buffer
 
-    def set_extras(self, /, **values: Any) -> None:
+    def set_extras(self, /, **values: Tree) -> None:
         """Store these extras with the next step, in place of what its `info` holds.
 
         Use it for what only the policy knows, such as its hidden state. The values are copied,
@@ -56,7 +55,7 @@ class RecordTransitions(gym.Wrapper, gym.utils.RecordConstructorArgs):
         if self._recorder is not None:
             self._recorder.set_extras(values, batched=False)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Reset:
         """Reset the environment, and close the open episode."""
         if self._recorder is None:
             return self.env.reset(seed=seed, options=options)
@@ -66,7 +65,7 @@ class RecordTransitions(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self._recorder.end_reset()
         return result
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Tree) -> Step:
         """Step the environment and store the transition."""
         recorder = self._recorder
         if recorder is None:
@@ -96,7 +95,7 @@ class RecordTransitions(gym.Wrapper, gym.utils.RecordConstructorArgs):
             self._recorder.close()
         super().close()
 
-    def _is_no_action(self, value: Any) -> bool:
+    def _is_no_action(self, value: Tree) -> bool:
         """Whether `value` is an integer that a Discrete action space does not have."""
         space = self.action_space
         if not isinstance(space, gym.spaces.Discrete) or not isinstance(value, int | np.integer):

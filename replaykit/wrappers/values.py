@@ -1,18 +1,26 @@
-"""Copying and patching the values that environments exchange, batched or not."""
+"""The spaces and values that environments exchange: copying, comparing and patching them."""
 
 import copy
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.vector import VectorEnv
 
 from replaykit.schema import as_array
+from replaykit.schema.tree import Tree
 
 _IMMUTABLE = (int, float, str, np.number, np.bool_)
 
 
-def private_copy(value: Any) -> Any:
+def single_spaces(env: VectorEnv) -> tuple[Space, Space]:
+    """The observation and action spaces of one environment. SuperSuit has no batched ones."""
+    if hasattr(env, "single_observation_space"):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
+def private_copy(value: Tree) -> Tree:
     """A copy that neither the environment nor its caller can change. Tensors become arrays."""
     kind = type(value)
     if kind is np.ndarray and value.dtype != object:
@@ -28,7 +36,7 @@ def private_copy(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def with_tuples(space: Space, batch: Any) -> Any:
+def with_tuples(space: Space, batch: Tree) -> Tree:
     """Gymnasium reads a list as the parts of a Tuple, where a buffer may read it as the rows."""
     if isinstance(space, spaces.Tuple) and isinstance(batch, list | tuple):
         return tuple(map(with_tuples, space, batch))
@@ -37,7 +45,7 @@ def with_tuples(space: Space, batch: Any) -> Any:
     return batch
 
 
-def same(first: Any, second: Any) -> bool:
+def same(first: Tree, second: Tree) -> bool:
     """Whether two values of one space are equal, NaN included."""
     if isinstance(first, dict):
         return all(same(item, second[key]) for key, item in first.items())
@@ -47,7 +55,7 @@ def same(first: Any, second: Any) -> bool:
     return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
 
 
-def with_rows(space: Space, batch: Any, rows: Mapping[int, Any]) -> Any:
+def with_rows(space: Space, batch: Tree, rows: Mapping[int, Tree]) -> Tree:
     """A copy of `batch`, a batch of values of `space`, with the given rows replaced."""
     if isinstance(space, spaces.Dict):
         return {key: with_rows(space[key], batch[key], _part(rows, key)) for key in space}
@@ -69,5 +77,5 @@ def with_rows(space: Space, batch: Any, rows: Mapping[int, Any]) -> Any:
     return patched
 
 
-def _part(rows: Mapping[int, Any], key: Any) -> dict[int, Any]:
+def _part(rows: Mapping[int, Tree], key: str | int) -> dict[int, Tree]:
     return {row: value[key] for row, value in rows.items()}

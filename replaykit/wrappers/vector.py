@@ -1,14 +1,14 @@
 """Recording a Gymnasium vector environment."""
 
-from typing import Any
-
+import gymnasium as gym
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.wrappers.autoreset import AutoresetTracker
+from replaykit.schema.tree import Tree
+from replaykit.wrappers.autoreset import AutoresetTracker, Options, Reset, Seed, Step
 from replaykit.wrappers.describe import action_names, env_id, env_spec
 from replaykit.wrappers.recorder import OnInvalid, Recorder, check_on_invalid
-from replaykit.wrappers.values import private_copy, with_tuples
+from replaykit.wrappers.values import private_copy, single_spaces, with_tuples
 
 __all__ = ["RecordTransitions"]
 
@@ -28,7 +28,8 @@ class RecordTransitions(VectorWrapper):
         self._recorder: Recorder | None = None
         if buffer is not None:
             self._tracker = AutoresetTracker(env)
-            spaces = env.single_observation_space, env.single_action_space
+            spaces = single_spaces(env)
+            self._one_action = spaces[1]
             self._recorder = Recorder(buffer, *spaces, env.num_envs, on_invalid=on_invalid)
             self._recorder.describe(env_id(env), action_names(env), env_spec(env))
 
@@ -37,7 +38,7 @@ class RecordTransitions(VectorWrapper):
         """The buffer that steps go to."""
         return None if self._recorder is None else self._recorder.buffer
 
-    def set_extras(self, /, **values: Any) -> None:
+    def set_extras(self, /, **values: Tree) -> None:
         """Store these extras with the next step, in place of what its `info` holds.
 
         Give each a row for every environment, or one value for them all. A row is dropped if
@@ -46,16 +47,16 @@ class RecordTransitions(VectorWrapper):
         if self._recorder is not None:
             self._recorder.set_extras(values)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(self, *, seed: Seed = None, options: Options = None) -> Reset:
         """Reset all environments, or those in `options["reset_mask"]`, closing their episodes."""
         if self._recorder is None:
-            return self.env.reset(seed=seed, options=options)
+            return self.env.reset(seed=seed, options=options)  # type: ignore[arg-type]
         self._recorder.begin_reset()
         result, rows = self._tracker.reset_rows(seed=seed, options=options)
         self._recorder.end_reset(rows)
         return result
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: Tree) -> Step:
         """Step the environments and store their transitions."""
         recorder = self._recorder
         if recorder is None:
@@ -68,10 +69,10 @@ class RecordTransitions(VectorWrapper):
         if mask is not None:
             recorder.end_episodes(~mask)
         names = recorder.buffer.extras
-        infos = self._tracker.infos(step, names) if names else ()
+        infos = self._tracker.infos(step, None if recorder.watch.unseen else names) if names else ()
         recorder.add_batch(
             step.obs,
-            with_tuples(self.single_action_space, taken),
+            with_tuples(self._one_action, taken),
             step.reward,
             step.next_obs,
             step.terminated,
@@ -81,8 +82,35 @@ class RecordTransitions(VectorWrapper):
         )
         return step.result
 
-    def close(self, **kwargs: Any) -> None:
+    def close(self, **kwargs: object) -> None:
         """Close the open episodes and the environments. The buffer stays usable."""
         if self._recorder is not None:
             self._recorder.close()
         super().close(**kwargs)
+
+
+class AsVectorEnv(VectorEnv):
+    """A `gymnasium.Env` that steps many environments, as Isaac Lab's do, as a `VectorEnv`."""
+
+    def __init__(self, env: gym.Env) -> None:
+        self.env, self.metadata = env, env.metadata
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        for name in ("num_envs", "single_observation_space", "single_action_space"):
+            setattr(self, name, env.get_wrapper_attr(name))
+        self.autoreset_mode = getattr(env.unwrapped, "autoreset_mode", None)
+
+    @property
+    def unwrapped(self) -> Tree:
+        return self.env.unwrapped
+
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Reset:
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: Tree) -> Step:
+        return self.env.step(actions)
+
+    def render(self) -> Tree:
+        return self.env.render()
+
+    def close_extras(self, **kwargs: object) -> None:
+        self.env.close()

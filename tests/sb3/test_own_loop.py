@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import re
 import warnings
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +16,7 @@ from stable_baselines3.common import buffers as stock
 from torch import nn
 
 import replaykit as rk
+from replaykit.flags import check_buffer
 from replaykit.io import convert
 from replaykit.sb3 import ReplayBuffer
 from tests.sb3 import helpers as h
@@ -142,6 +145,21 @@ def test_a_loop_ends_with_the_same_weights(name, tmp_path):
     convert(tmp_path / "rb.pkl", tmp_path / "rb.npz")
     exported = np.load(tmp_path / "rb.npz")["actions"]
     assert sorted(exported.ravel().tolist()) == sorted(played[-40:].ravel().tolist())
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_the_manuals_loop_stores_no_reset_and_one_that_does_is_found(
+    is_right, tmp_path, monkeypatch
+):
+    page = (Path(__file__).parents[2] / "docs/own-loop.md").read_text()
+    (code,) = (x for x in re.findall(r"```python\n(.*?)```", page, re.S) if "SameStep" in x)
+    if not is_right:
+        code = code.replace("SameStep", "NextStep").replace('infos["final_obs"]', "next_obs")
+    monkeypatch.chdir(tmp_path)
+    exec(code, {"gym": gym})
+    buffer = rk.load("replay.pkl")
+    assert len(buffer) == 1000 and buffer.column("reward").all() == is_right
+    assert ("reset_steps" in [fault.kind for fault in check_buffer(buffer)]) != is_right
 
 
 def test_extras_come_from_gymnasiums_infos():

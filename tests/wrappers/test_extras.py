@@ -1,5 +1,7 @@
 """`set_extras`, and the spec that a recorder notes in the buffer."""
 
+import warnings
+
 import ale_py
 import gymnasium as gym
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import FrameStackObservation, vector
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 import replaykit as rk
 from replaykit.wrappers import RecordTransitions
@@ -71,6 +74,40 @@ def test_a_mistake_is_refused_at_once_and_sets_nothing(kind, values, cause):
         env.set_extras(t=9, **values)
     env.step(env.action_space.sample())
     assert stored(env, "t") == [1]
+
+
+KINDS = {
+    "single": lambda make: make(),
+    "vector": lambda make: SyncVectorEnv([make] * 2),
+    "same step": lambda make: SyncVectorEnv([make] * 2, autoreset_mode=AutoresetMode.SAME_STEP),
+    "SB3": lambda make: DummyVecEnv([make] * 2),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("name", "nearest"), [("notes", "note"), ("tt", "t")])
+def test_an_extra_that_is_in_no_info_is_named_once(kind, name, nearest):
+    extras = {"state": 0, name: 0} | ({"note": ""} if name == "tt" else {})
+    env = rk.record(KINDS[kind](lambda: Counter(3)), rk.ReplayBuffer(20, extras=extras))
+    env.reset()
+    with warnings.catch_warnings(record=True, action="always") as told:
+        for _ in range(3):
+            env.set_extras(state=1)
+            env.step(0 if kind == "single" else np.zeros(2, int))
+        (message,) = (str(warning.message) for warning in told)
+        env.close()
+    assert f"{name!r} has been in no info" in message and f"is {nearest!r}" in message
+    assert len(told) == 1
+
+
+def test_a_near_miss_is_told_at_once_and_any_other_on_closing():
+    extras = {"probs": 0.0, "cost": 0.0}
+    env = rk.record(gym.make("FrozenLake-v1", is_slippery=False), rk.ReplayBuffer(9, extras=extras))
+    env.reset()
+    with pytest.warns(UserWarning, match="'probs'.*nearest name there is 'prob'"):
+        env.step(0)
+    with pytest.warns(UserWarning, match="'cost'"):
+        env.close()
 
 
 def cartpole(**options):

@@ -106,6 +106,7 @@ def test_recorders_that_share_a_buffer_keep_apart():
     assert episode_lengths(buffer) == [3, 3]
 
 
+@pytest.mark.filterwarnings("ignore:the extra 'absent'")
 def test_extras_come_from_the_steps_info():
     env, buffer = recorded(Counter(), extras={"t": 0, "note": "", "absent": 7.0})
     play(env, 2)
