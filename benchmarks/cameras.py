@@ -19,6 +19,7 @@ from benchmarks.recordings import Recording, Step
 STEPS = 600
 SIDE = 84
 SEED = 0
+DEPTH = 3  # frames in a stack
 
 
 def control(
@@ -118,6 +119,26 @@ def camera(name: str) -> Recording:
     return recordings.cached(
         f"camera-{name}", lambda: recordings.collect(source(), STEPS, stacked=False)
     )
+
+
+class Stacked(Recording):
+    """A camera's frames in stacks of three, with the colours first, as DrQ has them."""
+
+    @classmethod
+    def of(cls, data: Recording) -> "Stacked":
+        firsts = data.starts[np.flatnonzero(np.diff(data.starts, prepend=-2) > 1)]
+        copies = np.where(np.isin(np.arange(len(data.frames)), firsts), DEPTH, 1)
+        starts = np.cumsum(copies)[data.starts] - DEPTH
+        frames = data.frames.repeat(copies, 0)
+        return cls(frames, starts, data.actions, data.rewards, data.dones, True)
+
+    def window(self, start: int) -> np.ndarray:
+        frames = self.frames[start : start + DEPTH]
+        return np.concatenate(frames.transpose(0, 3, 1, 2)) if frames.ndim == 4 else frames
+
+
+def stacked(name: str) -> Recording:
+    return Stacked.of(camera(name))
 
 
 if __name__ == "__main__":

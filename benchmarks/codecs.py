@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import cv2
-import numba
 import numpy as np
 import tyro
 import zstandard
@@ -16,32 +15,15 @@ from PIL import Image
 
 import replaykit as rk
 from benchmarks import cameras, peers, recordings
-from benchmarks.measure import print_table
+from benchmarks.measure import on_cores, print_table
 from benchmarks.memory import TEN_GAMES
 from benchmarks.recordings import Recording
 from replaykit._threads import thread_count
 from replaykit.buffers.inside.reader import Reader
 
 BATCH = 256
-_DEPTH = 3  # frames in a camera's stack
 _SAMPLED = 40  # frames whose sizes stand for all, where each is compressed alone
 _TIMED = "ViZDoom", "walker", "cheetah", "cartpole"  # the sources of 84x84x3 frames
-
-
-class Stacked(Recording):
-    """A camera's frames in stacks of three, with the colours first, as DrQ has them."""
-
-    @classmethod
-    def of(cls, data: Recording) -> "Stacked":
-        firsts = data.starts[np.flatnonzero(np.diff(data.starts, prepend=-2) > 1)]
-        copies = np.where(np.isin(np.arange(len(data.frames)), firsts), _DEPTH, 1)
-        starts = np.cumsum(copies)[data.starts] - _DEPTH
-        frames = data.frames.repeat(copies, 0)
-        return cls(frames, starts, data.actions, data.rewards, data.dones, True)
-
-    def window(self, start: int) -> np.ndarray:
-        frames = self.frames[start : start + _DEPTH]
-        return np.concatenate(frames.transpose(0, 3, 1, 2)) if frames.ndim == 4 else frames
 
 
 def filled(data: Recording, codec: Any) -> tuple[rk.ReplayBuffer, float]:
@@ -97,23 +79,15 @@ def other_sizes(data: Recording) -> list[float | None]:
 def png_sampler(data: Recording, decode: Callable[[bytes], np.ndarray]) -> Callable[[], Any]:
     """Each frame is kept once, and the four that a transition needs are each decoded once."""
     files, generator = [encoded(frame, "png") for frame in data.frames], np.random.default_rng(0)
-    out = np.empty((BATCH, _DEPTH + 1, *data.frames.shape[1:]), np.uint8)
+    out = np.empty((BATCH, cameras.DEPTH + 1, *data.frames.shape[1:]), np.uint8)
 
     def sample() -> Any:
         for row, start in enumerate(generator.choice(data.starts, BATCH)):
-            for index in range(_DEPTH + 1):
+            for index in range(cameras.DEPTH + 1):
                 out[row, index] = decode(files[start + index])
         return out[:, :-1], out[:, 1:]
 
     return sample
-
-
-def on_one_thread(buffer: rk.ReplayBuffer) -> Any:
-    before, numba.config.NUMBA_NUM_THREADS = numba.config.NUMBA_NUM_THREADS, 1
-    try:
-        return buffer.sample(BATCH)
-    finally:
-        numba.config.NUMBA_NUM_THREADS = before
 
 
 def sample_time(buffer: rk.ReplayBuffer) -> float:
@@ -124,9 +98,9 @@ def batch_times(data: Recording, fast: Any, dense: Any, rounds: int) -> dict[str
     """Median milliseconds. The contenders take turns, so that noise hits all alike."""
     zstd, lz4 = (extra_buffer(data, k, data.steps()) for k in (peers.SB3Extra, peers.SB3ExtraLZ4))
     calls = {
-        "fast": lambda: fast.sample(BATCH),
+        "fast, one thread": lambda: on_cores(1, fast.sample, BATCH),
         "dense": lambda: dense.sample(BATCH).to("cpu"),
-        "dense, one thread": lambda: on_one_thread(dense).to("cpu"),
+        "dense, one thread": lambda: on_cores(1, dense.sample, BATCH).to("cpu"),
         "PNG (Pillow)": png_sampler(data, lambda file: np.asarray(Image.open(io.BytesIO(file)))),
         "PNG (OpenCV)": png_sampler(
             data, lambda file: cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_UNCHANGED)
@@ -180,7 +154,7 @@ def noise() -> Recording:
 
 def main(rounds: int = 5) -> None:
     """`--rounds 0` gives only the sizes, which do not depend on the machine."""
-    sources = {name: lambda n=name: Stacked.of(cameras.camera(n)) for name in cameras.SOURCES}
+    sources = {name: lambda n=name: cameras.stacked(n) for name in cameras.SOURCES}
     sources |= {game: lambda g=game: recordings.atari(g) for game in TEN_GAMES} | {"noise": noise}
     sizes, adds, times = {}, {}, {}
     for name, load in sources.items():

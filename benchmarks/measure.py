@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numba
 import psutil
 
 _ROUND = 0.004  # seconds
@@ -35,6 +36,26 @@ def _time(call: Callable[[], Any], repeats: int) -> float:
     for _ in range(repeats):
         _held = call()  # as in a training loop, a batch lives until the next has been made
     return (time.perf_counter() - start) / repeats
+
+
+def on_cores(count: int, call: Callable[..., Any], *arguments: Any) -> Any:
+    """Make a call as if NUMBA_NUM_THREADS were `count`."""
+    before, numba.config.NUMBA_NUM_THREADS = numba.config.NUMBA_NUM_THREADS, count
+    try:
+        return call(*arguments)
+    finally:
+        numba.config.NUMBA_NUM_THREADS = before
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse freed arrays, as it does in some programs and not in others.
+
+    A peer that gets fresh pages for every batch takes over twice as long. This is its best case.
+    """
+    trim_threshold, mmap_threshold = -1, -3
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if psutil.LINUX else None
+    if mallopt and mallopt(mmap_threshold, 2**25):
+        mallopt(trim_threshold, 2**30)
 
 
 def resident() -> int:

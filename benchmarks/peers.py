@@ -202,4 +202,17 @@ class TorchRL(Contender):
         return batch
 
 
-PEERS = [SB3, Cpprb, CpprbNextOf, Tianshou, TorchRL, SB3Extra, SB3ExtraLZ4]
+# The time that these take to sample does not depend on what the frames show.
+UNCOMPRESSED = [SB3, Cpprb, CpprbNextOf, Tianshou, TorchRL]
+PEERS = [*UNCOMPRESSED, SB3Extra, SB3ExtraLZ4]
+
+
+def is_exact(contender: Contender, data: Recording, batches: int = 20) -> bool:
+    """Whether samples match the recording, whose rewards are the numbers of its steps."""
+    for _ in range(batches):
+        batch = map(np.asarray, contender.contents(contender.sample(256)))
+        for obs, reward, next_obs in zip(*batch, strict=True):
+            start = data.starts[int(reward.item())]
+            if not np.array_equal((obs, next_obs), (data.window(start), data.window(start + 1))):
+                return False
+    return True

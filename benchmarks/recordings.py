@@ -14,6 +14,16 @@ from replaykit._files import atomic_path
 CACHE = Path(__file__).parent / ".cache"
 STEPS = 10_000
 STACK = 4
+GAMES = (
+    "alien", "amidar", "assault", "asterix", "asteroids", "atlantis", "bank_heist", "battle_zone",
+    "beam_rider", "berzerk", "bowling", "boxing", "breakout", "centipede", "chopper_command",
+    "crazy_climber", "defender", "demon_attack", "double_dunk", "enduro", "fishing_derby",
+    "freeway", "frostbite", "gopher", "gravitar", "hero", "ice_hockey", "jamesbond", "kangaroo",
+    "krull", "kung_fu_master", "montezuma_revenge", "ms_pacman", "name_this_game", "phoenix",
+    "pitfall", "pong", "private_eye", "qbert", "riverraid", "road_runner", "robotank", "seaquest",
+    "skiing", "solaris", "space_invaders", "star_gunner", "surround", "tennis", "time_pilot",
+    "tutankham", "up_n_down", "venture", "video_pinball", "wizard_of_wor", "yars_revenge", "zaxxon",
+)  # fmt: skip
 
 Step = tuple[Any, Any, float, Any, bool]
 
@@ -49,6 +59,10 @@ class Recording:
             (self.window(start), action, reward, self.window(start + 1), done)
             for start, action, reward, done in zip(*columns, strict=True)
         ]
+
+    def numbered(self) -> "Recording":
+        """The same steps, with their numbers as their rewards."""
+        return dataclasses.replace(self, rewards=np.arange(len(self.starts), dtype=float))
 
     def loop(self, count: int) -> Iterator[Step]:
         """`count` steps, starting over as needed. No buffer here can exploit the repetition."""

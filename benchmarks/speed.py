@@ -1,19 +1,21 @@
-"""Memory, add, sample and prioritized sample-plus-update, beside other libraries."""
+"""Memory, add, sample and prioritized sample-plus-update, beside other libraries.
 
-import dataclasses
+Then sampling alone, on every Atari game and on the moving cameras.
+"""
+
 import itertools
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import tyro
 
-from benchmarks import chart, recordings
-from benchmarks.measure import print_table, race, resident
-from benchmarks.peers import PEERS, Contender, Replaykit, ReplaykitTensors
+from benchmarks import chart, games, recordings
+from benchmarks.measure import keep_freed_memory, on_cores, print_table, race, resident
+from benchmarks.peers import PEERS, Contender, Replaykit, ReplaykitTensors, is_exact
 from benchmarks.recordings import Recording
 
 TASKS = "add", "sample 32", "sample 256", "prioritized 256"
@@ -47,20 +49,9 @@ class Entry:
         }
 
 
-def is_exact(contender: Contender, data: Recording) -> bool:
-    """Whether samples match the recording, whose rewards are the numbers of its steps."""
-    for _ in range(20):
-        batch = map(np.asarray, contender.contents(contender.sample(256)))
-        for obs, reward, next_obs in zip(*batch, strict=True):
-            start = data.starts[int(reward.item())]
-            if not np.array_equal((obs, next_obs), (data.window(start), data.window(start + 1))):
-                return False
-    return True
-
-
 def compare(data: Recording, capacity: int) -> tuple[dict[str, Row], Row]:
     """Each library's figures, and how many times faster than the fastest exact peer we are."""
-    data = dataclasses.replace(data, rewards=np.arange(len(data.starts), dtype=float))
+    data = data.numbered()
     rows: dict[str, Row] = {Replaykit.name: {}, ReplaykitTensors.name: {}}
     own: dict[tuple[str, str], list[float]] = {}
     ratios: Row = {}
@@ -106,9 +97,8 @@ def beside_copy(data: Recording, capacity: int) -> tuple[Row, Row]:
     return copies, multiples
 
 
-def main(game: str = "ms_pacman", capacity: int = 100_000, chart_to: Path | None = None) -> None:
-    """Compare on one Atari game and on 17-float vectors. Peers need 56 kB a transition."""
-    torch.set_num_threads(1)
+def compare_libraries(game: str, capacity: int, chart_to: Path | None) -> None:
+    """Every peer and call, on one Atari game and on 17-float vectors."""
     for title, data in ((game, recordings.atari(game)), ("17 floats", recordings.vectors())):
         rows, ratios = compare(data, capacity)
         if data.stacked:
@@ -122,6 +112,32 @@ def main(game: str = "ms_pacman", capacity: int = 100_000, chart_to: Path | None
             ["", "bytes", *TASKS],
             [[name, *map(row.get, ("bytes", *TASKS))] for name, row in rows.items()],
         )
+
+
+def main(
+    parts: tuple[Literal["libraries", "games", "cameras"], ...] = ("libraries", "games", "cameras"),
+    capacity: int = 100_000,
+    game: str = "ms_pacman",
+    only: tuple[str, ...] = recordings.GAMES,
+    chart_to: Path | None = None,
+) -> None:
+    """Run it on an idle machine, since replaykit takes a second core only if that is idle.
+
+    Args:
+        parts: Which comparisons to make.
+        capacity: Steps in a buffer. In the part `libraries`, peers need 56 kB for each.
+        game: The game of the part `libraries`.
+        only: The games of the part `games`.
+        chart_to: Where to draw the chart of the part `libraries`.
+    """
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    if "libraries" in parts:
+        on_cores(1, compare_libraries, game, capacity, chart_to)
+    if "games" in parts:
+        games.compare_games(only, capacity)
+    if "cameras" in parts:
+        games.compare_cameras(capacity)
 
 
 if __name__ == "__main__":
