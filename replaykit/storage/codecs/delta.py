@@ -26,7 +26,7 @@ _MAX_SKIP = 1023
 # Each token takes time to decode, so one is begun only where it saves more than its own two bytes:
 # to skip this many bytes, for a run that stored bytes follow, or for a run in the midst of them.
 _MIN_SKIP, _MIN_FIRST_RUN, _MIN_INNER_RUN = 4, 5, 8
-_COPIED_BYTES = 256  # in the time that one token loses by painting in place
+_COPIED_BYTES = 160  # in the time that one token loses by painting in place
 
 
 @inline

@@ -20,6 +20,7 @@ from replaykit._jit.memory import (
     stream_piece,
     write_i64,
 )
+from replaykit._jit.painting import paints_in_place
 from replaykit.storage.codecs import delta
 from replaykit.storage.codecs.dense.workspace import (
     ADVANCE,
@@ -50,6 +51,7 @@ SKIP = -2  # in place of a row's address: another buffer fills that part of the 
 # From this many bytes on, a batch would not stay in the processor's cache. It is then written
 # straight to memory, which saves first reading into the cache what is about to be overwritten.
 STREAM_FROM = 2**22
+_NOWHERE = 0, 0
 
 
 @inline
@@ -127,8 +129,13 @@ def _copy_frame(target: Span, source: Span, size: int, streaming: bool) -> None:
 
 
 @inline
-def _advance(log: Any, position: int, frame: Span, canvases: tuple[Span, Span], size: int) -> Span:
-    """The frame of the record after `frame`'s. It lies on a canvas, or if raw, in the log."""
+def _advance(
+    log: Any, position: int, frame: Span, place: Span, canvases: tuple[Span, Span], size: int
+) -> Span:
+    """The frame of the record after `frame`'s. A raw one stays in the log.
+
+    Any other is built at `place`, or on one of the canvases if that is _NOWHERE.
+    """
     record, (canvas, other) = locate(log, position), canvases
     _, kind, count = header_of(record)
     if kind == RAW:
@@ -138,10 +145,13 @@ def _advance(log: Any, position: int, frame: Span, canvases: tuple[Span, Span], 
         return canvas
     if kind == KEY:
         frame = at(locate(log, base_of(record, position)), HEADER)
-    target = other if frame[0] == canvas[0] else canvas
-    if (frame[0] == canvas[0] or frame[0] == other[0]) and not delta.wants_copy(count, size):
+    if place[0]:
+        target = place
+    elif (frame[0] == canvas[0] or frame[0] == other[0]) and not delta.wants_copy(count, size):
         target = frame
     else:
+        target = other if frame[0] == canvas[0] else canvas
+    if target[0] != frame[0]:
         _copy_frame(target, frame, size, False)
     delta.apply(target, frame, at(record, KEY_HEADER if kind == KEY else HEADER), count)
     return target
@@ -161,27 +171,32 @@ def _play(
     later: Span,
     shift: int,
     streaming: bool,
+    direct: bool,
     workspace: Span,
 ) -> Span:
     """Write a stack's frames from `start` on, and those from `shift` on to the stack `later` too.
 
     Frames that the chain does not reach are the newest ones of the stack `prior`, and the last of
-    those is also at `frame`. Returns where the new stack's last frame is.
+    those is also at `frame`. Returns where the new stack's last frame is. If `direct`, frames
+    are built right in the stack, which saves a copy of each.
     """
     outer, depth, inner = layout
     size = outer * inner
     for index in range(min(depth - length, start), depth):
+        place = at(frames, index * size) if index >= 0 else _NOWHERE
         if index >= depth - length:
             position = read_i64(chain, 8 * (depth - 1 - index))
             if workspace[0]:
                 call_advance(read_i64(workspace, ADVANCE), log, position, frame, workspace)
             else:
-                frame = _advance(log, position, frame, canvases, size)
+                frame = _advance(
+                    log, position, frame, place if direct else _NOWHERE, canvases, size
+                )
             source = frame
         else:
             source = at(prior, (index + length) * size)
-        if index >= 0:
-            _copy_frame(at(frames, index * size), source, size, streaming)
+        if index >= 0 and source[0] != place[0]:
+            _copy_frame(place, source, size, streaming)
         if index >= shift:
             _copy_frame(at(later, (index - shift) * size), source, size, streaming)
     return frame
@@ -236,6 +251,8 @@ def decode(
             fill(stacks, 0, nbytes)
             fill(last, 0, nbytes)
             continue
+        # Painting spills a little past a frame, so what follows must be ours and still unwritten.
+        has_slack = item + 1 < end and places[2 * item + 2] != SKIP
         pair = _reference(refs, places[2 * item], 0), _reference(refs, places[2 * item + 1], 1)
         depth = own[pair[1] & LAYOUT_MASK, 1]
         # Walked first: it tells which frames of `obs` can go to `next_obs` while they are at hand.
@@ -254,11 +271,12 @@ def decode(
             elif first_side == 0:
                 start = max(depth - newer, 0)
             streaming = bypass and outer == 1 and inner % PIECE == 0
+            direct = not (streaming or paints_in_place()) and (outer > 1 or has_slack)
             if workspace[0]:
                 workspace_for(chains, own, pair[side] & LAYOUT_MASK)
             frame = _play(
                 log, chain, length, frame, canvases, layout,
-                frames, prior, start, later, shift, streaming, workspace,
+                frames, prior, start, later, shift, streaming, direct, workspace,
             )  # fmt: skip
             if outer > 1:
                 interleave(stack, frames, layout)
