@@ -3,14 +3,16 @@
 import collections
 import contextlib
 import functools
-import io
 import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from io import FileIO
+from typing import TypeVar
 
 import numba
+
+Part = TypeVar("Part")
 
 _MAX_THREADS = 8  # beyond this, the jobs mostly wait for memory
 _CORES = os.cpu_count() or 1
@@ -28,7 +30,7 @@ def idle_cores() -> int:
     """
     others = thread_count() - 1
     if others:
-        with contextlib.suppress(OSError), io.FileIO("/proc/loadavg") as file:
+        with contextlib.suppress(OSError), FileIO("/proc/loadavg") as file:
             running = int(file.read(128).split()[3].partition(b"/")[0])  # the caller included
             return max(min(others, _CORES - running), 0)
     return others
@@ -40,7 +42,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MAX_THREADS - 1, "replaykit")
 
 
-def share(work: Callable[[Any], None], parts: Sequence[Any]) -> None:
+def share(work: Callable[[Part], None], parts: Sequence[Part]) -> None:
     """Call `work` on each part. However this ends, no call is still running or will begin."""
     waiting = collections.deque((work, part) for part in parts)
     errors: list[Exception] = []

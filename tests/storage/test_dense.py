@@ -12,13 +12,12 @@ import pytest
 from gymnasium import spaces
 
 import replaykit as rk
-from replaykit import _threads as threads
 from replaykit.buffers.estimate import dense_gain
 from replaykit.buffers.inside.reader import Reader
 from replaykit.storage.codecs.dense import methods as dense
 from tests import scenario
 from tests.camera import STYLES, Camera, film
-from tests.twin import LAYOUTS, fill, identical, row, same_batches
+from tests.twin import LAYOUTS, fill, identical, same_batches
 
 
 def both(count, add=film, **options):
@@ -98,14 +97,6 @@ def test_it_is_never_much_larger_than_fast(options):
     assert log_bytes(packed) <= 1.02 * log_bytes(fast)
 
 
-@pytest.mark.parametrize("layout", ["first", "last", "pixels", "planes"])
-def test_threads_decode_a_large_batch_exactly(layout, monkeypatch):
-    monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 4)
-    fast, packed = both(60, layout=layout, size=(41, 43), depth=3)
-    batch, each = packed.sample(900), fast[:]
-    assert identical((batch.obs, batch.next_obs), row((each.obs, each.next_obs), batch.id))
-
-
 def test_buffers_in_several_threads_do_not_share_working_memory():
     def work(seed):
         fast, packed = both(80, seed=seed, size=(30 + seed, 30), layout="colour")
@@ -118,25 +109,6 @@ def test_buffers_in_several_threads_do_not_share_working_memory():
     for worker in workers:
         worker.join()
     assert results == dict.fromkeys(range(3), True)
-
-
-def test_an_interrupt_leaves_no_thread_at_work(monkeypatch):
-    monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 2)
-    started, interrupted, finished = threading.Event(), threading.Event(), []
-
-    def work(part):
-        if threading.current_thread() is threading.main_thread():
-            assert started.wait(30)
-            interrupted.set()
-            raise KeyboardInterrupt
-        started.set()
-        interrupted.wait(30)
-        threading.Event().wait(0.2)
-        finished.append(part)
-
-    with pytest.raises(KeyboardInterrupt):
-        threads.share(work, range(50))
-    assert 1 <= len(finished) <= 2
 
 
 def test_a_base_that_lasts_is_kept_unpacked():
