@@ -1,1 +1,1 @@
-"""A buffer's follower on a GPU. Importing this package imports neither torch nor Triton."""
+"""Sampling on a GPU. Importing this package imports neither torch nor Triton."""

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from replaykit.device.bus import Bus
+from replaykit.device.connection import Connection
 from replaykit.device.kernels import cells
 
 # A kernel that is still queued may write to its cells after their owner has gone, and torch does
@@ -11,13 +11,19 @@ from replaykit.device.kernels import cells
 _KEPT: list[torch.Tensor] = []
 
 
+class WrongResult(RuntimeError):
+    """The kernels gave other values than the host."""
+
+
 class Faults:
-    def __init__(self, bus: Bus) -> None:
+    """The cells in which kernels leave word of an error."""
+
+    def __init__(self, connection: Connection) -> None:
         with torch.inference_mode(False):
-            self.cells = bus.pinned(cells.FAULTS, torch.int64)
+            self.cells = connection.pinned(cells.FAULTS, torch.int64)
         self._seen = self.cells.numpy()
         self.forget()
-        if bus.is_cuda:
+        if connection.is_cuda:
             _KEPT.append(self.cells)
 
     def forget(self) -> None:
@@ -28,7 +34,7 @@ class Faults:
         if not np.count_nonzero(self._seen):
             return
         if self._seen[cells.WRONG_STEP.value]:
-            raise RuntimeError(
+            raise WrongResult(
                 "the device's copy of the buffer gave other values than the host's. Its batches "
                 "cannot be trusted: use buffer.on(device, resident=False), and report this"
             )

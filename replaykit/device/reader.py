@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import triton
 
-from replaykit.device.bus import Bus, dtype_of
+from replaykit.device.connection import Connection, dtype_of
 from replaykit.device.kernels import gather as g
 from replaykit.device.kernels.decode import decode
 from replaykit.device.kernels.launcher import Launcher
@@ -33,8 +33,8 @@ class _Launch(NamedTuple):
 class Reader:
     """Leaves are numbered as in the schema, and those of `next_extras` follow."""
 
-    def __init__(self, plan: Plan, bus: Bus) -> None:
-        self._plan, self._bus, schema = plan, bus, plan.schema
+    def __init__(self, plan: Plan, connection: Connection) -> None:
+        self._plan, self._connection, schema = plan, connection, plan.schema
         leaves = [*plan.arrays.values(), *(plan.arrays[i] for i in schema.numbers(schema.extras))]
         self._kinds = [(leaf.shape, dtype_of(leaf.dtype)) for leaf in leaves]
         numbers = iter(range(len(leaves)))
@@ -62,7 +62,7 @@ class Reader:
     def _plan_gather(self, columns: dict[int, tuple[int, int, int]]) -> _Launch:
         widest = max((nbytes for _, _, nbytes in columns.values()), default=1)
         tile = min(max(triton.next_power_of_2(widest), 8), _LEAF_TILE)
-        table = self._bus.constant([*columns.values()] or [(0, 0, 0)])
+        table = self._connection.constant([*columns.values()] or [(0, 0, 0)])
         items = min(2 * _LEAF_TILE // tile, 32)
         return _Launch(Launcher(g.gather), [*columns], table, (items, tile))
 
@@ -73,7 +73,7 @@ class Reader:
         lanes = min(int(layouts[:, 1].max()), _LANES)
         tile = min(triton.next_power_of_2(channel[r.NBYTES]), _FRAME_TILE)
         sizes = channel[r.REFS_AT], channel[r.NBYTES], lanes, tile
-        table = self._bus.constant(layouts[:, :3], np.int32)
+        table = self._connection.constant(layouts[:, :3], np.int32)
         return _Launch(Launcher(decode), [index, plan.width + index], table, sizes)
 
     def read(self, sampler: Uniform, rows: torch.Tensor, ids: torch.Tensor, drawn: bool) -> Batch:

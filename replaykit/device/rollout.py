@@ -1,16 +1,18 @@
-"""A finished rollout on a device, so that it crosses the bus once and not once an epoch."""
+"""A finished rollout on a device, so that it is copied there once and not once an epoch."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from replaykit.device.bus import Bus, device_of
-from replaykit.device.staging import fetch, leaves_of
-from replaykit.schema.batch import Arrays, map_batch
-from replaykit.schema.tree import map_leaves
+from replaykit.device.connection import Connection, device_of
+from replaykit.device.host_path import fetch, leaves_of
+from replaykit.schema.batch import Arrays, Device, map_batch
+from replaykit.schema.tree import Tree, map_leaves
 from replaykit.storage.store import Store
 
 A = TypeVar("A", bound=Arrays)
@@ -23,8 +25,8 @@ class HostRollout(NamedTuple):
     """What a `DeviceRollout` may use of its rollout."""
 
     store: Store
-    check: Callable[[Any], np.ndarray]  # flat indices, or `IndexError`
-    read: Callable[[np.ndarray], Any]  # the batch at checked indices
+    check: Callable[[ArrayLike], np.ndarray]  # flat indices, or `IndexError`
+    read: Callable[[np.ndarray], Tree]  # the batch at checked indices
     shuffle: Callable[[int | None, int | None], Iterator[np.ndarray]]  # (batch_size, seed)
 
 
@@ -35,26 +37,29 @@ class DeviceRollout(Generic[A]):
     of a GPU's free memory, they stay compressed and each minibatch is decoded when asked for.
     """
 
-    def __init__(self, host: HostRollout, device: Any, resident: bool | None = None) -> None:
+    def __init__(self, host: HostRollout, device: Device, resident: bool | None = None) -> None:
         if resident and host.store.plan.blobs:
             raise ValueError("resident=True needs observations of a fixed size")
-        self._host, self._bus = host, Bus(device_of(device))
-        self._held: Any = (
-            self._upload() if (self._should_hold() if resident is None else resident) else None
-        )
+        self._host, self._connection = host, Connection(device_of(device))
+        self._held: Tree = None
+        if resident:
+            self._held = self._upload()
+        elif resident is None and self._should_hold():
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):  # another process was quicker
+                self._held = self._upload()
 
     def minibatches(self, batch_size: int | None = None, *, seed: int | None = None) -> Iterator[A]:
         """One shuffled pass, in the order that the rollout's own `minibatches` would give."""
         return map(self.batch, self._host.shuffle(batch_size, seed))
 
-    def batch(self, indices: Any) -> A:
+    def batch(self, indices: ArrayLike) -> A:
         """The steps at flat `indices`, each time * num_envs + env."""
         indices = self._host.check(indices)
         if self._held is None:
             return self._fetch(indices)
         return map_batch(self._selector(indices), self._held)
 
-    def observations(self, indices: Any) -> Any:
+    def observations(self, indices: ArrayLike) -> Tree:
         """Only the observations at flat `indices`."""
         indices = self._host.check(indices)
         if self._held is None:
@@ -62,20 +67,22 @@ class DeviceRollout(Generic[A]):
         return map_leaves(self._selector(indices), self._held.obs)
 
     def _should_hold(self) -> bool:
-        store, device = self._host.store, self._bus.device
+        store, device = self._host.store, self._connection.device
         if device.type == "cpu" or store.plan.blobs or not len(store.ring):
             return False
-        if not self._bus.is_cuda:
+        if not self._connection.is_cuda:
             return True
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + cached
         step = self._host.read(np.zeros(1, np.int64))
         return 2 * len(store.ring) * sum(leaf.nbytes for leaf in leaves_of(step)) <= free
 
-    def _fetch(self, indices: np.ndarray) -> Any:
-        return fetch(self._bus, self._host.store, functools.partial(self._host.read, indices))
+    def _fetch(self, indices: np.ndarray) -> Tree:
+        return fetch(
+            self._connection, self._host.store, functools.partial(self._host.read, indices)
+        )
 
-    def _upload(self) -> Any:
+    def _upload(self) -> Tree:
         """In chunks, so that the host never holds the whole rollout uncompressed."""
         store, held = self._host.store, None
         count = len(store.ring)
@@ -88,7 +95,7 @@ class DeviceRollout(Generic[A]):
         return held
 
     def _selector(self, indices: np.ndarray) -> Callable[[torch.Tensor], torch.Tensor]:
-        rows = self._bus.send(indices)
+        rows = self._connection.send(indices)
 
         def select(values: torch.Tensor) -> torch.Tensor:
             signed = values.view(_SIGNED.get(values.dtype, values.dtype))

@@ -1,12 +1,11 @@
 """Which ids to read, decided on the device, and how its priorities and the host's stay alike."""
 
 import os
-from typing import Any
 
 import numpy as np
 import torch
 
-from replaykit.device.bus import Bus
+from replaykit.device.connection import Connection
 from replaykit.device.kernels import cells as c
 from replaykit.device.kernels import sampling
 from replaykit.device.kernels.launcher import Launcher
@@ -14,6 +13,7 @@ from replaykit.sampling import PrioritizedSampler, UniformSampler
 from replaykit.sampling.uniform import Window
 
 _ITEMS = 16  # draws a program
+_MADE_UP = 32  # steps
 _TINY = 1e-300  # below this, floats lose their precision
 _FAN = sampling.FAN.value
 
@@ -24,21 +24,25 @@ class Uniform:
     depth = 0
 
     def __init__(
-        self, host: UniformSampler, bus: Bus, settings: torch.Tensor, faults: torch.Tensor
+        self,
+        host: UniformSampler,
+        connection: Connection,
+        settings: torch.Tensor,
+        faults: torch.Tensor,
     ) -> None:
-        self._bus, self._host = bus, host
-        self.counters = bus.keep(c.COUNTERS, torch.int64)
-        self.nodes, self.levels = bus.keep(1, torch.float64), bus.constant([0])
+        self._connection, self._host = connection, host
+        self.counters = connection.keep(c.COUNTERS, torch.int64)
+        self.nodes, self.levels = connection.keep(1, torch.float64), connection.constant([0])
         self.cells = settings, self.counters, faults
         self._number, host.offspring = host.offspring, host.offspring + 1
         self._generator: np.ndarray | None = None
         self._seed = 0
         self._draw = Launcher(sampling.draw)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, float]:
         """This sampler's part of `cells.Settings`."""
-        law = dict.fromkeys(("host_batches", "beta_steps", "beta", "alpha", "eps", "limit"), 0)
-        return law | {"seed": self._seed}
+        unused = "host_batches", "beta_steps", "beta", "alpha", "eps", "limit"
+        return {"seed": self._seed, **dict.fromkeys(unused, 0)}
 
     def is_behind(self, window: Window) -> bool:
         return self._generator is not self._host.generator
@@ -58,7 +62,7 @@ class Uniform:
         """The part of a sync that comes after it."""
 
     def draw(self, count: int) -> torch.Tensor:
-        ids = torch.empty(count, dtype=torch.int64, device=self._bus.device)
+        ids = torch.empty(count, dtype=torch.int64, device=self._connection.device)
         programs = -(-count // _ITEMS)
         self._draw(programs, *self.cells, self.nodes, self.levels, ids, count, self.depth, _ITEMS)
         return ids
@@ -67,12 +71,29 @@ class Uniform:
         """Note that the device has been told to draw a batch."""
 
     def rehearse(self, nothing: torch.Tensor) -> None:
-        """Run this sampler's other kernels on the id -1, and forget that anything was drawn."""
+        """Run this sampler's other kernels on the id -1."""
+
+    def make_up(self, first: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Get ready to draw from made-up steps. Returns some of their ids, in order.
+
+        It also returns two rows: the chances of a draw below each id, and of one up to it.
+        """
+        offsets = _spread(size)
+        return first + offsets, np.stack([offsets, offsets + 1]) / size
+
+    def forget(self) -> None:
+        """Forget all draws and priorities."""
         self.counters.zero_()
+
+    def attach(self) -> None:
+        """From now on, hear of the host's priorities and tell it of the device's."""
+
+    def detach(self, window: Window) -> None:
+        """Tell the host of the device's priorities for the last time."""
 
     def is_sound(self) -> torch.Tensor:
         """A boolean on the device: whether the tree adds up."""
-        return torch.ones((), dtype=torch.bool, device=self._bus.device)
+        return torch.ones((), dtype=torch.bool, device=self._connection.device)
 
     def retire(self) -> None:
         """Note that nothing more will be drawn or updated here."""
@@ -89,19 +110,26 @@ class Prioritized(Uniform):
     _host: PrioritizedSampler
 
     def __init__(
-        self, host: PrioritizedSampler, bus: Bus, settings: torch.Tensor, faults: torch.Tensor
+        self,
+        host: PrioritizedSampler,
+        connection: Connection,
+        settings: torch.Tensor,
+        faults: torch.Tensor,
     ) -> None:
-        super().__init__(host, bus, settings, faults)
+        super().__init__(host, connection, settings, faults)
         self._capacity = width = host.capacity
         starts = [0]
         while width > 1 or len(starts) == 1:
             width = -(-width // _FAN)
             starts.append(starts[-1] + width * _FAN)
         self.depth = len(starts) - 1
-        self.nodes, self.levels = bus.keep(starts[-1] + 1, torch.float64), bus.constant(starts)
-        self._priorities = bus.keep(host.capacity, torch.float64)
-        self._stamps = bus.keep(host.capacity, torch.int64)
-        self._largest = bus.keep(1, torch.float64)
+        self.nodes, self.levels = (
+            connection.keep(starts[-1] + 1, torch.float64),
+            connection.constant(starts),
+        )
+        self._priorities = connection.keep(host.capacity, torch.float64)
+        self._stamps = connection.keep(host.capacity, torch.int64)
+        self._largest = connection.keep(1, torch.float64)
         self._set = Launcher(sampling.assign, num_warps=8)
 
         self.retired = False
@@ -112,9 +140,8 @@ class Prioritized(Uniform):
         self._any_stale = self._cleared = False
         self._updated = self._captured = False
         self._writes = self._batches = 0  # the device's counters, as far as the host has taken them
-        host.followers.append(self)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, float]:
         host = self._host
         return {
             "seed": self._seed,
@@ -127,7 +154,7 @@ class Prioritized(Uniform):
         }
 
     def count_batch(self) -> None:
-        if self._bus.is_capturing():
+        if self._connection.is_capturing():
             self._captured = True  # from now on the device may work unseen
         else:
             self._batches += 1
@@ -136,12 +163,28 @@ class Prioritized(Uniform):
     def update(self, ids: torch.Tensor, values: torch.Tensor) -> None:
         """`ids` is flat and contiguous; `values` is too, or is one number."""
         self._updated = True
-        self._captured |= self._bus.is_capturing()
+        self._captured |= self._connection.is_capturing()
         self._assign(ids, values)
 
     def rehearse(self, nothing: torch.Tensor) -> None:
         self._assign(nothing, nothing.new_zeros(1, dtype=torch.float64))
-        super().rehearse(nothing)
+
+    def make_up(self, first: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        ids = first + _spread(size)
+        masses = 1 + np.arange(len(ids), dtype=float) ** 2
+        self._assign(self._connection.send(ids), self._connection.send(masses))
+        return ids, np.stack([masses.cumsum() - masses, masses.cumsum()]) / masses.sum()
+
+    def forget(self) -> None:
+        for tensor in (self.counters, self.nodes, self._stamps, self._largest):
+            tensor.zero_()
+
+    def attach(self) -> None:
+        self._host.followers.append(self)
+
+    def detach(self, window: Window) -> None:
+        self.retire()
+        self._host.collect(window)
 
     def is_sound(self) -> torch.Tensor:
         leaves = self.nodes[: self._capacity]
@@ -194,9 +237,11 @@ class Prioritized(Uniform):
             stale = self._ids_in(np.flatnonzero(self._stale))
             ids = np.concatenate([stale[(stale >= first) & (stale < start)], ids])
         if len(ids):
-            self._assign(self._bus.send(ids), self._bus.send(host.own_priorities(window, ids)))
+            self._assign(
+                self._connection.send(ids), self._connection.send(host.own_priorities(window, ids))
+            )
         if known < end:
-            fresh = torch.arange(known, end, device=self._bus.device)
+            fresh = torch.arange(known, end, device=self._connection.device)
             self._assign(fresh, (self._largest + (self._largest == 0))[0])  # 1 if none was seen
         if self._any_stale:
             self._stale[:], self._any_stale = False, False
@@ -214,8 +259,8 @@ class Prioritized(Uniform):
         # A forked child cannot use its parent's CUDA device.
         if not (self._updated or self._captured) or self._pid != os.getpid():
             return
-        self._bus.refuse_capture("reading the buffer's priorities on the host")
-        self._bus.wait()
+        self._connection.refuse_capture("reading the buffer's priorities on the host")
+        self._connection.wait()
         counters = self.counters.tolist()
         writes, batches = counters[c.WRITES.value], counters[c.BATCHES.value]
         if writes > self._writes and not self._cleared:
@@ -230,3 +275,8 @@ class Prioritized(Uniform):
 
     def _ids_in(self, slots: np.ndarray) -> np.ndarray:
         return self._first + (slots - self._first) % self._capacity
+
+
+def _spread(size: int) -> np.ndarray:
+    """A few numbers from 0 to `size` - 1, evenly apart."""
+    return np.unique(np.linspace(0, size - 1, _MADE_UP).astype(np.int64))

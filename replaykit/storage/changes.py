@@ -1,4 +1,4 @@
-"""What a store has gained since a follower last looked."""
+"""What a store has gained since a copy of it was last brought up to date."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Mark(NamedTuple):
-    """How far a follower has come."""
+    """How far a copy has come."""
 
     epoch: int  # raised by `clear`
     end: int  # the next id

@@ -16,8 +16,7 @@ from gymnasium import spaces
 from triton.backends.compiler import GPUTarget
 
 import replaykit as rk
-from replaykit.buffers.sources import device as replay
-from replaykit.device import resident
+from replaykit.device import resident, support
 
 ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 MIXED = spaces.Dict(joints=spaces.Box(-1, 1, (700,)), touch=spaces.MultiBinary(1))
@@ -38,8 +37,9 @@ def compile_instead_of_launching():
         return collections.defaultdict(lambda: launch_again)
 
     triton.JITFunction.run = build
-    replay._device_obstacle = lambda bus: None
-    resident.Resident._check = lambda self: None  # nothing runs, so there is nothing to compare
+    support.triton_obstacle = lambda device: None
+    # Nothing runs, so there is nothing to compare.
+    resident.ResidentPath._check = resident.ResidentPath._check_draws = lambda self: None
     return built
 
 

@@ -1,6 +1,19 @@
+import contextlib
 import functools
+from unittest import mock
 
 import pytest
+import torch
+
+from replaykit.device.connection import Connection
+
+_CUDA_CALLS = (
+    "device",
+    "current_stream",
+    "is_current_stream_capturing",
+    "synchronize",
+    "mem_get_info",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -38,4 +51,30 @@ def quick_interpreter(monkeypatch, pytestconfig):
 def unchecked(device, monkeypatch):
     """For tests that compare steps themselves: the interpreter need not do so at the start too."""
     if device == "cpu":
-        monkeypatch.setattr("replaykit.device.resident.Resident._check", lambda self: None)
+        for name in ("_check", "_check_draws"):
+            monkeypatch.setattr(f"replaykit.device.resident.ResidentPath.{name}", lambda self: None)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Every connection takes its CPU for a GPU. Returns the stand-in for `torch.cuda`."""
+    cuda, start = mock.Mock(), Connection.__init__
+    cuda.device.return_value = contextlib.nullcontext()
+    cuda.is_current_stream_capturing.return_value = False
+
+    def start_as_cuda(connection, device):
+        start(connection, device)
+        connection.is_cuda = True
+
+    cuda.mem_get_info.return_value = 2**34, 2**34
+    for name in _CUDA_CALLS:
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    monkeypatch.setattr(
+        torch.Tensor, "record_stream", lambda x, stream: stream.uses(x.data_ptr()), raising=False
+    )
+    monkeypatch.setattr(Connection, "__init__", start_as_cuda)
+    monkeypatch.setattr(
+        Connection, "pinned", lambda _, n, dtype=torch.uint8: torch.empty(n, dtype=dtype)
+    )
+    monkeypatch.setattr("replaykit.device.support.triton_obstacle", lambda device: None)
+    return cuda

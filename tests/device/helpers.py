@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import replaykit as rk
-from replaykit.device.bus import Bus
+from replaykit.device.connection import Connection
 from replaykit.schema.batch import map_batch
 from tests.twin import same_batches
 
@@ -83,7 +83,7 @@ def capture(device, step):
         work.append(lambda: InterpretedFunction.run(*arguments, **options))
 
     with (
-        mock.patch.object(Bus, "is_capturing", return_value=True),
+        mock.patch.object(Connection, "is_capturing", return_value=True),
         mock.patch.object(InterpretedFunction, "run", record),
         Recorder(),
     ):
@@ -96,7 +96,7 @@ def no_waiting(device):
     """Inside, whatever makes the host wait for a GPU is an error."""
     with contextlib.ExitStack() as stack:
         error = AssertionError("this would wait for the device")
-        stack.enter_context(mock.patch.object(Bus, "wait", side_effect=error))
+        stack.enter_context(mock.patch.object(Connection, "wait", side_effect=error))
         for name in ("item", "tolist", "nonzero", "cpu", "__bool__", "__int__", "__float__"):
             stack.enter_context(mock.patch.object(torch.Tensor, name, side_effect=error))
         if device == "cuda":

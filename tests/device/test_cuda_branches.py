@@ -3,7 +3,6 @@
 These show that the lines work and ask for the right order. Only a GPU shows what CUDA makes of it.
 """
 
-import contextlib
 from unittest import mock
 
 import numpy as np
@@ -12,37 +11,14 @@ import torch
 from gymnasium import spaces
 
 import replaykit as rk
-from replaykit.device.bus import Bus
 from tests.device.helpers import add_vectors, assert_follows, on_host, vectors
 from tests.twin import Screen, fill, same_batches
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    """Every bus takes its CPU for a GPU. Returns the stand-in for `torch.cuda`."""
-    cuda, start = mock.Mock(), Bus.__init__
-    cuda.device.return_value = contextlib.nullcontext()
-    cuda.is_current_stream_capturing.return_value = False
-
-    def start_as_cuda(bus, device):
-        start(bus, device)
-        bus.is_cuda = True
-
-    for name in ("device", "current_stream", "is_current_stream_capturing", "synchronize"):
-        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
-    monkeypatch.setattr(
-        torch.Tensor, "record_stream", lambda x, stream: stream.uses(x.data_ptr()), raising=False
-    )
-    monkeypatch.setattr(Bus, "__init__", start_as_cuda)
-    monkeypatch.setattr(Bus, "pinned", lambda _, n, dtype=torch.uint8: torch.empty(n, dtype=dtype))
-    monkeypatch.setattr("replaykit.buffers.sources.device._device_obstacle", lambda bus: None)
-    return cuda
 
 
 def test_a_new_stream_waits_for_the_last_and_all_memory_knows_of_both(cuda):
     first, second = cuda.current_stream(), mock.Mock()
     buffer = vectors(3, capacity=50)
-    replay = buffer.on("cpu")
+    replay = buffer.on("cpu", resident=True)
     assert replay.resident and not first.wait_stream.called
     cuda.current_stream.return_value = second
     add_vectors(buffer, 60)
@@ -51,7 +27,7 @@ def test_a_new_stream_waits_for_the_last_and_all_memory_knows_of_both(cuda):
     second.wait_stream.assert_called_once_with(first)
     for stream in (first, second):
         known = {call.args[0] for call in stream.uses.call_args_list}
-        assert known >= {tensor.data_ptr() for tensor in replay._bus._held.values()}
+        assert known >= {tensor.data_ptr() for tensor in replay._connection._held.values()}
 
     cuda.current_stream.return_value = capturing = mock.Mock()
     cuda.is_current_stream_capturing.return_value = True
@@ -81,7 +57,7 @@ def test_a_rollout_goes_through_pinned_memory_and_is_held_if_it_fits(free, cuda,
         monkeypatch.setattr(torch.cuda, name, lambda device: 0)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 10**10))
     there = steps.to("cpu")
-    with mock.patch.object(there._bus, "device", mock.Mock(type="cuda")):
+    with mock.patch.object(there._connection, "device", mock.Mock(type="cuda")):
         assert there._should_hold() == bool(free)
     if free:
         there._held = there._upload()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import replaykit as rk
-from replaykit.device import mirror
+from replaykit.device import device_copy
 from replaykit.storage.mapped import segments
 from tests.device.helpers import add_vectors, assert_follows, assert_same
 from tests.twin import fill
@@ -38,7 +38,7 @@ def test_a_follower_keeps_up_with_a_writer_that_wraps_edits_and_clears(
 def test_an_edit_during_a_sync_is_neither_missed_nor_taken_for_a_wrong_step(
     device, tmp_path, monkeypatch
 ):
-    apply, edits = mirror.Mirror.apply, [9.0]
+    apply, edits = device_copy.DeviceCopy.apply, [9.0]
     with rk.ReplayBuffer(9, path=tmp_path) as writer:
         add_vectors(writer, 3).flush()
 
@@ -48,14 +48,14 @@ def test_an_edit_during_a_sync_is_neither_missed_nor_taken_for_a_wrong_step(
                 edits.append(edits[-1] + 1)
                 writer.update([0], reward=edits[-1:])
 
-        monkeypatch.setattr(mirror.Mirror, "apply", apply_then_edit)
+        monkeypatch.setattr(device_copy.DeviceCopy, "apply", apply_then_edit)
         replay = rk.follow(tmp_path).on(device, resident=True)
         assert replay.get(0).reward.item() == 11
 
 
 @pytest.mark.usefixtures("unchecked")
 def test_a_large_block_takes_only_about_what_it_holds(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(mirror, "_FIRST_BITS", 10)
+    monkeypatch.setattr(device_copy, "_FIRST_BITS", 10)
     with rk.ReplayBuffer(200, path=tmp_path) as writer:
         replay = fill(writer, 1, depth=2, noise=1).on(device, resident=True)
         for _ in range(4):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import replaykit as rk
-from replaykit.device import mirror
+from replaykit.device import device_copy
 from tests.device.helpers import (
     add_vectors,
     assert_follows,
@@ -59,7 +59,7 @@ class Followed(Scenario):
 
     def sync(self):
         self.replay.sync()
-        held, store = self.replay._path._mirror, self.buffer.core.store
+        held, store = self.replay._paths.current._copy, self.buffer.core.store
         ids = self.buffer.column("id")
         assert (held.rows.cpu().numpy()[ids % self.buffer.capacity] == store.raw_rows(ids)).all()
         blocks = {position >> held.shift: data for position, data in store.log.since(0)}
@@ -108,9 +108,11 @@ def test_no_byte_differs_in_long_scenarios(seed, tmp_path, device):
 
 def test_only_what_is_new_is_sent_and_what_is_evicted_is_freed(device, unchecked, monkeypatch):
     buffer = fill(rk.ReplayBuffer(300), 400, noise=1)
-    replay, sent, send = buffer.on(device, resident=True), [], mirror.Bus.pinned
+    replay, sent, send = buffer.on(device, resident=True), [], device_copy.Connection.pinned
     full = replay.nbytes
-    monkeypatch.setattr(mirror.Bus, "pinned", lambda *a: sent.append(x := send(*a)) or x)
+    monkeypatch.setattr(
+        device_copy.Connection, "pinned", lambda *a: sent.append(x := send(*a)) or x
+    )
     replay.sync()
     assert not sent
     fill(buffer, 1, noise=1), replay.sync()
@@ -217,7 +219,7 @@ def test_a_training_loop_never_waits_for_the_device(device):
 
 
 def test_a_wrong_step_raises_at_the_start_and_ever_after(device, monkeypatch):
-    apply = mirror.Mirror.apply
+    apply = device_copy.DeviceCopy.apply
 
     def damage(self, store, changes):
         apply(self, store, changes)
@@ -227,7 +229,7 @@ def test_a_wrong_step_raises_at_the_start_and_ever_after(device, monkeypatch):
     buffer = fill(rk.ReplayBuffer(100), 1, layout="single")
     sound = vectors(1, capacity=100)
     replay = sound.on(device, resident=True)
-    monkeypatch.setattr(mirror.Mirror, "apply", damage)
+    monkeypatch.setattr(device_copy.DeviceCopy, "apply", damage)
     with pytest.raises(RuntimeError, match="other values than the host's"):
         buffer.on(device, resident=True)
     add_vectors(sound, 40)
@@ -238,7 +240,7 @@ def test_a_wrong_step_raises_at_the_start_and_ever_after(device, monkeypatch):
 
 def test_an_interrupted_sync_is_done_again(device, unchecked, monkeypatch):
     buffer = vectors(5, capacity=12, n_step=3)
-    replay, pinned = buffer.on(device, resident=True), mirror.Bus.pinned
+    replay, pinned = buffer.on(device, resident=True), device_copy.Connection.pinned
     for allowed in range(6):
         add_vectors(buffer, 3), add_vectors(buffer, 1, priority=allowed)
         budget = iter(range(allowed))
@@ -249,7 +251,7 @@ def test_an_interrupted_sync_is_done_again(device, unchecked, monkeypatch):
             return pinned(*arguments)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(mirror.Bus, "pinned", interrupt)
+            patch.setattr(device_copy.Connection, "pinned", interrupt)
             replay.sync()
         assert_follows(replay, buffer)
 
@@ -264,11 +266,11 @@ def test_a_dropped_follower_leaves_its_priorities_and_frees_its_memory(device, u
     buffer = vectors(4)
     replay = buffer.on(device, resident=True)
     replay.update_priorities([1], [5.0])
-    bus = replay._bus
+    connection = replay._connection
     del replay
     gc.collect()
     assert buffer.priorities(range(4)).tolist() == [1, 5, 1, 1]
-    assert bus.nbytes == 0
+    assert connection.nbytes == 0
 
 
 @pytest.mark.gpu

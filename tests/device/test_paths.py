@@ -10,8 +10,8 @@ import torch
 from gymnasium import spaces
 
 import replaykit as rk
-from replaykit.device import reader, rollout, staging
-from replaykit.device.bus import Bus, device_of
+from replaykit.device import host_path, rollout
+from replaykit.device.connection import Connection, device_of
 from tests.device.helpers import add_vectors, assert_follows, assert_same, on_host, vectors
 from tests.scenario import Scenario
 from tests.twin import Screen, fill, identical, same_batches
@@ -23,7 +23,7 @@ def with_text():
 
 
 def test_by_default_a_gpu_is_resident_where_it_can_be(device):
-    assert vectors(2).on(device).resident == (device == "cuda")
+    assert fill(rk.ReplayBuffer(2), 2, size=(40, 40)).on(device).resident == (device == "cuda")
     replay = (buffer := with_text()).on(device)
     assert (replay.resident, replay.nbytes) == (False, 0)
     assert_follows(replay, buffer)
@@ -52,20 +52,6 @@ def test_resident_says_why_it_cannot_be(device, monkeypatch):
     with pytest.raises(ValueError, match="Triton is not installed"):
         vectors(2).on(device, resident=True)
     assert not vectors(2).on(device).resident
-
-
-def test_a_device_that_fails_to_start_leaves_the_host_path_and_a_warning(device, monkeypatch):
-    def fail(*_):
-        raise torch.OutOfMemoryError("no room")
-
-    monkeypatch.setattr(reader.Reader, "read", fail)
-    with pytest.raises(torch.OutOfMemoryError):
-        vectors(2).on(device, resident=True)
-    replay = (buffer := rk.PrioritizedReplayBuffer(3)).on(device, resident=True)
-    replay._required = False  # as by default on a GPU
-    with pytest.warns(UserWarning, match="sampling on the host.*no room"):
-        assert_follows(replay, add_vectors(buffer, 2))
-    assert not replay.resident
 
 
 @pytest.mark.parametrize("resident", [True, False])
@@ -113,23 +99,25 @@ def test_a_mixture_takes_the_host_path(device):
 @pytest.mark.parametrize("seed", range(14))
 def test_batches_through_pinned_memory_are_exact(seed, device, tmp_path):
     (scenario := Scenario(seed, tmp_path / "buffer.pkl")).run(20)
-    buffer, bus = scenario.buffer, Bus(device_of(device))
+    buffer, connection = scenario.buffer, Connection(device_of(device))
     for ids in (buffer.column("id"), buffer.column("id")[0], []):
-        batch = staging._through_pinned_memory(bus, buffer.core.store, lambda i=ids: buffer.get(i))
+        batch = host_path._through_pinned_memory(
+            connection, buffer.core.store, lambda i=ids: buffer.get(i)
+        )
         assert same_batches(on_host(batch), buffer.get(ids))
 
 
 def test_frames_are_decoded_right_into_pinned_memory(device, monkeypatch):
-    buffer, bus, sizes = fill(rk.ReplayBuffer(9), 9), Bus(device_of(device)), []
-    monkeypatch.setattr(bus, "send", lambda array: sizes.append(array.nbytes))
-    staging._through_pinned_memory(bus, buffer.core.store, lambda: buffer.sample(8))
+    buffer, connection, sizes = fill(rk.ReplayBuffer(9), 9), Connection(device_of(device)), []
+    monkeypatch.setattr(connection, "send", lambda array: sizes.append(array.nbytes))
+    host_path._through_pinned_memory(connection, buffer.core.store, lambda: buffer.sample(8))
     assert max(sizes) == 8 * 8
-    assert buffer.core.store.reader.lender is None
+    assert buffer.core.store.reader.allocator is None
 
 
 def test_large_arrays_cross_in_pieces(device):
     array = np.random.default_rng(0).random((1100, 1000))[::-1]
-    assert identical(Bus(device_of(device)).send(array).cpu().numpy(), array)
+    assert identical(Connection(device_of(device)).send(array).cpu().numpy(), array)
 
 
 @pytest.mark.parametrize("held", [True, False])

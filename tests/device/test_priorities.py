@@ -18,7 +18,7 @@ def draws(replay, count, monkeypatch):
     if replay.device.type == "cpu":
         monkeypatch.setattr(sampler, "_ITEMS", 4096)
     replay.sync()
-    return replay._path._sampler.draw(count).cpu().numpy()
+    return replay._paths.current._sampler.draw(count).cpu().numpy()
 
 
 @pytest.mark.parametrize(

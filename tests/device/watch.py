@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from replaykit.device.bus import Bus
+from replaykit.device.connection import Connection
 
 
 class Watch:
     """`problems` collects a line for each kind of race, stray access and misalignment seen."""
 
     def __init__(self, monkeypatch):
-        self.problems, self.kernels, self.buses = set(), set(), []
+        self.problems, self.kernels, self.connections = set(), set(), []
         builder = interpreter.interpreter_builder
 
         def before(owner, name, action):
@@ -26,7 +26,9 @@ class Watch:
                 owner, name, lambda *a, **k: (action(*a, **k), original(*a, **k))[1]
             )
 
-        before(Bus, "__init__", lambda bus, device: self.buses.append(bus))
+        before(
+            Connection, "__init__", lambda connection, device: self.connections.append(connection)
+        )
         before(interpreter.GridExecutor, "__call__", self._launch)
         before(builder, "set_grid_idx", self._next_program)
         before(builder, "create_barrier", self._barrier)
@@ -40,7 +42,7 @@ class Watch:
         self._kernel = executor.fn.__name__
         self.kernels.add(self._kernel)
         given = [x for part in arguments for x in (part if type(part) is tuple else [part])]
-        held = [tensor for bus in self.buses for tensor in bus._held.values()]
+        held = [tensor for connection in self.connections for tensor in connection._held.values()]
         tensors = filter(torch.is_tensor, given + held)
         self._spans = np.array([(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors])
         # The bytes (read, written): by earlier programs, by this one, and since its last barrier.

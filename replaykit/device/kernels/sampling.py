@@ -40,7 +40,9 @@ _CHUNK = tl.constexpr(256)  # items at a time, where one program takes a whole b
 @triton.jit
 def _uniform(seed, counter):
     """Multiples of 2**-53 in [0, 1). A float32 could not reach every step of a large buffer."""
-    high, low, _, _ = tl.randint4x(seed, counter)
+    # Given a 64-bit counter, `tl.randint4x` returns 64-bit words in Triton 3.3 and 32-bit later.
+    bottom, top = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
+    high, low, _, _ = tl.philox(seed, bottom, top, bottom * 0, bottom * 0)
     bits = (high >> 5).to(tl.int64) << 26 | (low >> 6).to(tl.int64)
     return bits.to(tl.float64) * 2.0**-53
 

@@ -79,7 +79,7 @@ class Reader:
         self._copies = np.array(copies, np.int64).reshape(-1, 4)
         self._pools = [Pool() for _ in range(plan.channels + 1)]
         # While set, it gives the memory that frames are decoded into, such as pinned memory.
-        self.lender: Callable[[int], np.ndarray] | None = None
+        self.allocator: Callable[[int], np.ndarray] | None = None
         self._splitter = functools.lru_cache(8)(functools.partial(_splitter, self._views))
 
     def source_of(self, index: int) -> tuple[int, int]:
@@ -205,7 +205,7 @@ class Reader:
         plan, leaf, count = self._plan, self._plan.arrays[index], len(places) // 2
         channel, side = plan.channel_of[index], aligned(count * leaf.nbytes + PAD)
         size = side * (1 + (sides == BOTH))
-        take = self.lender or (self._pools[channel].take if reuse else None)
+        take = self.allocator or (self._pools[channel].take if reuse else None)
         out = take(size) if take else np.empty(size, np.uint8)
         self.decode_into(source, index, places, sides, out)
         shape = (count, *leaf.shape)

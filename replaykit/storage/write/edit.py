@@ -10,7 +10,7 @@ from replaykit._jit import BYTES, INTS, TABLE, kernel
 from replaykit._jit.memory import at, copy, span_of
 from replaykit.storage.rows import row_of
 
-REMEMBERED = 2**16  # a follower that is further behind reads every row again
+REMEMBERED = 2**16  # a copy that is further behind reads every row again
 
 
 class Edits:

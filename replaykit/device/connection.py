@@ -4,15 +4,19 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, DTypeLike
+
+from replaykit.schema.batch import Device
+
+Shape = int | tuple[int, ...]
 
 _PIECE = 2**22  # bytes pinned at a time, since torch keeps pinned memory for good
 
 
-def device_of(name: Any) -> torch.device:
+def device_of(name: Device) -> torch.device:
     """The device with its index filled in, so that it stays the same one later."""
     try:
         device = torch.device(name)
@@ -29,7 +33,7 @@ def dtype_of(dtype: np.dtype) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
-class Bus:
+class Connection:
     """The way to one device. On any but a CUDA device, its copies are plain ones.
 
     Every copy goes through pinned memory of its own, fresh from torch's pinned allocator. That
@@ -41,6 +45,9 @@ class Bus:
         self._held: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._streams: dict[int, torch.cuda.Stream] = {}
         self._last: torch.cuda.Stream | None = None
+        self.leaves_room = False  # whether `keep` refuses to take what a network may need
+        self.has_captured = False  # whether a CUDA graph may hold addresses of what is kept
+        self._allowed = 0  # so many bytes have been found to leave room
 
     @property
     def nbytes(self) -> int:
@@ -68,7 +75,9 @@ class Bus:
             return
         with torch.cuda.device(self.device):
             # A capture may not depend on work outside it; torch waits for that beforehand.
-            if not self.is_capturing():
+            if self.is_capturing():
+                self.has_captured = True
+            else:
                 self._join(torch.cuda.current_stream())
             yield
 
@@ -81,8 +90,10 @@ class Bus:
             self._streams[stream.cuda_stream] = stream
         self._last = stream
 
-    def keep(self, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    def keep(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         """Zeros for long use. Once dropped, they are reused only after every stream is done."""
+        if self.leaves_room and not self.has_captured:
+            self._check_room(int(np.prod(shape)) * dtype.itemsize)
         with torch.inference_mode(False):  # or they could not be written outside that mode
             tensor = torch.zeros(shape, dtype=dtype, device=self.device)
         for stream in self._streams.values():
@@ -90,11 +101,25 @@ class Bus:
         self._held[id(tensor)] = tensor
         return tensor
 
-    def constant(self, values: Any, dtype: Any = np.int64) -> torch.Tensor:
+    def _check_room(self, size: int) -> None:
+        """Take at most half of what the device would have free without us.
+
+        What torch has cached does not count as free: a network's next update needs it again.
+        """
+        if (wanted := self.nbytes + size) > self._allowed:
+            free = torch.cuda.mem_get_info(self.device)[0] - size
+            if wanted > free:
+                raise torch.OutOfMemoryError(
+                    f"the buffer needs {wanted >> 20:,} MiB of the device, which would leave only "
+                    f"{max(free, 0) >> 20:,} MiB for everything else"
+                )
+            self._allowed = wanted
+
+    def constant(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> torch.Tensor:
         array = np.array(values, dtype)
         return self.write(self.keep(array.shape, dtype_of(array.dtype)), array)
 
-    def pinned(self, shape: Any, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    def pinned(self, shape: Shape, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self.is_cuda)
 
     def send(self, array: np.ndarray) -> torch.Tensor:
