@@ -14,9 +14,9 @@ import tyro
 from benchmarks.measure import print_table
 from replaykit import PrioritizedReplayBuffer
 from replaykit.agents import DQN
-from replaykit.agents.agent import fast_torch
-from replaykit.agents.data import store
 from replaykit.agents.evaluate import play
+from replaykit.agents.player import Player
+from replaykit.agents.torch_state import fast_torch
 from replaykit.distributed.shard import Shard
 from replaykit.distributed.writer import Link, Writer
 
@@ -51,12 +51,12 @@ def measure(game: str, parcels: int) -> list[float]:
     buffer = PrioritizedReplayBuffer(parcels * PARCEL, *spaces, n_step=3)
     shard = Shard(buffer, (0, 1), 0, None, 0)
     writer = Packer(Link(PrioritizedReplayBuffer(1, *spaces), [shard], None, 2 * PARCEL))
-    moves = play(agent.env, agent, seed=0, deterministic=False)
+    moves = play(player := Player(agent.env), agent, seed=0, deterministic=False)
     for _ in range(parcels):
         with timed("collect"):
             while len(writer) < PARCEL:
                 actions, step = next(moves)
-                store(writer, step, actions)
+                player.store(writer, step, actions)
             data = writer.parcel()
         sizes["parcel"] += len(data)
         with timed("insert"):

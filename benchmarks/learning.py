@@ -6,6 +6,7 @@ A group that was interrupted goes on from its checkpoints when the same command 
 """
 
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -14,17 +15,23 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import gymnasium as gym
 import tyro
 
+import replaykit as rk
 from benchmarks.measure import print_table
 from replaykit.agents.compare.chart import draw
 from replaykit.agents.compare.human import ATARI_5, atari_5
 from replaykit.agents.compare.results import compare
+from replaykit.agents.names import short
 from replaykit.agents.runs.metrics import read_metrics
 
 _BREAKOUT = "ALE/Breakout-v5"
+_DATA_FILE = "data.pkl"
 _SEEDS = 1, 2, 3
 _AGENTS = "dqn", "ppo"
+_SAC = "agents.sac:SAC"
+_PICTURES = "--stack 3 --features 64 --batch-size 64 --train-every 2 --n-step 3 --shift 2"
 _CPU = "--preset cpu"
 _TIMED = "--preset quick --minutes 20 --steps 1e8"
 # Dopamine's training scores after 2.5 million steps, with sticky actions: DQN, and Rainbow.
@@ -37,9 +44,15 @@ class Run:
     env: str
     seed: int
     flags: str = ""
+    data: str = ""  # the flags that the file of the group's data set follows
+
+    @property
+    def name(self) -> str:
+        return short(self.agent) + (" with demonstrations" * ("demo" in self.data))
 
     def folder(self, out: Path) -> Path:
-        return out / f"{self.agent}-{self.env.replace('/', '-')}-{self.seed}"
+        words = f"{self.name.lower()} {self.env.rpartition(':')[2]} {self.seed}"
+        return out / words.replace("/", "-").replace(" ", "-")
 
 
 @dataclass(frozen=True)
@@ -85,8 +98,47 @@ def _five_games(outcomes: list[Outcome]) -> list[str]:
     return [_at_least("the Atari-5 estimate, in percent,", estimate, 100)]
 
 
-def _seeds(agent: str, env: str, flags: str = "") -> list[Run]:
-    return [Run(agent, env, seed, flags) for seed in _SEEDS]
+def _each(outcomes: list[Outcome], name: str, wanted: float) -> list[str]:
+    scores = [x.score for x in outcomes if x.run.name == name]
+    return [_at_least(f"the worst seed of {name}", min(scores), wanted)]
+
+
+def _demonstrations_help(outcomes: list[Outcome]) -> list[str]:
+    best = max(x.score for x in outcomes if not x.run.data)
+    return _each(outcomes, "DQN with demonstrations", math.floor(best) + 1)
+
+
+def _seeds(agent: str, env: str, flags: str = "", data: str = "") -> list[Run]:
+    return [Run(agent, env, seed, flags, data) for seed in _SEEDS]
+
+
+def _for(steps: int) -> str:
+    """The flags of a run that ends with an evaluation, for `replaykit compare`."""
+    return f"--steps {steps} --eval-every {steps} --eval-episodes 30"
+
+
+def _half_expert(out: Path) -> None:
+    """10,000 steps of a trained PPO on CartPole, and as many of random play."""
+    expert = finish(Run("ppo", "CartPole-v1", 1), out.parent.with_name("classic")).run
+    player = "--agent", expert.folder(out.parent.with_name("classic")), "--deterministic"
+    halves = out.with_name("expert.pkl"), out.with_name("random.pkl")
+    for half, flags in zip(halves, (player, ()), strict=True):
+        _replaykit("record", "CartPole-v1", *flags, "--out", half, "--overwrite", "--quiet")
+    _replaykit("convert", *halves, "--out", out)
+
+
+def _swings(out: Path) -> None:
+    """Twenty episodes of MountainCar that push the way the car is going."""
+    env = rk.record(gym.make("MountainCar-v0"), buffer := rk.ReplayBuffer(4_000))
+    for seed in range(20):
+        (obs, _), ended = env.reset(seed=seed), False
+        while not ended:
+            obs, _, terminated, truncated, _ = env.step(2 if obs[1] > 0 else 0)
+            ended = terminated or truncated
+    buffer.save(out)
+
+
+_DATA = {"offline": _half_expert, "demonstrations": _swings}
 
 
 def _no_target(_: list[Outcome]) -> list[str]:
@@ -105,6 +157,27 @@ GROUPS: dict[str, tuple[list[Run], Callable[[list[Outcome]], list[str]]]] = {
             ),
         ],
         _no_target,
+    ),
+    "sac": (_seeds(_SAC, "Pendulum-v1", _for(10_000)), lambda x: _each(x, "SAC", -200)),
+    "sac-pictures": (
+        _seeds(_SAC, "benchmarks.pendulum:PendulumPictures-v0", f"{_for(20_000)} {_PICTURES}"),
+        _no_target,
+    ),
+    "offline": (
+        [
+            run
+            for agent in ("agents.cql:CQL", "dqn")
+            for run in _seeds(agent, "CartPole-v1", _for(10_000), "--offline --buffer")
+        ],
+        lambda x: _each(x, "CQL", 400),
+    ),
+    "demonstrations": (
+        [
+            run
+            for data in ("--demonstrations", "")
+            for run in _seeds("dqn", "MountainCar-v0", _for(100_000), data)
+        ],
+        _demonstrations_help,
     ),
     "pong": (
         [run for agent in _AGENTS for run in _seeds(agent, "PongNoFrameskip-v4", "--preset quick")],
@@ -150,9 +223,12 @@ def finish(run: Run, out: Path) -> Outcome:
     folder = run.folder(out)
     if not (file := folder / "score.json").exists():
         flags = ["--env", run.env, "--seed", run.seed, *run.flags.split()]
+        flags += [*run.data.split(), out / _DATA_FILE] if run.data else []
         begun = (folder / "config.toml").exists()
         _replaykit("train", run.agent, "--out", folder, *(["--resume"] if begun else flags))
-        file.write_text(_replaykit("eval", folder, "--episodes", 30, "--json"))
+        file.write_text(
+            _replaykit("eval", folder, "--agent", run.agent, "--episodes", 30, "--json")
+        )
     last, score = read_metrics(folder / "metrics.csv")[-1], json.loads(file.read_text())
     training = int(last["steps"]), last["seconds"] / 60, last.get("mean_return")
     return Outcome(run, *training, score["mean_return"], score["std_return"])
@@ -166,24 +242,27 @@ def main(
 ) -> None:
     """Make the runs of `groups` in `out`, `jobs` at a time, and report them.
 
-    The groups are classic, pong, timed, breakout-dqn, breakout-ppo, other-games, breakout-gpu and
-    atari-5. An Atari run uses two cores, so its minutes count only with one job on two idle ones.
+    The groups are classic, sac, sac-pictures, offline, demonstrations, pong, timed, breakout-dqn,
+    breakout-ppo, other-games, breakout-gpu and atari-5. An Atari run uses two cores, so its minutes
+    count only with one job on two idle ones.
     """
     if unknown := set(groups) - GROUPS.keys():
         sys.exit(f"there is no group {unknown.pop()}; choose from {', '.join(GROUPS)}")
     header = ["Environment", "Agent", "Seed", "Steps", "Minutes", "Training", "Evaluation"]
     for name in groups:
         runs, judge = GROUPS[name]
+        if name in _DATA and not (out / name / _DATA_FILE).exists():
+            _DATA[name](out / name / _DATA_FILE)
         with ThreadPoolExecutor(jobs) as pool:
             outcomes = list(pool.map(finish, runs, [out / name] * len(runs)))
         print_table(name, header, map(_row, outcomes))
-        print("", *judge(outcomes), sep="\n")
+        print("", _replaykit("compare", out / name), *judge(outcomes), sep="\n")
     if chart_to:
         draw(compare([out / name for name in groups])[0], chart_to)
 
 
 def _row(x: Outcome) -> list[object]:
-    names = x.run.env, x.run.agent.upper(), x.run.seed
+    names = x.run.env, x.run.name, x.run.seed
     return [*names, x.steps, x.minutes, x.training, f"{x.score:.1f} ± {x.spread:.1f}"]
 
 

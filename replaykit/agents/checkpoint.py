@@ -4,42 +4,96 @@ import contextlib
 import io
 import zipfile
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
 
 import torch
 
 from replaykit._files import StrPath, atomic_path, expanded
-from replaykit.agents.config import CONFIGS, AgentConfig
+from replaykit.agents.settings import Settings
 from replaykit.snapshot.errors import FormatError, reading
 from replaykit.snapshot.plain import Unpacker
-from replaykit.snapshot.versions import Format
+from replaykit.snapshot.versions import Format, State
 
 CHECKPOINT = "checkpoint.pt"
 _NAME = "replaykit-agent"
-_FORMAT = Format("agent")
+
+# The settings that a run of version 1 may lack, with the values that give its behaviour.
+_SINCE_VERSION_1: Settings = {
+    "env_kwargs": {},
+    "sticky_actions": None,
+    "max_frames": None,
+    "noops": 30,
+    "fire_reset": True,
+    "terminal_on_life_loss": False,
+    "compile": False,
+    "env_threads": 0,
+    "eval_every": 0,
+    "eval_episodes": 10,
+    "eval_epsilon": 0.0,
+}
+_OF_DQN_SINCE_VERSION_1: Settings = {
+    "buffer_in_folder": False,
+    "streams": False,
+    "quantiles": 0,
+    "munchausen": False,
+    "temperature": 0.03,
+    "layer_norm": False,
+    "final_beta": 1.0,
+    "offline": False,
+    "demo_share": 0.25,
+    "resident": None,
+}
+
+
+def completed(settings: Settings, algorithm: str) -> Settings:
+    """The settings of a version 1 run, with those that were added to replaykit after it."""
+    return _SINCE_VERSION_1 | (_OF_DQN_SINCE_VERSION_1 if algorithm == "dqn" else {}) | settings
+
+
+def _with_parts(state: State) -> State:
+    """Version 2 saves whatever an agent's `setup` made, and names the agent's own class."""
+    parts = {x: state[x] for x in ("network", "target", "return_spread") if x in state}
+    parts["optimizer"] = {"state": state["optimizer"], "changed": []}
+    values = {new: state[old] for old, new in _VALUES_OF_VERSION_1.items() if old in state}
+    config = completed(state["config"], state["algorithm"])
+    return state | {"parts": parts, "values": values, "config": config, "may_be_subclass": True}
+
+
+_VALUES_OF_VERSION_1 = {"owed": "_owed", "collector": "counters"}
+_FORMAT = Format("agent", 2, (_with_parts,))
+
+
+def checkpoint_in(path: StrPath) -> Path:
+    """The checkpoint file that `path` stands for: itself, or the one in that run folder."""
+    return place / CHECKPOINT if (place := expanded(path)).is_dir() else place
 
 
 class Checkpoint:
-    """The checkpoint at `path`, or in that run folder. With `kind`, it must be that algorithm's."""
+    """The checkpoint at `path`, or in that run folder.
 
-    def __init__(self, path: StrPath, kind: type[AgentConfig] | None = None) -> None:
-        self.path = expanded(path)
-        if self.path.is_dir():
-            self.path /= CHECKPOINT
+    Attributes:
+        algorithm: The name of the class that saved it.
+        may_be_subclass: Whether it is so old that it names only the built-in base of that class.
+    """
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = checkpoint_in(path)
         self.state = state = read_checkpoint(self.path)
         with self.blamed():
-            if kind and kind.algorithm != state["algorithm"]:
-                raise ValueError(f"it holds a {state['algorithm']} agent")
-            self.config: Any = (kind or CONFIGS[state["algorithm"]])().replace(**state["config"])
-            self.spaces = tuple(map(Unpacker().space, state["spaces"]))
+            self.algorithm, self.settings = str(state["algorithm"]), dict(state["config"])
+            self.may_be_subclass = bool(state.get("may_be_subclass"))
+            observation_space, action_space = map(Unpacker().space, state["spaces"])
+        self.spaces = observation_space, action_space
 
-    def check_encoder(self, encoder: Any) -> None:
-        if self.config.network == "own" and encoder is None:
+    def check_encoder(self, encoder: object) -> None:
+        """Refuse an encoder unless it was trained with one, and the lack of one if it was."""
+        is_own = self.settings.get("network") == "own"
+        if is_own and encoder is None:
             raise ValueError(
                 f"{self.path} was trained with an encoder of your own, and holds only its "
                 "weights: pass it again as encoder=, or as --encoder MODULE:NAME"
             )
-        if self.config.network != "own" and encoder is not None:
+        if not is_own and encoder is not None:
             raise ValueError(f"{self.path} was trained with a built-in network: pass no encoder")
 
     @contextlib.contextmanager
@@ -51,15 +105,22 @@ class Checkpoint:
             raise FormatError(f"cannot load {self.path}: {error!s:.300}") from error
 
 
-def write_checkpoint(state: dict[str, Any], path: StrPath) -> None:
+def write_checkpoint(state: State, path: StrPath) -> None:
+    """Write `state` so that `read_checkpoint` can read it."""
     # Through memory, because torch reports a full disk as a RuntimeError about zip offsets.
     data = io.BytesIO()
     torch.save(_FORMAT.stamp({"format": _NAME, **state}), data)
+    data.seek(0)
+    if classes := torch.serialization.get_unsafe_globals_in_checkpoint(data):
+        raise ValueError(
+            f"a checkpoint holds only tensors and plain values, but a state_dict has a {classes[0]}"
+        )
     with atomic_path(path) as temporary:
         temporary.write_bytes(data.getbuffer())
 
 
-def read_checkpoint(path: StrPath) -> dict[str, Any]:
+def read_checkpoint(path: StrPath) -> State:
+    """The state in the file at `path`, as the current version has it."""
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:

@@ -1,7 +1,7 @@
 """Filling a rollout buffer from any vector environment and any torch actor-critic."""
 
 import itertools
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,11 +11,11 @@ from torch.distributions import Categorical, Distribution
 
 from replaykit.agents.networks.distributions import first_action, to_env_action
 from replaykit.agents.networks.inputs import to_tensors
-from replaykit.agents.player import Lives, OpenEpisodes, first_real
+from replaykit.agents.player import Player, first_real
 from replaykit.agents.seeding import derive_seed, seeded_torch
 from replaykit.agents.torch_state import evaluating
 from replaykit.buffers import RolloutBuffer
-from replaykit.wrappers.autoreset import AutoresetTracker
+from replaykit.schema.tree import Tree
 
 _ARRAYS = ("reward", "value", "next_value", "log_prob", "terminated", "truncated", "mask")
 
@@ -27,7 +27,8 @@ class RolloutCollector:
     `torch.distributions.Distribution` (or logits, for Discrete actions) and each row's value.
     Box actions are stored as sampled, and clipped to their bounds for the environment. The model
     plays in eval mode, and then gets its mode back. With `terminal_on_life_loss`, a step at which
-    `info["lives"]` falls is stored as terminated, though the game goes on.
+    `info["lives"]` falls is stored as terminated, though the game goes on. `choose(obs, actions)`
+    may return other actions than those that were drawn, which are then played and stored.
 
     Attributes:
         collections: Rollouts completed.
@@ -45,6 +46,7 @@ class RolloutCollector:
         seed: int = 0,
         device: str | torch.device = "cpu",
         terminal_on_life_loss: bool = False,
+        choose: Callable[[Tree, np.ndarray], np.ndarray] | None = None,
     ) -> None:
         if not isinstance(env, VectorEnv):
             raise ValueError(f"env must be a Gymnasium VectorEnv, not {type(env).__name__}")
@@ -53,9 +55,8 @@ class RolloutCollector:
         self.env, self.model, self.horizon, self.seed = env, model, horizon, seed
         self.device = torch.device(device)
         self.collections = self.env_steps = self.transitions = self.seed_position = 0
-        self._tracker = AutoresetTracker(env)
-        self._lives = Lives(self._tracker) if terminal_on_life_loss else None
-        self._episodes: OpenEpisodes | None = None  # None until the environment is reset
+        self._player = Player(env, terminal_on_life_loss=terminal_on_life_loss)
+        self._choose, self._needs_reset = choose, True
 
     def collect(self, buffer: RolloutBuffer, *, limit: int | None = None) -> list[float]:
         """Replace what `buffer` holds with a rollout; return the returns of episodes that ended.
@@ -66,37 +67,29 @@ class RolloutCollector:
         self._check(buffer)
         if limit is not None and limit < 1:
             raise ValueError(f"limit must be at least 1, not {limit}")
-        episodes, self._episodes = self._episodes, None
+        needs_reset, self._needs_reset = self._needs_reset, True
         buffer.clear()
         try:
             with evaluating(self.model):
-                episodes = episodes or self._reset()
-                returns = self._play(buffer, episodes, limit or self.horizon * self.env.num_envs)
+                if needs_reset:
+                    self._player.reset(derive_seed(self.seed, self.seed_position, 1))
+                returns = self._play(buffer, limit or self.horizon * self.env.num_envs)
         except BaseException:
             buffer.clear()
             raise
-        self._episodes = episodes
+        self._needs_reset = False
         self.collections += 1
         self.seed_position += len(buffer)
         self.env_steps += len(buffer) * self.env.num_envs
         self.transitions += int(buffer.mask[: len(buffer)].sum())
         return returns
 
-    def _reset(self) -> OpenEpisodes:
-        self._tracker.reset(seed=derive_seed(self.seed, self.seed_position, 1))
-        if self._lives:
-            self._lives = Lives(self._tracker)
-        return OpenEpisodes(self.env.num_envs, self._tracker)
-
-    def _play(self, buffer: RolloutBuffer, episodes: OpenEpisodes, limit: int) -> list[float]:
+    def _play(self, buffer: RolloutBuffer, limit: int) -> list[float]:
         returns: list[float] = []
         for t in range(self.horizon):
             action, log_prob, value = self._act(self.seed_position + t)
-            step = self._tracker.step(to_env_action(action, self.env.single_action_space))
-            self._tracker.reset_ended()
-            returns += episodes.advance(step)
-            if self._lives:
-                step = self._lives.as_ends(step)
+            step = self._player.step(to_env_action(action, self.env.single_action_space))
+            returns += self._player.returns
             mask = first_real(step, limit).real
             limit -= int(mask.sum())
             # The next step's value serves as this one's next value, unless an episode was cut
@@ -120,18 +113,24 @@ class RolloutCollector:
     def _act(self, position: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         space, rows = self.env.single_action_space, self.env.num_envs
         with seeded_torch(derive_seed(self.seed, position)):
-            distribution, value = self._evaluate(self._tracker.obs)
+            distribution, value = self._evaluate(self._player.obs)
             sample = distribution.sample()
-        if sample.shape != (rows, *(space.shape or ())):
-            raise ValueError(
-                f"the model's actions have shape {tuple(sample.shape)}, but {rows} environments "
-                f"with action space {space} need {(rows, *(space.shape or ()))}"
-            )
+            if sample.shape != (shape := (rows, *(space.shape or ()))):
+                raise ValueError(
+                    f"the model's actions have shape {tuple(sample.shape)}, but {rows} "
+                    f"environments with action space {space} need {shape}"
+                )
+            action = (sample.cpu().numpy() + first_action(space)).astype(space.dtype)
+            if self._choose:
+                drawn = to_env_action(action, space)
+                chosen = self._choose(self._player.obs, drawn.copy())
+                if (changed := chosen != drawn).any():  # the others stay as sampled, unclipped
+                    action = np.where(changed, chosen, action).astype(space.dtype)
+                    sample = torch.as_tensor(action - first_action(space)).to(sample)
         log_prob = distribution.log_prob(sample).reshape(rows, -1).sum(1).float().cpu().numpy()
-        action = (sample.cpu().numpy() + first_action(space)).astype(space.dtype)
         return action, log_prob, value
 
-    def _evaluate(self, obs: Any) -> tuple[Distribution, np.ndarray]:
+    def _evaluate(self, obs: Tree) -> tuple[Distribution, np.ndarray]:
         policy, value = self.model(to_tensors(obs, self.device))
         if isinstance(policy, torch.Tensor):
             policy = Categorical(logits=policy)

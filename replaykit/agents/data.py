@@ -1,96 +1,214 @@
-"""The replay buffer that an agent's settings call for, starting from a recording or empty."""
+"""Suiting the steps that a user brings to an agent: its own buffer, and replays that it reads."""
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from replaykit.agents.config import DQNConfig
-from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from replaykit.buffers import Mixture, Replay, ReplayBuffer, Windows
+from replaykit.buffers.folder.follow import Follower
+from replaykit.buffers.folder.writer import FolderWriter
 from replaykit.buffers.inside.filler import Filler
 from replaykit.buffers.inside.reader import Reader
+from replaykit.buffers.inside.spec import Spec, has_shape
 from replaykit.buffers.inside.steps import Steps
-from replaykit.buffers.inside.transfer import transfer
-from replaykit.io.fit import fit
-from replaykit.view.parts import require_transitions
-from replaykit.wrappers.autoreset import VectorStep
+from replaykit.buffers.inside.transfer import make, transfer
+from replaykit.buffers.replay import buffers_in
+from replaykit.io.fit import fitting
+from replaykit.schema.tree import Tree, on_host
 from replaykit.wrappers.describe import describe as describe_env
 
+Spaces = tuple[gym.Space, gym.Space]
 
-def replay_for(
-    config: DQNConfig,
-    observation_space: gym.Space,
-    action_space: gym.Space,
-    recorded: ReplayBuffer | None = None,
+_log = logging.getLogger("replaykit.agents")
+
+
+class BufferSettings(Protocol):
+    """What an off-policy agent's config says about its buffer."""
+
+    buffer_size: int
+    n_step: int
+    gamma: float
+    prioritized: bool
+    alpha: float
+    clip_rewards: bool
+    seed: int
+
+
+def own_buffer(
+    config: BufferSettings, spaces: Spaces, given: Replay | None, extras: dict[str, Tree]
 ) -> ReplayBuffer:
-    """`recorded` itself if it suits `config`, else a new buffer with a copy of its steps."""
-    spaces = observation_space, action_space
-    if recorded is not None:
-        require_transitions(recorded, filled=False)
-        if len(recorded) and not _fits(recorded.observation_space, observation_space):
-            recorded = fit(recorded, observation_space)  # its channels may lie elsewhere
-        check_recording(recorded, *spaces)
-        if Reader(recorded).spec.spaces in ((None, None), spaces) and _suits(recorded, config):
-            Filler(recorded).bind(spaces)
-            return recorded
-    buffer = open_buffer(config, spaces)
-    if recorded is not None:
-        transfer(recorded, buffer, change=_clip if config.clip_rewards else None)
+    """The buffer for an agent to fill: `given` if it is empty or fits, else a whole copy of it.
+
+    A buffer that is all new declares `extras`.
+    """
+    if given is None:
+        return new_buffer(config, Spec(spaces, extras=extras))
+    check_replay("buffer", given)
+    if isinstance(given, ReplayBuffer) and _can_take_over(given, config, spaces):
+        Filler(given).bind(spaces)
+        given.n_step, given.gamma = config.n_step, config.gamma
+        return given
+    if not all(isinstance(part, ReplayBuffer | Mixture) for part in replays_in(given)):
+        raise ValueError(
+            f"the steps of buffer are copied, which would leave out its {type(given).__name__}: "
+            "pass it as demonstrations=, or with offline=True"
+        )
+    sources = list(buffers_in(given).values())
+    if writes_folder(given):
+        _log.warning("The agent fills a copy in memory: its settings do not fit %s.", given.path)
+    spec = _in_spaces(sources[0], spaces) if sources else Spec(spaces)
+    buffer = new_buffer(config, spec, len(given))
+    for source in sources:
+        _copy(source, buffer, clip_rewards=config.clip_rewards)
     return buffer
 
 
-def open_buffer(config: DQNConfig, spaces: Any, path: Path | None = None) -> ReplayBuffer:
-    """An empty buffer as `config` describes it, or with `path` the one in that folder."""
-    kind = PrioritizedReplayBuffer if config.prioritized else ReplayBuffer
-    options: dict[str, Any] = {"n_step": config.n_step, "gamma": config.gamma, "seed": config.seed}
-    options |= {"alpha": config.alpha} if config.prioritized else {}
-    return kind(config.buffer_size, *spaces, path=path, **options)
+def new_buffer(
+    config: BufferSettings, spec: Spec, room: int = 0, path: Path | None = None
+) -> ReplayBuffer:
+    """A buffer as `config` describes it, for at least `room` steps. `path` may hold one already."""
+    options = {"alpha": config.alpha} if config.prioritized else {}
+    return make(
+        spec.but(n_step=config.n_step, gamma=config.gamma),
+        max(config.buffer_size, room),
+        prioritized=config.prioritized,
+        seed=config.seed,
+        path=path,
+        **options,
+    )
 
 
-def check_recording(buffer: Any, observation_space: gym.Space, action_space: gym.Space) -> None:
-    require_transitions(buffer, filled=False)
-    for name, held, wanted in (
-        ("observation", buffer.observation_space, observation_space),
-        ("action", buffer.action_space, action_space),
-    ):
-        if held is not None and not _fits(held, wanted):
-            raise ValueError(f"the buffer's {name} space is {held}, the environment's {wanted}")
+def readable(name: str, replay: Replay, spaces: Spaces, *, exactly: bool) -> Replay:
+    """`replay` if the agent can read it as it is, else a converted copy of a single buffer.
+
+    With `exactly`, the bounds must match too, as they must in a mixture.
+    """
+    check_replay(name, replay)
+    if (spec := replay.members().spec) is None:  # a followed folder that has no steps yet
+        return replay
+    try:
+        strict = [exactly and not inferred for inferred in spec.inferred]
+        spec.check_spaces(spaces, strict)
+        if spec.action_scale != "env":
+            raise ValueError("its actions are scaled to [-1, 1]")
+    except ValueError as error:
+        if not isinstance(replay, ReplayBuffer) or is_followed(replay):
+            raise ValueError(
+                f"{name} does not suit the environment, so use replaykit convert --env: {error}"
+            ) from None
+        copy = make(_in_spaces(replay, spaces), max(len(replay), 1), like=replay)
+        _copy(replay, copy, clip_rewards=False)
+        return copy
+    return replay
 
 
-def store(buffer: ReplayBuffer, step: VectorStep, actions: Any, *, clip: bool = False) -> None:
-    """Add the real rows of `step`."""
-    reward = np.clip(step.reward, -1, 1) if clip else step.reward
-    columns = step.obs, actions, reward, step.next_obs, step.terminated, step.truncated
-    buffer.add_batch(*columns, mask=step.real)
+@contextlib.contextmanager
+def read_with(replay: Replay, config: BufferSettings, seed: int) -> Iterator[None]:
+    """Inside the block, `replay` draws from `seed` and sums rewards as `config` says."""
+    before = [(part, part.n_step, part.gamma) for part in replays_in(replay)]
+    try:
+        replay.n_step, replay.gamma = config.n_step, config.gamma
+        replay.reseed(seed)
+        yield
+    finally:
+        for part, n_step, gamma in before:
+            if n_step is not None:
+                part.n_step = n_step
+            if gamma is not None:
+                part.gamma = gamma
+
+
+class ClippedRewards:
+    """The n-step rewards of a replay that holds true rewards, as if each had been clipped."""
+
+    def __init__(self, replay: Replay, config: BufferSettings) -> None:
+        self.rewards = Windows(replay, {"reward": range(config.n_step)}, pad="zero")
+        self.discounts = (config.gamma ** np.arange(config.n_step)).astype(np.float32)
+
+    def of(self, ids: Tree) -> np.ndarray:
+        return on_host(self.rewards.get(on_host(ids)).reward).clip(-1, 1) @ self.discounts
+
+
+def replays_in(replay: Replay) -> list[Replay]:
+    """`replay` and all that it wraps, from the outside in."""
+    return [replay, *(part for inner in replay.wrapped for part in replays_in(inner))]
+
+
+def writes_folder(buffer: object) -> bool:
+    """Whether `buffer` is the writer of a folder, so that what is added to it is on the disk."""
+    return isinstance(buffer, ReplayBuffer) and isinstance(buffer.core.backing, FolderWriter)
+
+
+def is_followed(buffer: ReplayBuffer) -> bool:
+    """Whether `buffer` reads a folder that another process may be writing."""
+    return isinstance(buffer.core.backing, Follower)
+
+
+def check_replay(name: str, replay: object) -> None:
+    """Refuse anything but a replay of transitions."""
+    if not isinstance(replay, Replay):
+        hint = ": pass its .buffer" if isinstance(getattr(replay, "buffer", None), Replay) else ""
+        raise ValueError(f"{name} must hold transitions, and is a {type(replay).__name__}{hint}")
+
+
+def check_recording(buffer: ReplayBuffer, spaces: Spaces) -> None:
+    """Refuse a buffer into which steps of these spaces cannot be recorded."""
+    check_replay("buffer", buffer)
+    Spec((buffer.observation_space, buffer.action_space)).check_shapes(spaces, "the environment")
 
 
 def describe(buffer: ReplayBuffer, env: VectorEnv) -> None:
     """Note in `buffer` where its steps come from, for the viewers."""
-    found: dict[str, Any] = {}
+    found: dict[str, Tree] = {}
     describe_env(found, env)
     if found.get("env_id") not in (None, buffer.metadata.get("env_id")):
         buffer.metadata.pop("env_spec", None)  # a recording's spec does not describe the new steps
     buffer.metadata.update(found)
 
 
-def _fits(held: gym.Space, wanted: gym.Space) -> bool:
-    """A buffer that was given no spaces has boxes; their values are checked as they are copied."""
-    if isinstance(held, gym.spaces.Dict) and isinstance(wanted, gym.spaces.Dict):
-        return held.keys() == wanted.keys() and all(_fits(held[k], wanted[k]) for k in held)
-    if isinstance(held, gym.spaces.Tuple) and isinstance(wanted, gym.spaces.Tuple):
-        return len(held) == len(wanted) and all(map(_fits, held, wanted))
-    return held.shape == wanted.shape if isinstance(held, gym.spaces.Box) else held == wanted
-
-
-def _suits(buffer: ReplayBuffer, config: DQNConfig) -> bool:
-    held = buffer.capacity, buffer.n_step, buffer.gamma, getattr(buffer, "alpha", None)
-    alpha = config.alpha if config.prioritized else None
-    if held != (config.buffer_size, config.n_step, config.gamma, alpha):
+def _can_take_over(buffer: ReplayBuffer, config: BufferSettings, spaces: Spaces) -> bool:
+    spec = Reader(buffer).spec
+    if is_followed(buffer) or spec.action_scale != "env":
         return False
-    return not (config.clip_rewards and len(buffer) and np.abs(buffer.column("reward")).max() > 1)
+    if not len(buffer):
+        if config.prioritized and not buffer.prioritized:
+            raise ValueError(
+                "prioritized is on, and the buffer has no priorities: pass a "
+                "PrioritizedReplayBuffer, or turn prioritized off"
+            )
+        return True
+    alpha = config.alpha if config.prioritized else None
+    held = spec.spaces, buffer.capacity, getattr(buffer, "alpha", None)
+    if held != (spaces, config.buffer_size, alpha):
+        return False
+    # A recording in memory whose size happens to be the config's must not be changed for that.
+    if not writes_folder(buffer) and (buffer.n_step, buffer.gamma) != (config.n_step, config.gamma):
+        return False
+    return not (config.clip_rewards and np.abs(buffer.column("reward")).max() > 1)
 
 
-def _clip(steps: Steps) -> None:
-    steps.reward = np.clip(steps.reward, -1, 1)
+def _in_spaces(buffer: ReplayBuffer, spaces: Spaces) -> Spec:
+    """The spec of a buffer with the codec and extras of `buffer`, for the agent's spaces."""
+    spec = Reader(buffer).spec
+    return spec.but(spaces=spaces, inferred=(False, False), action_scale="env")
+
+
+def _copy(source: ReplayBuffer, target: ReplayBuffer, *, clip_rewards: bool) -> None:
+    spec, move, spaces = Reader(source).spec, None, Reader(target).spec.spaces
+    if spec.spaces[0] is not None and not has_shape(spec.spaces[0], spaces[0]):
+        spec, move = fitting(spec, spaces[0])  # its channels may lie elsewhere
+    spec.check_shapes(spaces, "the environment")
+
+    def change(steps: Steps) -> None:
+        if move:
+            move(steps)
+        if clip_rewards:
+            steps.reward = np.clip(steps.reward, -1, 1)
+
+    transfer(source, target, change=change)

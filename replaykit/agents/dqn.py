@@ -3,42 +3,175 @@
 Each of these is a setting, and they work in any combination.
 """
 
-import contextlib
 import copy
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from replaykit.agents.agent import Agent, Rounds
-from replaykit.agents.config import DQNConfig
-from replaykit.agents.data import describe, replay_for, store
-from replaykit.agents.networks.inputs import to_tensors
 from replaykit.agents.networks.models import QNetwork
-from replaykit.agents.player import Lives, OpenEpisodes, first_real
-from replaykit.agents.seeding import derive_seed
-from replaykit.agents.torch_state import Errand
-from replaykit.buffers import Batch, PrioritizedReplayBuffer, ReplayBuffer
-from replaykit.wrappers.autoreset import AutoresetTracker, VectorStep
+from replaykit.agents.off_policy import OffPolicyAgent, OffPolicyConfig
+from replaykit.agents.presets import NATURE, Preset, emulator_threads
+from replaykit.agents.settings import Settings, setting
+from replaykit.buffers import Batch
+from replaykit.schema.pictures import has_picture
+from replaykit.schema.tree import Tree
 
 _MUNCHAUSEN = 0.9  # the published weight of the penalty
 
+# The presets. Each lists what differs from the defaults.
+_VECTORS: Settings = {"hidden": (128, 128), "train_every": 8, "n_step": 10, "learning_rate": 3e-3}
+_QUICK: Settings = {
+    "steps": 600_000,
+    "num_envs": 16,
+    "hidden": (),
+    "batch_size": 64,
+    "train_every": 16,
+    "learning_starts": 5_000,
+    "double": False,
+    "prioritized": True,
+    "gamma": 0.98,
+    "learning_rate": 7e-4,
+    "target_every": 50,
+    "adam_eps": 1e-6,
+    "exploration_fraction": 0.08,
+    "buffer_size": 50_000,
+    "overlap": True,
+}
+_CPU = _QUICK | {
+    "steps": 1_000_000,
+    "network": "residual",
+    "layer_norm": True,
+    "quantiles": 16,
+    "munchausen": True,
+    "gamma": 0.99,
+    "n_step": 3,
+    "alpha": 0.2,
+    "learning_rate": 5e-4,
+    "target_every": 200,
+    "buffer_size": 500_000,
+    "eval_epsilon": 0.001,
+}
+_GPU = _CPU | {
+    "steps": 2_000_000,
+    "num_envs": 64,
+    "network": "impala",
+    "center_pixels": False,
+    "features": 1024,
+    "streams": True,
+    "batch_size": 256,
+    "train_every": 64,
+    "learning_starts": 50_000,
+    "exploration_fraction": 0.125,
+    "learning_rate": 2.5e-4,
+    "final_learning_fraction": 1.0,
+    "adam_eps": 0.005 / 256,
+    "max_grad_norm": 10.0,
+    "target_every": 250,
+    "final_beta": 0.4,
+    "buffer_size": 2**20,
+    "compile": True,
+    "checkpoint_minutes": 10.0,
+}
+_PAPER = NATURE | {
+    "num_envs": 1,
+    "batch_size": 32,
+    "train_every": 4,
+    "target_every": 250,
+    "buffer_size": 1_000_000,
+    "learning_starts": 80_000,
+    "learning_rate": 1e-4,
+    "final_learning_fraction": 1.0,
+    "adam_eps": 1e-8,
+    "exploration_fraction": 0.1,
+    "n_step": 1,
+    "double": False,
+    "dueling": False,
+    "overlap": True,
+    "eval_epsilon": 0.05,
+}
 
-class DQN(Agent[DQNConfig, QNetwork]):
+
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(OffPolicyConfig):
+    """The settings of `DQN`."""
+
+    search_space: ClassVar[dict[str, Any]] = OffPolicyConfig.search_space | {
+        "n_step": (1, 10, int),
+        "target_every": (10, 1000, int, "log"),
+        "exploration_fraction": (0.02, 0.5, "log"),
+        "batch_size": [32, 64, 128],
+    }
+
+    n_step: int = 5
+    """Rewards that a target sums before it trusts the network."""
+    target_every: int = setting(100, 1)
+    """Updates between copies to the target network."""
+    double: bool = True
+    """Let the network in training choose the next action, which the target network values."""
+    dueling: bool = setting(True, fixed=True)
+    """Learn a state's value and each action's advantage in two heads."""
+    streams: bool = setting(False, fixed=True)
+    """Give the two dueling heads half of the last layer each, instead of all of it."""
+    quantiles: int = setting(0, 0, 1024, fixed=True)
+    """Learn this many fixed quantiles of each action's return (QR-DQN); 0 learns its mean."""
+    munchausen: bool = False
+    """Use Munchausen targets: a soft maximum, and a penalty for actions of low value."""
+    temperature: float = setting(0.03, 1e-6, 1000)
+    """Of the soft maximum in Munchausen targets."""
+    layer_norm: bool = setting(False, fixed=True)
+    """Normalise the outputs of the CNN's linear layer and of the hidden layers."""
+    exploration_fraction: float = setting(0.15, 0, 1)
+    """The share of the run over which epsilon falls from 1."""
+    final_epsilon: float = setting(0.01, 0, 1)
+
+    @classmethod
+    def preset(
+        cls, name: Preset, observation_space: gym.Space, action_space: gym.Space
+    ) -> Settings:
+        if not has_picture(observation_space):
+            return dict(_VECTORS)
+        on_gpu = _GPU | {"env_threads": emulator_threads()}
+        return dict({"quick": _QUICK, "cpu": _CPU, "gpu": on_gpu, "paper": _PAPER}[name])
+
+    def with_own_encoder(self) -> Self:
+        # Without hidden layers, both heads need all of the encoder's features.
+        return super().with_own_encoder().replace(streams=self.streams and bool(self.hidden))
+
+
+class DQN(OffPolicyAgent):
     """A deep Q-network agent, for discrete actions: `DQN("CartPole-v1").learn(50_000)`.
 
-    Its base class `Agent` describes the arguments, and `DQNConfig` the settings.
+    `Agent` and `OffPolicyAgent` describe the arguments, and `DQNConfig` the settings.
 
-    `buffer` gives it recorded transitions to start from. If that buffer's kind, capacity, `n_step`
-    and `gamma` are the config's, the agent trains on it and adds to it. Any other is copied.
+    Attributes:
+        network: Maps a batch of observations to action values of shape (batch, actions).
+        target: Its older copy.
+        first_action: The action that the first of those values belongs to, which is usually 0.
     """
 
+    algorithm = "dqn"
     config_class = DQNConfig
-    batch_fields = ("obs", "action", "reward", "next_obs", "discount", "weight")
-    action_space: gym.spaces.Discrete
-    buffer: ReplayBuffer
+    recordable = True
+    config: DQNConfig
+
+    def setup(self) -> None:
+        if not isinstance(self.action_space, gym.spaces.Discrete):
+            raise ValueError(f"DQN needs Discrete actions, not {self.action_space}: try PPO")
+        self.first_action = int(self.action_space.start)
+        self.network = self.make_network(int(self.action_space.n)).to(self.device)
+        self.target = copy.deepcopy(self.network).requires_grad_(False)
+        self.optimizer = self.adam(self.network)
+        self._values = self.accelerated(self._forward)
+
+    def make_network(self, actions: int) -> QNetwork:
+        """A new network. `loss` calls its `quantiles`, and `act` the module itself."""
+        config = self.config
+        heads = config.quantiles, config.dueling
+        return QNetwork(self.make_encoder(), config.architecture(), actions, *heads)
 
     @property
     def epsilon(self) -> float:
@@ -48,132 +181,58 @@ class DQN(Agent[DQNConfig, QNetwork]):
             return config.final_epsilon
         return 1 - (1 - config.final_epsilon) * self.progress / config.exploration_fraction
 
-    def act(
-        self, obs: Any, *, deterministic: bool = False, rng: np.random.Generator | None = None
-    ) -> np.ndarray:
+    def act(self, obs: Tree, *, deterministic: bool = False) -> np.ndarray:
         """The best action for each observation or, with the chance `epsilon`, a random one."""
-        # Only training's batches have the one size that a CUDA graph can take.
-        forward = self._acting if rng is self.rng else self.network
         with torch.no_grad():
-            values = forward(to_tensors(obs, self.device)).cpu().numpy()
+            values = self._values(self.tensors(obs)).cpu().numpy()
         if deterministic:
-            return values.argmax(1) + self._first_action
-        return epsilon_greedy(values, self.epsilon, rng or self._predict_rng) + self._first_action
+            return values.argmax(1) + self.first_action
+        return epsilon_greedy(values, self.epsilon, self.rng) + self.first_action
 
-    def loss(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """The weighted Huber loss of a batch of tensors, and its absolute TD errors."""
-        action = batch.action.long() - self._first_action
+        action = batch.action.long() - self.first_action
         quantiles = self.network.quantiles(batch.obs)  # (batch, quantiles, actions)
         with torch.no_grad():
             reward = batch.reward[:, None]
             if self.config.munchausen:
                 penalty = self._log_policy(quantiles).gather(1, action[:, None]).clamp(min=-1)
                 reward = reward + _MUNCHAUSEN * penalty
-            target = reward + batch.discount[:, None] * self._value_of(batch.next_obs)
+            target = reward + batch.discount[:, None] * self.value_of(batch.next_obs)
         losses, errors = quantile_loss(_of_action(quantiles, action), target)
         return (batch.weight * losses).mean(), errors
 
-    def update(self, batch: Batch) -> np.ndarray:
+    def update(self, batch: Batch) -> Tree:
         """Make one gradient step on `batch`, and return its absolute TD errors."""
-        errors = self._update(batch)
-        self._settle()
-        return errors.cpu().numpy()
+        errors = super().update(batch)
+        if self.updates % self.config.target_every == 0:
+            self.target.load_state_dict(self.network.state_dict())
+        return errors
 
-    def rounds(self) -> Rounds:
-        """Act, make the updates that are owed while the environments step, and store the step."""
-        config, tracker = self.config, AutoresetTracker(self.env)
-        episodes, lives = OpenEpisodes(self.env.num_envs, tracker), Lives(tracker)
-        tracker.reset(seed=derive_seed(config.seed, self.num_timesteps, 1))
-        self.buffer.end_episode()
-        describe(self.buffer, self.env)
-        replay = self.buffer.on(self.device) if self.learner.queued else self.buffer
-        with contextlib.closing(Errand(tracker.step, threaded=config.overlap)) as stepping:
-            while True:
-                self.stats["epsilon"] = self.epsilon
-                actions = self.act(tracker.obs, rng=self.rng)
-                # The updates see only earlier steps, so a thread cannot change the result.
-                stepping.start(actions)
-                self._replay(replay)
-                step = stepping.result()
-                tracker.reset_ended()
-                self.scores.extend(episodes.advance(step))
-                self._store(lives.as_ends(step) if config.terminal_on_life_loss else step, actions)
-                yield
+    def schedules(self) -> dict[str, float]:
+        return {} if self.config.offline else {"epsilon": self.epsilon}
 
-    def _value_of(self, obs: Any) -> torch.Tensor:
+    def value_of(self, obs: Tree) -> torch.Tensor:
         """What the target network expects from `obs` on, as (batch, quantiles)."""
         quantiles = chooser = self.target.quantiles(obs)
         if self.config.double:
-            self.network.set_training(False)
+            if in_training := self.network.training:  # dropout would blur its choice
+                self.network.eval()
             chooser = self.network.quantiles(obs)
-            self.network.set_training(True)
+            if in_training:
+                self.network.train()
         if not self.config.munchausen:
             return _of_action(quantiles, chooser.mean(1).argmax(1))
         log_policy = self._log_policy(chooser)[:, None]
         return ((log_policy / self.config.temperature).exp() * (quantiles - log_policy)).sum(2)
 
+    def _forward(self, obs: Tree) -> torch.Tensor:
+        return self.network(obs)
+
     def _log_policy(self, quantiles: torch.Tensor) -> torch.Tensor:
         """The log of a softmax over the actions' values, times its temperature."""
         temperature = self.config.temperature
         return temperature * F.log_softmax(quantiles.mean(1) / temperature, dim=1)
-
-    def _replay(self, replay: Any) -> None:
-        config = self.config
-        if self._owed >= 1 and isinstance(self.buffer, PrioritizedReplayBuffer):
-            self.buffer.beta = self._beta
-        while self._owed >= 1 and len(self.buffer):
-            self._owed -= 1
-            batch = replay.sample(config.batch_size)
-            errors = self._update(batch)
-            if config.prioritized:
-                # A GPU learns of a NaN only later, and then it is the loss that should report it.
-                errors = errors.nan_to_num(0, 0) if self.learner.queued else errors
-                replay.update_priorities(batch.id, errors)
-
-    @property
-    def _beta(self) -> float:
-        return self.config.beta + (self.config.final_beta - self.config.beta) * self.progress
-
-    def _update(self, batch: Batch) -> torch.Tensor:
-        errors = self._descend(batch)
-        if self.updates % self.config.target_every == 0:
-            self.target.load_state_dict(self.network.state_dict())
-        return errors
-
-    def _store(self, step: VectorStep, actions: np.ndarray) -> None:
-        config = self.config
-        step = first_real(step, config.steps - self.num_timesteps)
-        count = int(np.count_nonzero(step.real))
-        store(self.buffer, step, actions, clip=config.clip_rewards)
-        self.num_timesteps += count
-        if len(self.buffer) >= max(1, min(config.learning_starts, config.buffer_size)):
-            self._owed += count / config.train_every
-
-    def _build_network(self) -> QNetwork:
-        if not isinstance(self.action_space, gym.spaces.Discrete):
-            raise ValueError(f"DQN needs Discrete actions, not {self.action_space}: try PPO")
-        actions = int(self.action_space.n)
-        return QNetwork(self.observation_space, actions, self.config, self.make_encoder)
-
-    def _setup(self) -> None:
-        spaces = self.observation_space, self.action_space
-        self.target = copy.deepcopy(self.network).requires_grad_(False)
-        self.buffer = replay_for(self.config, *spaces, self.buffer)
-        self._first_action = int(self.action_space.start)
-        self._acting = self._for_acting(self.network)
-        self._owed = 0.0  # updates earned by steps and not yet made
-
-    def _calibrate(self, obs: Any) -> None:
-        self.target.encoder.calibrate(obs)
-        super()._calibrate(obs)
-
-    def _state(self) -> dict[str, Any]:
-        return {**super()._state(), "target": self.target.state_dict(), "owed": self._owed}
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        super().load_state(state)
-        self.target.load_state_dict(state["target"])
-        self._owed = float(state["owed"])
 
 
 def quantile_loss(found: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -189,9 +248,8 @@ def quantile_loss(found: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tens
     level = (torch.arange(count, device=found.device)[:, None] + 0.5) / count
     huber = F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none")
     error = error.detach()
-    return (torch.where(error < 0, 1 - level, level) * huber).sum(1).mean(1), error.abs().mean(
-        (1, 2)
-    )
+    losses = (torch.where(error < 0, 1 - level, level) * huber).sum(1).mean(1)
+    return losses, error.abs().mean((1, 2))
 
 
 def epsilon_greedy(

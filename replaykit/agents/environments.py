@@ -1,15 +1,17 @@
 """Where an agent's environments come from: an id, an object, or a function that makes them."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from replaykit.agents.config import OF_AN_ID, AgentConfig, call_maker, env_from
+from replaykit.agents.config import OF_AN_ID, AgentConfig, AnyEnv, env_from
+from replaykit.agents.presets import Preset
+from replaykit.agents.settings import Settings
+from replaykit.envs.factory import call_maker
 from replaykit.envs.identity import plain_id
 
-AnyEnv = str | gym.Env | VectorEnv | Callable[[], gym.Env | VectorEnv]
 Config = TypeVar("Config", bound=AgentConfig)
 
 
@@ -21,14 +23,13 @@ class Environments:
     """
 
     def __init__(self, env: AnyEnv | None) -> None:
-        is_object = isinstance(env, gym.Env | VectorEnv)
-        self.given = as_vector(env) if is_object else None
-        self.maker = None if is_object or isinstance(env, str | None) else env
+        self.given = as_vector(env) if isinstance(env, gym.Env | VectorEnv) else None
+        self.maker = None if isinstance(env, gym.Env | VectorEnv | str | None) else env
         self.env_id = env if isinstance(env, str) else None
         self._training = self.given
 
     def configure(
-        self, kind: type[Config], config: Config | None, preset: Any, settings: dict[str, Any]
+        self, kind: type[Config], config: Config | None, preset: Preset | None, settings: Settings
     ) -> Config:
         """The settings of an agent here: `settings` on top of `config` or else of `preset`."""
         if preset is not None and config is not None:
@@ -87,7 +88,8 @@ class Environments:
 _NOT_NEW = "the function given as env must make a new environment each time that it is called"
 
 
-def copies(maker: Any, count: int) -> VectorEnv:
+def copies(maker: Callable[[], gym.Env | VectorEnv], count: int) -> VectorEnv:
+    """`count` environments from `maker`, or the vector that it makes."""
     if isinstance(first := call_maker(maker), VectorEnv):
         return first
     env = SyncVectorEnv([lambda: first, *[maker] * (count - 1)])
@@ -96,16 +98,16 @@ def copies(maker: Any, count: int) -> VectorEnv:
     return env
 
 
-def as_vector(env: Any) -> VectorEnv:
-    return SyncVectorEnv([lambda: env]) if isinstance(env, gym.Env) else env
-
-
-def spaces_of(env: VectorEnv) -> tuple[gym.Space, gym.Space]:
-    return env.single_observation_space, env.single_action_space
+def as_vector(env: gym.Env | VectorEnv) -> VectorEnv:
+    return env if isinstance(env, VectorEnv) else SyncVectorEnv([lambda: env])
 
 
 def _combined(
-    kind: type[Config], config: Config | None, env: Any, preset: Any, settings: dict[str, Any]
+    kind: type[Config],
+    config: Config | None,
+    env: AnyEnv | None,
+    preset: Preset | None,
+    settings: Settings,
 ) -> Config:
     if config is None and env is not None:
         return kind.for_env(env, preset=preset or "auto", **settings)

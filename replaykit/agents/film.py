@@ -1,16 +1,16 @@
 """A video of an agent's episode."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
 from replaykit._files import StrPath
-from replaykit.agents.evaluate import Evaluation, play
+from replaykit.agents.agent import Agent
+from replaykit.agents.evaluate import Evaluation
+from replaykit.agents.player import Player
 from replaykit.agents.torch_state import fast_torch
 from replaykit.envs.identity import is_atari_game
 from replaykit.schema.pictures import picture_axes
@@ -20,11 +20,11 @@ _ATARI_FPS = 15  # 60 frames a second, four to a step
 _ATARI_ZOOM = 4
 
 
-def film(games: Evaluation, path: StrPath) -> None:
+def film(agent: Agent, games: Evaluation, path: StrPath) -> None:
     """Write an episode from the first start of `games`."""
     from replaykit.view.pictures.video import write_video
 
-    agent, fresh = games.agent, games.agent.environments.fresh
+    fresh = agent.environments.fresh
     with contextlib.closing(fresh(agent.config, 1)) as env:
         if not (_shows_its_stack(env) or "rgb_array" in (env.metadata.get("render_modes") or ())):
             raise ValueError(f"{agent.config.env} cannot be filmed: it has no rgb_array mode")
@@ -32,8 +32,7 @@ def film(games: Evaluation, path: StrPath) -> None:
         contextlib.closing(fresh(agent.config, 1, "rgb_array")) as env,
         fast_torch(agent.config.threads),
     ):
-        options: Any = {"deterministic": games.deterministic, "epsilon": games.epsilon}
-        steps = itertools.islice(play(env, agent, seed=games.seed, **options), games.max_steps)
+        steps = games.play(Player(env), games.seed)
         fps = _ATARI_FPS if _shows_its_stack(env) else env.metadata.get("render_fps") or 30
         write_video(path, _frames(env, steps), fps=fps)
 
@@ -43,9 +42,9 @@ def _shows_its_stack(env: VectorEnv) -> bool:
     return is_atari_game(env) and picture_axes(env.single_observation_space) == (1, 2)
 
 
-def _frames(env: VectorEnv, steps: Iterator[tuple[Any, VectorStep]]) -> Iterator[np.ndarray]:
+def _frames(env: VectorEnv, steps: Iterator[VectorStep]) -> Iterator[np.ndarray]:
     as_seen = _shows_its_stack(env)
-    for _, step in steps:
+    for step in steps:
         if as_seen:
             seen = step.next_obs[0, -1].repeat(_ATARI_ZOOM, 0).repeat(_ATARI_ZOOM, 1)
             yield seen if seen.ndim == 3 else np.stack([seen] * 3, axis=2)

@@ -1,32 +1,39 @@
-"""Letting Ctrl-C wait for a moment at which everything can be saved."""
+"""Letting Ctrl-C wait for a moment at which everything is consistent and can be saved."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 
 @contextlib.contextmanager
-def deferring_signals() -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C or SIGTERM into a flag; a second acts as usual."""
-    interrupted = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield interrupted
-        return
-    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+def holding_interrupts(*, saves: bool = False) -> Iterator[threading.Event]:
+    """Turn a first Ctrl-C into a flag, and into `KeyboardInterrupt` when the block has ended.
+
+    A second one acts at once. A block that `saves` its work is given SIGTERM too, and takes both
+    from any other handler. Any other block leaves a handler that is not Python's own in place.
+    """
+    interrupted, usual = threading.Event(), {}
+    if threading.current_thread() is threading.main_thread():
+        if saves:
+            usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        elif signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            usual = {signal.SIGINT: signal.default_int_handler}
 
     def restore() -> None:
         for number, handler in usual.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            if signal.getsignal(number) is hold:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def defer(*_: Any) -> None:
+    def hold(*_: object) -> None:
         interrupted.set()
         restore()
 
-    for number in usual:
-        signal.signal(number, defer)
     try:
+        for number in usual:
+            signal.signal(number, hold)
         yield interrupted
     finally:
         restore()
+    if interrupted.is_set():
+        raise KeyboardInterrupt

@@ -1,37 +1,89 @@
-"""Running totals over the episodes of a vector environment."""
+"""Playing a vector environment: its true transitions, and the scores of its episodes."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
+from replaykit.buffers import ReplayBuffer
+from replaykit.schema.tree import Tree
 from replaykit.wrappers.autoreset import AutoresetTracker, VectorStep
 
 _FRAME = "episode_frame_number"  # ALE's count of frames since the game began
 
 
+class Player:
+    """Steps a vector environment in any autoreset mode, and keeps its scores.
+
+    Args:
+        env: The environments. Call `reset` before the first step.
+        terminal_on_life_loss: Report a step at which `info["lives"]` falls as terminated. The game
+            goes on, and is scored whole.
+
+    Attributes:
+        ended: The row and the true return of each episode that the last step ended.
+    """
+
+    def __init__(self, env: VectorEnv, *, terminal_on_life_loss: bool = False) -> None:
+        self.tracker, self.ends_at_life_loss = AutoresetTracker(env), terminal_on_life_loss
+        self.ended: list[tuple[int, float]] = []
+
+    @property
+    def obs(self) -> Tree:
+        """The observations to act on next."""
+        return self.tracker.obs
+
+    @property
+    def returns(self) -> list[float]:
+        """The true returns of the episodes that the last step ended."""
+        return [total for _, total in self.ended]
+
+    def reset(self, seed: int) -> None:
+        """Begin a new episode in every environment."""
+        self.tracker.reset(seed=seed)
+        self.episodes, self._lives = OpenEpisodes(self.tracker), Lives(self.tracker)
+
+    def step(self, actions: Tree) -> VectorStep:
+        """Take an action in each environment. Only the rows that are `real` are transitions."""
+        step = self.tracker.step(actions)
+        self.tracker.reset_ended()
+        self.ended = self.episodes.finished(step)
+        if self.ends_at_life_loss:
+            return step._replace(terminated=step.terminated | self._lives.lost(step))
+        return step
+
+    def store(
+        self, buffer: ReplayBuffer, step: VectorStep, actions: Tree, *, clip_rewards: bool = False
+    ) -> None:
+        """Add the real rows of `step`. The buffer's extras come from the environments' infos."""
+        reward = np.clip(step.reward, -1, 1) if clip_rewards else step.reward
+        extras = None
+        if declared := buffer.extras:
+            infos = self.tracker.infos(step, declared)
+            extras = {name: [info.get(name, x) for info in infos] for name, x in declared.items()}
+        columns = step.obs, actions, reward, step.next_obs, step.terminated, step.truncated
+        buffer.add_batch(*columns, mask=step.real, extras=extras)
+
+
 class OpenEpisodes:
     """Sums each environment's rewards until its episode ends.
 
-    With the `tracker`, it sees through wrappers that are meant for learning. The total of a
-    monitor beneath them replaces the sum, and an Atari game goes on after a lost life.
+    It sees through wrappers that are meant for learning. The total of a monitor beneath them
+    replaces the sum, and an Atari game goes on after a lost life.
 
     Attributes:
         monitored: Whether a monitor has given a total.
     """
 
-    def __init__(self, num_envs: int, tracker: AutoresetTracker | None = None) -> None:
+    def __init__(self, tracker: AutoresetTracker) -> None:
         self.tracker, self.monitored = tracker, False
-        self._summed, self._reported = np.zeros(num_envs), np.zeros(num_envs)
+        self._summed, self._reported = np.zeros((2, tracker.env.num_envs))
         self._paused: dict[int, int] = {}  # rows that ended with lives left, and at which frame
 
-    def advance(self, step: VectorStep) -> list[float]:
-        """The returns of the episodes that `step` ends."""
-        return [total for _, total in self.finished(step)]
-
     def finished(self, step: VectorStep) -> list[tuple[int, float]]:
-        """As `advance`, with the row of each episode."""
+        """The row and the return of each episode that `step` ends."""
         done = self._restarted(step) if self._paused else []
         np.add(self._summed, step.reward, out=self._summed, where=step.real)
         ended = step.terminated | step.truncated
@@ -64,13 +116,11 @@ class OpenEpisodes:
         return row, total
 
     def _infos(self, step: VectorStep) -> list[dict[str, Any]]:
-        if self.tracker is None:
-            return [{}] * len(step.real)
         return self.tracker.infos(step, ("episode", "lives", _FRAME))
 
 
 class Lives:
-    """Makes a lost life look like the end of an episode, while the game itself goes on."""
+    """Finds the steps at which a life is lost."""
 
     def __init__(self, tracker: AutoresetTracker) -> None:
         self.tracker, self.before = tracker, np.zeros(tracker.env.num_envs, dtype=np.int64)
@@ -84,9 +134,6 @@ class Lives:
             raise ValueError("terminal_on_life_loss needs an environment that gives info['lives']")
         lost, self.before = playing & step.real & (lives < self.before), lives
         return lost
-
-    def as_ends(self, step: VectorStep) -> VectorStep:
-        return step._replace(terminated=step.terminated | self.lost(step))
 
 
 class Scores:

@@ -1,8 +1,10 @@
 """PPO with a clipped objective, for discrete and continuous actions."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -12,58 +14,170 @@ from torch.distributions import Distribution
 
 from replaykit.agents.agent import Agent, Rounds
 from replaykit.agents.collector import RolloutCollector
-from replaykit.agents.config import PPOConfig
-from replaykit.agents.data import check_recording
+from replaykit.agents.config import AgentConfig
 from replaykit.agents.networks.distributions import first_action, most_likely, to_env_action
-from replaykit.agents.networks.inputs import to_tensors
 from replaykit.agents.networks.models import ActorCritic
-from replaykit.agents.seeding import seeded_torch
+from replaykit.agents.presets import NATURE, Preset, emulator_threads, usable_cores
+from replaykit.agents.settings import Settings, setting
 from replaykit.buffers import ReplayBuffer, RolloutBatch, RolloutBuffer
+from replaykit.schema.pictures import has_picture
+from replaykit.schema.tree import Tree
 from replaykit.wrappers.vector import RecordTransitions
 
 _COUNTERS = ("collections", "env_steps", "transitions", "seed_position")
 
+# The presets. Each lists what differs from the defaults.
+_VECTORS: Settings = {
+    "activation": "tanh",
+    "horizon": 64,
+    "epochs": 8,
+    "max_grad_norm": 0.5,
+    "scale_rewards": True,
+}
+_CONTINUOUS = _VECTORS | {"steps": 200_000, "horizon": 128, "gamma": 0.95}
+_QUICK: Settings = {
+    "steps": 400_000,
+    "num_envs": 16,
+    "hidden": (),
+    "epochs": 3,
+    "horizon": 64,
+    "gamma": 0.98,
+    "gae_lambda": 0.85,
+    "entropy_weight": 0.01,
+    "value_weight": 3.0,  # the critic's loss is what teaches the shared encoder to see
+    "max_grad_norm": 0.5,
+}
+_CPU = _QUICK | {
+    "steps": 2_000_000,
+    "num_envs": 32,
+    "horizon": 32,
+    "network": "residual",
+    "gamma": 0.97,
+    "gae_lambda": 0.8,
+    "learning_rate": 5e-4,
+    "entropy_weight": 0.02,
+    "value_weight": 50.0,
+    "eval_epsilon": 0.001,
+}
+_PAPER = NATURE | {
+    "num_envs": 8,
+    "horizon": 128,
+    "epochs": 4,
+    "batch_size": 256,
+    "learning_rate": 2.5e-4,
+    "clip_range": 0.1,
+    "entropy_weight": 0.01,
+    "max_grad_norm": 0.5,
+}
+_GPU = _PAPER | {
+    "steps": 5_000_000,
+    "num_envs": 64,
+    "network": "impala",
+    "precision": "auto",
+    "horizon": 64,
+    "epochs": 3,
+    "batch_size": 512,
+    "eval_epsilon": 0.001,
+}
 
-class PPO(Agent[PPOConfig, ActorCritic]):
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(AgentConfig):
+    """The settings of `PPO`."""
+
+    search_space: ClassVar[dict[str, Any]] = AgentConfig.search_space | {
+        "gae_lambda": (0.8, 1.0),
+        "clip_range": (0.1, 0.4),
+        "entropy_weight": (0.0, 0.05),
+        "epochs": (2, 10, int),
+        "horizon": [16, 32, 64, 128],
+    }
+
+    horizon: int = setting(32, 1, 2**20)
+    """Steps of each environment in a rollout."""
+    epochs: int = setting(4, 1, 10_000)
+    gae_lambda: float = setting(0.95, 0, 1)
+    clip_range: float = setting(0.2, 0)
+    entropy_weight: float = setting(0.0, 0)
+    value_weight: float = setting(0.5, 0)
+    scale_rewards: bool = False
+    """Learn from rewards divided by the running spread of discounted returns."""
+    buffer_size: int = setting(0, 0, 2**31 - 1)
+    """Record the last so many transitions into a replay buffer; 0 records nothing."""
+
+    @classmethod
+    def preset(
+        cls, name: Preset, observation_space: gym.Space, action_space: gym.Space
+    ) -> Settings:
+        if not has_picture(observation_space):
+            return dict(_CONTINUOUS if isinstance(action_space, gym.spaces.Box) else _VECTORS)
+        on_cpu = _CPU | {"env_threads": min(2, usable_cores())}
+        on_gpu = _GPU | {"env_threads": emulator_threads()}
+        return dict({"quick": _QUICK, "cpu": on_cpu, "gpu": on_gpu, "paper": _PAPER}[name])
+
+
+class PPO(Agent):
     """A proximal policy optimization agent: `PPO("Pendulum-v1").learn(100_000)`.
 
-    Its base class `Agent` describes the arguments, and `PPOConfig` the settings.
+    `Agent` describes the arguments, and `PPOConfig` the settings. With `buffer`, or a
+    `buffer_size` above 0, it records what it plays into `agent.buffer`.
 
-    With `buffer`, or a `buffer_size` above 0, it records what it plays into `agent.buffer`.
+    Attributes:
+        network: Maps a batch of observations to a distribution of actions, and values.
+        rollout: The steps that it has played last.
     """
 
+    algorithm = "ppo"
     config_class = PPOConfig
-    batch_fields = ("obs", "action", "log_prob", "advantage", "returns")
-    _counters: dict[str, int]
+    recordable = True
+    config: PPOConfig
 
-    def act(
-        self, obs: Any, *, deterministic: bool = False, rng: np.random.Generator | None = None
-    ) -> np.ndarray:
+    def setup(self) -> None:
+        config, spaces = self.config, (self.observation_space, self.action_space)
+        self.network = self.make_network().to(self.device)
+        self.optimizer = self.adam(self.network)
+        self.rollout = RolloutBuffer(config.horizon, config.num_envs, *spaces)
+        if self.buffer is None and config.buffer_size:
+            self.buffer = ReplayBuffer(config.buffer_size, *spaces, seed=config.seed)
+        self.return_spread = _Spread()
+        self.counters = dict.fromkeys(_COUNTERS, 0)
+        self._outputs = self.accelerated(self._forward)
+        self._drawn: _Drawn | None = None
+
+    def make_network(self) -> ActorCritic:
+        """A new network."""
+        return ActorCritic(self.make_encoder(), self.config.architecture(), self.action_space)
+
+    def act(self, obs: Tree, *, deterministic: bool = False) -> np.ndarray:
         """An action drawn from the policy for each observation, or the most likely one."""
-        seed, space = int((rng or self._predict_rng).integers(2**63)), self.action_space
-        with torch.no_grad(), seeded_torch(seed):
-            distribution, _ = self.network(to_tensors(obs, self.device))
+        if self._drawn and obs is self._drawn.obs and not deterministic:
+            return self._drawn.actions
+        with torch.no_grad():
+            distribution, _ = self.network(self.tensors(obs))
             sample = most_likely(distribution) if deterministic else distribution.sample()
+        space = self.action_space
         return to_env_action(sample.cpu().numpy() + first_action(space), space).astype(space.dtype)
 
-    def loss(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def loss(self, batch: RolloutBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss of the actor and the critic on a batch of tensors, and the policy's entropy."""
         config, advantage = self.config, batch.advantage
         if len(advantage) > 1:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        action = batch.action if self._first is None else batch.action.long() - self._first
         distribution, value = self.network(batch.obs)
-        ratio = (distribution.log_prob(action.float()) - batch.log_prob).exp()
+        log_prob = distribution.log_prob(self.network.head.as_samples(batch.action))
+        ratio = (log_prob - batch.log_prob).exp()
         clipped = ratio.clamp(1 - config.clip_range, 1 + config.clip_range)
         loss = -torch.min(ratio * advantage, clipped * advantage).mean()
         loss = loss + config.value_weight * F.mse_loss(value, batch.returns)
         entropy = distribution.entropy().mean()
         return (loss - config.entropy_weight * entropy if config.entropy_weight else loss), entropy
 
-    def update(self, batch: RolloutBatch) -> None:
-        """Make one gradient step on a minibatch of a rollout."""
-        self._unread["entropy"] = self._descend(batch)
-        self._settle()
+    def update(self, batch: RolloutBatch) -> Tree:
+        """Make one gradient step on a minibatch of a rollout, and return the policy's entropy."""
+        entropy = super().update(batch)
+        if entropy is not None:
+            self.stats["entropy"] = entropy
+        return entropy
 
     def rounds(self) -> Rounds:
         """Play a rollout, then go through it `epochs` times in shuffled minibatches."""
@@ -73,27 +187,39 @@ class PPO(Agent[PPOConfig, ActorCritic]):
             self.scores.extend(collector.collect(rollout, limit=config.steps - self.num_timesteps))
             self._shape_rewards(discounted)
             rollout.compute_advantages(config.gamma, config.gae_lambda)
-            held = rollout.to(self.device) if self.learner.queued else rollout
+            held = rollout.to(self.device) if self.queues_work else rollout
             for _ in range(config.epochs):
                 seed = int(self.rng.integers(2**63))
                 for batch in held.minibatches(config.batch_size, seed=seed):
-                    self._unread["entropy"] = self._descend(batch)
-            self.num_timesteps += collector.transitions - self._counters["transitions"]
-            self._counters = {name: getattr(collector, name) for name in _COUNTERS}
+                    self.learn_from(batch)
+            self.num_timesteps += collector.transitions - self.counters["transitions"]
+            self.counters = {name: getattr(collector, name) for name in _COUNTERS}
             yield
 
     def _collector(self) -> RolloutCollector:
         config = self.config
         collector = RolloutCollector(
             self.env if self.buffer is None else RecordTransitions(self.env, self.buffer),
-            self._policy,
+            _Policy(self.network, self._outputs),
             config.horizon,
             seed=config.seed,
             device=self.device,
             terminal_on_life_loss=config.terminal_on_life_loss,
+            choose=self._choose,
         )
-        vars(collector).update(self._counters)
+        vars(collector).update(self.counters)
         return collector
+
+    def _forward(self, obs: Tree) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.network.outputs(obs)
+
+    def _choose(self, obs: Tree, drawn: np.ndarray) -> np.ndarray:
+        """Ask `act`, which a subclass may change, without running the network a second time."""
+        self._drawn = _Drawn(obs, drawn)
+        try:
+            return self.act(obs)
+        finally:
+            self._drawn = None
 
     def _shape_rewards(self, discounted: np.ndarray) -> None:
         """Clip and scale the rollout's rewards; `discounted` carries each episode's return."""
@@ -111,42 +237,32 @@ class PPO(Agent[PPOConfig, ActorCritic]):
             scaled = rollout.reward / np.sqrt(self.return_spread.var + 1e-8)
             np.clip(scaled, -10, 10, out=rollout.reward)
 
-    def _build_network(self) -> ActorCritic:
-        spaces = self.observation_space, self.action_space
-        return ActorCritic(*spaces, self.config, self.make_encoder)
 
-    def _setup(self) -> None:
-        config, spaces = self.config, (self.observation_space, self.action_space)
-        self.rollout = RolloutBuffer(config.horizon, config.num_envs, *spaces)
-        if self.buffer is not None:
-            check_recording(self.buffer, *spaces)
-        elif config.buffer_size:
-            self.buffer = ReplayBuffer(config.buffer_size, *spaces, seed=config.seed)
-        self.return_spread = RunningMeanStd()
-        self._counters = dict.fromkeys(_COUNTERS, 0)
-        self._policy = _Policy(self.network, self._for_acting(self.network.outputs)).eval()
-        first = np.asarray(first_action(self.action_space), dtype=np.int64)
-        self._first = torch.tensor(first, device=self.device) if first.any() else None
+class _Drawn(NamedTuple):
+    obs: Tree
+    actions: np.ndarray
 
-    def _state(self) -> dict[str, Any]:
-        spread = {name: float(value) for name, value in vars(self.return_spread).items()}
-        return {**super()._state(), "collector": self._counters, "return_spread": spread}
 
-    def load_state(self, state: dict[str, Any]) -> None:
-        super().load_state(state)
-        self._counters = {name: int(state["collector"][name]) for name in _COUNTERS}
-        for name in ("mean", "var", "count"):
-            setattr(self.return_spread, name, float(state["return_spread"][name]))
+class _Spread(RunningMeanStd):
+    """The running spread of returns, in a form that a checkpoint saves."""
+
+    def state_dict(self) -> dict[str, float]:
+        return {name: float(value) for name, value in vars(self).items()}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        vars(self).update({name: float(state[name]) for name in vars(self)})
 
 
 class _Policy(nn.Module):
-    """The network as the collector calls it. Only `outputs` may be a CUDA graph, because drawing
-    from some of torch's distributions waits for the device."""
+    """The network as the collector calls it.
 
-    def __init__(self, network: ActorCritic, outputs: Callable[[Any], Any]) -> None:
+    Only `outputs` may be a CUDA graph, because some of torch's distributions wait for the device.
+    """
+
+    def __init__(self, network: ActorCritic, outputs: Callable[[Tree], Tree]) -> None:
         super().__init__()
-        self.network, self.outputs = network, outputs
+        self.network, self.outputs, self.training = network, outputs, False
 
-    def forward(self, obs: Any) -> tuple[Distribution, torch.Tensor]:
+    def forward(self, obs: Tree) -> tuple[Distribution, torch.Tensor]:
         out, value = self.outputs(obs)
         return self.network.head.distribution(out), value

@@ -9,7 +9,7 @@ from importlib import metadata
 __all__ = ["main"]
 
 _COMMANDS = {
-    "train": "train a DQN or PPO agent",
+    "train": "train DQN, PPO or an algorithm of your own",
     "eval": "score a trained agent",
     "compare": "a table and a chart of several runs",
     "record": "play an environment into a buffer file",

@@ -1,26 +1,43 @@
-"""The flags with which commands take a user's encoder, and an environment's arguments."""
+"""What the commands for agents share: a user's encoder and data, an environment's arguments."""
 
 import ast
 import contextlib
 import json
-import pkgutil
+import re
 from collections.abc import Sequence
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, cast
 
 from tyro.constructors import PrimitiveConstructorSpec
 
+from replaykit.agents.names import imported, short
+from replaykit.agents.networks.encoders import EncoderMaker
+from replaykit.agents.runs.config_file import ConfigFile
+from replaykit.cli import paths
 
-def find_encoder(name: str | None) -> Any:
+
+def find_encoder(name: str | None) -> EncoderMaker | None:
     """The class or function that `MODULE:NAME` names, or None."""
-    if name is None:
-        return None
-    try:
-        return pkgutil.resolve_name(name)
-    except ModuleNotFoundError as error:
-        # Unlike `python`, an installed command does not look in the current folder.
-        raise ImportError(f"{error}: install it, or put its folder on PYTHONPATH") from error
-    except (AttributeError, ValueError) as error:
-        raise ValueError(f"--encoder takes MODULE:NAME, such as nets:MyEncoder: {error}") from None
+    return None if name is None else cast(EncoderMaker, imported(name, "nets:MyEncoder"))
+
+
+def default_folder(prefix: str, algorithm: str, env: str, suffix: str = "") -> Path:
+    """Where a command puts its results if it is given no --out."""
+    name = f"{prefix}{short(algorithm).lower()}-{env}{suffix}"
+    return Path("runs", re.sub(r"[^\w.-]+", "-", name))
+
+
+def data_paths(
+    file: ConfigFile | None, buffer: Path | None, demonstrations: Path | None
+) -> dict[str, Path]:
+    """The data that the flags name or, where they are silent, that of the --config `file`."""
+    found = {"buffer": buffer, "demonstrations": demonstrations}
+    for role, named in file.data.items() if file else ():
+        if named.name and not found.get(role):
+            if not named.path:
+                raise ValueError(f"the run of --config had {named.name}: pass it as --{role}")
+            found[role] = paths.existing(named.path)
+    return {role: path for role, path in found.items() if path}
 
 
 def keywords(words: Sequence[str]) -> dict[str, Any]:

@@ -8,7 +8,9 @@ from typing import Any
 
 import tyro
 
+from replaykit._outputs import check_file
 from replaykit.agents.compare.results import compare, summaries
+from replaykit.agents.runs.folder import RunFolder
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 
@@ -21,6 +23,8 @@ class Options:
     """Run folders, or folders that have runs in them."""
     out: paths.NewFile | None = None
     """Also draw the learning curves, into a .png, .pdf or .svg file."""
+    overwrite: bool = False
+    """Replace that file if it exists."""
     json: bool = False
     """Print only JSON: results, atari and notes."""
 
@@ -31,6 +35,8 @@ def main(argv: Sequence[str]) -> None:
         raise ValueError("compare needs at least one run folder")
     results, notes = compare(options.runs)
     if options.out:
+        curves = [RunFolder(run.path).curve for result in results for run in result.runs]
+        check_file(options.out, overwrite=options.overwrite, sources=curves)
         from replaykit.agents.compare.chart import draw  # matplotlib is slow to import
 
         draw(results, options.out)

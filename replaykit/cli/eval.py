@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import tyro
 
+from replaykit._outputs import check_file
 from replaykit.agents.agent import load_agent
+from replaykit.agents.checkpoint import checkpoint_in
 from replaykit.agents.evaluate import MAX_STEPS, Evaluation, progress_printer
 from replaykit.agents.film import film
 from replaykit.cli import paths
@@ -29,6 +31,8 @@ class Options:
     """Another environment than the run's, with the same spaces."""
     env_kwargs: Keywords = field(default_factory=dict)
     """Arguments for the environment, on top of the run's."""
+    agent: str | None = None
+    """The run's class, as MODULE:CLASS, if that is your own."""
     encoder: str | None = None
     """The run's own network, as MODULE:NAME, if it had one."""
     stochastic: bool = False
@@ -42,6 +46,8 @@ class Options:
     """Print only JSON: mean_return, std_return, returns and cut_short."""
     video: paths.NewFile | None = None
     """Also film one episode, into a .mp4 or .gif file."""
+    overwrite: bool = False
+    """Replace the --video file if it exists."""
     quiet: bool = False
     """Show no progress."""
 
@@ -67,14 +73,16 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _play(options: Options) -> Evaluation:
-    encoder = find_encoder(options.encoder)
-    agent = load_agent(options.run, options.env, encoder=encoder, device=options.device)
+    if options.video:
+        check_file(options.video, overwrite=options.overwrite, sources=[checkpoint_in(options.run)])
+    own = {"agent": options.agent, "encoder": find_encoder(options.encoder)}
+    agent = load_agent(options.run, options.env, **own, device=options.device)
     agent.config = agent.config.replace(env_kwargs=agent.config.env_kwargs | options.env_kwargs)
     deterministic = not options.stochastic
     games = Evaluation(
         agent, options.episodes, options.seed, deterministic, options.max_steps, options.epsilon
     )
     if options.video:
-        film(games, options.video)
+        film(agent, games, options.video)
     games.run(stop=None if options.quiet else progress_printer(games))
     return games

@@ -9,11 +9,11 @@ import tyro
 from gymnasium.vector import VectorEnv
 
 from replaykit.agents.agent import Agent, load_agent
+from replaykit.agents.checkpoint import Checkpoint
 from replaykit.agents.config import OF_AN_ID
-from replaykit.agents.data import store
 from replaykit.agents.evaluate import play
-from replaykit.agents.interrupts import deferring_signals
-from replaykit.agents.player import OpenEpisodes, Scores, first_real
+from replaykit.agents.interrupts import holding_interrupts
+from replaykit.agents.player import Player, Scores, first_real
 from replaykit.agents.runs.progress import Progress, show_progress
 from replaykit.agents.torch_state import fast_torch
 from replaykit.buffers import ReplayBuffer
@@ -44,6 +44,8 @@ class Options:
     """Transitions over all environments."""
     agent: paths.Existing | None = None
     """A run folder whose agent plays, acting as it did in training."""
+    agent_class: str | None = None
+    """That agent's class, as MODULE:CLASS, if that is your own."""
     encoder: str | None = None
     """That agent's own network, as MODULE:NAME, if it had one."""
     env_kwargs: Keywords = field(default_factory=dict)
@@ -54,6 +56,8 @@ class Options:
     """Observations to a stack; by default the agent's, four on Atari, or none."""
     num_envs: int = 1
     seed: int = 0
+    overwrite: bool = False
+    """Replace --out if it exists."""
     quiet: bool = False
     """Show no progress."""
 
@@ -62,12 +66,13 @@ def main(argv: Sequence[str]) -> None:
     options = parse(Options, argv, "record")
     if options.steps < 1:
         raise ValueError(f"steps must be at least 1, not {options.steps}")
-    target = Target.named(options.out, options.format, options.codec)
-    encoder = find_encoder(options.encoder)
-    if encoder and not options.agent:
-        raise ValueError("--encoder is the network of an --agent")
-    agent = load_agent(options.agent, encoder=encoder) if options.agent else None
+    sources = [options.agent] if options.agent else []
+    target = Target.named(
+        options.out, options.format, options.codec, overwrite=options.overwrite, sources=sources
+    )
+    agent = _player(options)
     with (
+        holding_interrupts(saves=True) as interrupted,
         contextlib.closing(_environments(options, agent)) as env,
         Stage(target, in_place=True) as stage,
     ):
@@ -76,21 +81,29 @@ def main(argv: Sequence[str]) -> None:
         )
         describe(spec.metadata, env)
         buffer = stage.new_buffer(spec, options.steps, options.steps, seed=options.seed)
-        with (
-            deferring_signals() as interrupted,
-            fast_torch(1),
-            show_progress(options.quiet) as show,
-        ):
+        with fast_torch(1), show_progress(options.quiet) as show:
             for now in _record(env, agent, buffer, options):
                 show(now)
                 if interrupted.is_set():
                     break
             buffer.end_episode()
             _, notes = stage.finish(buffer)
-    print_lines([*str(now).splitlines(), *(f"note: {note}" for note in notes)])
-    print_lines([f"The buffer is {options.out}"])
-    if interrupted.is_set():
-        raise KeyboardInterrupt
+        print_lines([*str(now).splitlines(), *(f"note: {note}" for note in notes)])
+        print_lines([f"The buffer is {options.out}"])
+
+
+def _player(options: Options) -> Agent | None:
+    """The agent that plays, or None for random play."""
+    if not options.agent:
+        if options.encoder or options.agent_class:
+            raise ValueError("--encoder and --agent-class describe the run in --agent")
+        return None
+    held = Checkpoint(options.agent).algorithm
+    if ":" in held and not options.agent_class:
+        raise ValueError(f"{options.agent} holds a {held} agent: pass --agent-class MODULE:CLASS")
+    return load_agent(
+        options.agent, agent=options.agent_class, encoder=find_encoder(options.encoder)
+    )
 
 
 def _environments(options: Options, agent: Agent | None) -> VectorEnv:
@@ -106,12 +119,14 @@ def _record(
     env: VectorEnv, agent: Agent | None, buffer: ReplayBuffer, options: Options
 ) -> Iterator[Progress]:
     """Fill `buffer`, pausing a few times a second and at the end."""
-    episodes, scores = OpenEpisodes(env.num_envs), Scores()
+    player, scores = Player(env), Scores()
     start = shown = time.monotonic()
-    for actions, step in play(env, agent, seed=options.seed, deterministic=options.deterministic):
+    for actions, step in play(
+        player, agent, seed=options.seed, deterministic=options.deterministic
+    ):
         step = first_real(step, options.steps - len(buffer))
-        scores.extend(episodes.advance(step))
-        store(buffer, step, actions)
+        scores.extend(player.returns)
+        player.store(buffer, step, actions)
         full = len(buffer) == options.steps
         if full or time.monotonic() - shown > 0.2:
             shown = time.monotonic()

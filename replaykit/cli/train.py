@@ -1,41 +1,33 @@
-"""`replaykit train {dqn,ppo}`: train an agent into a run folder."""
+"""`replaykit train ALGORITHM`: train an agent into a run folder."""
 
-import argparse
 import dataclasses
-import re
 import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, Literal
 
 import tyro
 
-from replaykit.agents.config import CONFIGS, AgentConfig
+from replaykit.agents.agent import Agent, agent_class
+from replaykit.agents.config import AgentConfig
+from replaykit.agents.presets import Preset
 from replaykit.agents.runs.backend import Backend
-from replaykit.agents.runs.config_file import read_settings
-from replaykit.agents.runs.folder import RunFolder, load_for
+from replaykit.agents.runs.config_file import read_config, read_settings
+from replaykit.agents.runs.folder import RunFolder
+from replaykit.agents.runs.given_data import is_empty_folder
 from replaykit.agents.runs.progress import Progress
 from replaykit.agents.runs.train import train
+from replaykit.agents.settings import Settings, rules_of
 from replaykit.cli import paths
-from replaykit.cli._agents import Keywords, find_encoder, keywords
-from replaykit.cli._parse import parse, whole_number
-from replaykit.envs.presets import Preset
+from replaykit.cli._agents import Keywords, data_paths, default_folder, find_encoder
+from replaykit.cli._parse import parse
 
-_USAGE = """usage: replaykit train {dqn,ppo} --env ID [--steps N] [--seed S] [--out DIR] ...
+_HELP = ("-h", "--help")
+_USAGE = """usage: replaykit train {dqn,ppo,MODULE:CLASS} --env ID [--steps N] [--out DIR] ...
 
 `replaykit train dqn --env ID --help` lists every setting, with the preset for that environment."""
-
-# The settings that decide which preset applies, and so are read before the others.
-_EARLY = {
-    "env": str,
-    "device": str,
-    "minutes": float,
-    "seed": whole_number,
-    "stack": whole_number,
-    "steps": whole_number,
-}
 
 
 @dataclass(kw_only=True)
@@ -50,12 +42,16 @@ class Options:
     """Make one run for each of these seeds, in turn. With --out DIR, they go in DIR/seed-N."""
     resume: bool = False
     """Go on from the last checkpoint in --out, with the settings of its config.toml."""
+    overwrite: bool = False
+    """Replace the run in --out."""
     config: paths.ExistingFile | None = None
     """A TOML file of settings, such as the config.toml of another run."""
     encoder: str | None = None
     """Your own network, as MODULE:NAME. It is called with the observation space."""
     buffer: paths.Existing | None = None
-    """A recorded buffer: DQN starts from it, and PPO adds to a copy of it."""
+    """Recorded steps: DQN starts from them, or with --offline learns from them alone."""
+    demonstrations: paths.Existing | None = None
+    """Recorded steps that give the share --demo-share of every batch."""
     quiet: bool = False
     """Show no progress."""
     backend: Literal["replaykit", "sb3"] | None = None
@@ -73,36 +69,142 @@ class _Run:
     config: AgentConfig
     folder: RunFolder
     resume: bool
+    data: dict[str, Path]
 
 
 def main(argv: Sequence[str]) -> None:
-    if argv and argv[0] in ("-h", "--help"):
+    if argv and argv[0] in _HELP:
         print(_USAGE)
         return
-    if not argv or argv[0] not in CONFIGS:
-        raise ValueError(f"train needs an algorithm first: {' or '.join(CONFIGS)}")
-    options, runs = _plan(CONFIGS[argv[0]], argv[1:])
+    if not argv or argv[0].startswith("-"):
+        raise ValueError("train needs an algorithm first: dqn or ppo, or MODULE:CLASS")
+    name, kind = argv[0], agent_class(argv[0])
+    flags = _Flags(kind.config_class, f"train {name}")
+    options, given = flags.parse([word for word in argv[1:] if word not in _HELP])
+    if any(word in _HELP for word in argv):
+        flags.show_help(_new_config(kind, options, given))
+    runs = _plan(kind, options, given)
     for run in runs:
         try:
-            _train(options, run, like=run if run.resume else runs[0])
+            _train(kind, options, run, like=run if run.resume else runs[0])
         except KeyboardInterrupt:
             if any(each.folder.checkpoint.exists() for each in runs):
-                print(f"To go on from the last checkpoint: {_again(options, run)}", file=sys.stderr)
+                again = _again(name, options, run)
+                print(f"To go on from the last checkpoint: {again}", file=sys.stderr)
             raise
     if len(runs) > 1:
         folders = [options.out] if options.out else [run.folder.path for run in runs]
         print(f"To see them together: replaykit compare {shlex.join(map(str, folders))}")
 
 
-def _train(options: Options, run: _Run, like: _Run) -> None:
+class _Flags:
+    """The flags of `Options`, and one for each setting of a config class."""
+
+    def __init__(self, config_class: type[AgentConfig], command: str) -> None:
+        self.config_class, self.command = config_class, command
+        if clash := rules_of(config_class).keys() & Options.__dataclass_fields__.keys():
+            raise ValueError(f"--{min(clash)} is a flag of train itself: rename that setting")
+        shown = tyro.conf.arg(help="Arguments for the environment, as gym.make takes them.")
+        words = "env_kwargs", Annotated[Keywords, shown], dataclasses.field(default_factory=dict)
+        # The settings are checked once those of the preset and the file have joined them.
+        unchecked = {"__doc__": config_class.__doc__, "__post_init__": lambda _: None}
+        self.settings: Any = dataclasses.make_dataclass(
+            "Settings",
+            [words],
+            bases=(config_class,),
+            namespace=unchecked,
+            frozen=True,
+            kw_only=True,
+        )
+        settings: Any = "settings", Annotated[self.settings, tyro.conf.arg(name="")]
+        self.all: Any = dataclasses.make_dataclass(
+            "Flags", [settings], bases=(Options,), namespace={"__doc__": Options.__doc__}
+        )
+
+    def parse(self, argv: Sequence[str]) -> tuple[Options, Settings]:
+        """The options, and only those settings that `argv` names."""
+        options = parse(self.all, argv, self.command, default=self.all(self.settings()))
+        named = {x[2:].partition("=")[0].replace("-", "_") for x in argv if x.startswith("--")}
+        if options.resume and "preset" in named:
+            raise ValueError(
+                "a run resumes with the settings of its config.toml: leave --preset out"
+            )
+        values = vars(options.settings).items()
+        return options, {name: x for name, x in values if {name, f"no_{name}"} & named}
+
+    def show_help(self, config: AgentConfig) -> None:
+        """Print the help, with the values of `config` as the defaults, and exit."""
+        parse(self.all, ["--help"], self.command, default=self.all(self.settings(**vars(config))))
+
+
+def _plan(kind: type[Agent], options: Options, flags: Settings) -> list[_Run]:
+    """The runs that the flags ask for, all checked before the first one starts."""
+    if options.seeds and "seed" in flags:
+        raise ValueError("pass --seed or --seeds, not both")
+    if len(set(options.seeds)) < len(options.seeds):
+        raise ValueError("--seeds names a seed twice")
+    given = _with_file(kind, options, flags)
+    if options.resume and not (options.out or "env" in given):
+        raise ValueError("--resume needs the run's folder: pass --out DIR")
+    seeds = options.seeds or [given.get("seed", 0)]
+    folders = [_folder(options, kind.algorithm, given.get("env", ""), seed) for seed in seeds]
+    begun = [folder for folder in folders if options.resume and folder.has_run]
+    if options.resume and not begun:
+        raise FileNotFoundError(f"there is no run to resume in {folders[0].path}")
+    runs = []
+    for seed, folder in zip(seeds, folders, strict=True):
+        own = {"seed": seed} if options.seeds else {}
+        # A seed that an interrupted command never reached takes its settings from the first.
+        model = (folder if folder in begun else begun[0]).config if begun else options.config
+        if begun:  # a run that resumes has all its settings, and a preset must not add to them
+            config = kind.config_class().replace(**_on_top(read_settings(model, kind), given | own))
+        else:
+            config = _new_config(kind, options, flags | own)
+        if not config.env:
+            hint = ", or if it was your own, resume the run from Python" if begun else ""
+            raise ValueError(f"train needs an environment: pass --env ID{hint}")
+        file = read_config(model) if model and folder not in begun else None
+        data = data_paths(file, options.buffer, options.demonstrations)
+        if folder not in begun:
+            folder.check_unused(overwrite=options.overwrite, sources=_sources(options, data))
+        runs.append(_Run(config, folder, folder in begun, data))
+    if len(runs) > 1 and options.buffer and is_empty_folder(options.buffer):
+        raise ValueError(f"the runs of several seeds cannot all fill {options.buffer}")
+    return runs
+
+
+def _with_file(kind: type[Agent], options: Options, flags: Settings) -> Settings:
+    return _on_top(read_settings(options.config, kind) if options.config else {}, flags)
+
+
+def _on_top(below: Settings, above: Settings) -> Settings:
+    """Both together, where the arguments of the environment are overridden one by one."""
+    arguments = below.get("env_kwargs", {}) | above.get("env_kwargs", {})
+    return below | above | ({"env_kwargs": arguments} if arguments else {})
+
+
+def _new_config(kind: type[Agent], options: Options, flags: Settings) -> AgentConfig:
+    given, preset = _with_file(kind, options, flags), options.preset
+    if preset == "auto" and options.backend == "sb3":  # it has no quantiles, no Munchausen targets
+        preset = "quick"
+    if not given.get("env"):
+        return kind.config_class().replace(**given)
+    return kind.config_class.for_env(given["env"], preset=preset, **given)
+
+
+def _train(kind: type[Agent], options: Options, run: _Run, like: _Run) -> None:
     agent = train(
         run.config,
         run.folder.path,
+        agent=kind,
         encoder=find_encoder(options.encoder),
         resume=run.resume,
-        buffer=load_for(run.config, options.buffer) if options.buffer else None,
+        overwrite=options.overwrite,
+        buffer=run.data.get("buffer"),
+        demonstrations=run.data.get("demonstrations"),
         progress_bar=not options.quiet,
         backend=_backend(options, like.folder),
+        sources=_sources(options, {}),
     )
     print(f"{Progress.of(agent)}\nThe run is in {run.folder.path}")
     if run.resume and agent.num_timesteps < run.config.steps:
@@ -110,12 +212,15 @@ def _train(options: Options, run: _Run, like: _Run) -> None:
         print(f"{spent}: to go on, raise --minutes or set it to 0")
 
 
-def _again(options: Options, run: _Run) -> str:
-    words: list[object] = ["replaykit", "train", run.config.algorithm, "--resume"]
+def _sources(options: Options, data: dict[str, Path]) -> list[Path]:
+    return [*data.values(), *filter(None, [options.config])]
+
+
+def _again(name: str, options: Options, run: _Run) -> str:
+    words: list[object] = ["replaykit", "train", name, "--resume"]
     if options.seeds:
         words += ["--out", options.out] if options.out else ["--env", run.config.env]
         words += ["--seeds", *options.seeds]
-        words += ["--buffer", options.buffer] if options.buffer else []
     else:
         words += ["--out", run.folder.path]
     words += ["--encoder", options.encoder] if options.encoder else []
@@ -134,7 +239,7 @@ def _backend(options: Options, folder: RunFolder) -> Backend:
         )
     if options.ray is not None or options.shards is not None:
         raise ValueError("--ray and --shards need --actors N")
-    if options.resume and (folder.path / "shards").is_dir() and not folder.buffer.exists():
+    if options.resume and folder.shards.is_dir() and not folder.buffer.exists():
         raise ValueError(f"the run in {folder.path} keeps its buffer in shards: pass --actors N")
     was_sb3 = options.resume and folder.backend.exists()
     if options.backend == "sb3" or (was_sb3 and not options.backend):
@@ -144,96 +249,7 @@ def _backend(options: Options, folder: RunFolder) -> Backend:
     return Backend()
 
 
-def _plan(kind: type[AgentConfig], argv: Sequence[str]) -> tuple[Options, list[_Run]]:
-    """The runs that the flags ask for, all checked before the first one starts."""
-    early = _read_early(argv)
-    given = read_settings(paths.existing_file(early.config), kind) if early.config else {}
-    given |= {name: value for name in _EARLY if (value := getattr(early, name)) is not None}
-    if early.resume and not (early.out or "env" in given):
-        raise ValueError("--resume needs the run's folder: pass --out DIR")
-    seeds = early.seeds or [given.get("seed", 0)]
-    folders = [_folder(early, kind.algorithm, given.get("env", ""), seed) for seed in seeds]
-    begun = [folder for folder in folders if early.resume and folder.config.exists()]
-    if early.resume and not begun:
-        raise FileNotFoundError(f"there is no run to resume in {folders[0].path}")
-    runs = []
-    for seed, folder in zip(seeds, folders, strict=True):
-        # A seed that an interrupted command never reached takes the settings of the first.
-        saved = (
-            read_settings((folder if folder in begun else begun[0]).config, kind) if begun else {}
-        )
-        settings = saved | given | ({"seed": seed} if early.seeds else {})
-        options, config = _parse(kind, argv, early, settings)
-        if folder not in begun:
-            folder.check_unused()
-        runs.append(_Run(config, folder, folder in begun))
-    return options, runs
-
-
-def _read_early(argv: Sequence[str]) -> argparse.Namespace:
-    """The flags are read twice, because a few of them decide the defaults of the rest."""
-    parser = _EarlyParser(add_help=False, allow_abbrev=False)
-    for name in ("out", "config", "preset", "backend"):
-        parser.add_argument(f"--{name}")
-    for name, read in _EARLY.items():
-        parser.add_argument(f"--{name}", type=read)  # type: ignore[arg-type]
-    parser.add_argument("--env-kwargs", "--env_kwargs", nargs="*", default=())
-    parser.add_argument("--seeds", nargs="+", type=whole_number)
-    parser.add_argument("--resume", action="store_true")
-    early = parser.parse_known_args(argv)[0]
-    if early.seeds and early.seed is not None:
-        raise ValueError("pass --seed or --seeds, not both")
-    if early.seeds and len(set(early.seeds)) < len(early.seeds):
-        raise ValueError("--seeds names a seed twice")
-    if early.resume and early.preset:
-        raise ValueError("a run resumes with the settings of its config.toml: leave --preset out")
-    return early
-
-
-def _parse(
-    kind: type[AgentConfig], argv: Sequence[str], early: argparse.Namespace, given: dict[str, Any]
-) -> tuple[Options, AgentConfig]:
-    arguments = given.get("env_kwargs", {}) | keywords(early.env_kwargs)
-    given = given | {"env_kwargs": arguments}
-    preset: Any = early.preset or "auto"
-    if preset == "auto" and early.backend == "sb3":  # it has no quantiles and no Munchausen targets
-        preset = "quick"
-    # A run that resumes has all its settings, and a preset must not add to them.
-    from_preset = given.get("env") and not early.resume
-    defaults = kind.for_env(given["env"], preset=preset, **given) if from_preset else kind(**given)
-    options = _parse_all(kind, argv, defaults)
-    if not options.settings.env:
-        own = ", or if it was your own, resume the run from Python" if early.resume else ""
-        raise ValueError(f"train needs an environment: pass --env ID{own}")
-    return options, kind(**dataclasses.asdict(options.settings) | {"env_kwargs": arguments})
-
-
-def _parse_all(kind: type[AgentConfig], argv: Sequence[str], defaults: AgentConfig) -> Any:
-    """`Options`, and as its `settings` a flag for each field of `kind`, not yet checked."""
-    shown = tyro.conf.arg(help="Arguments for the environment, as gym.make takes them.")
-    as_words: Any = (
-        "env_kwargs",
-        Annotated[Keywords, shown],
-        dataclasses.field(default_factory=dict),
-    )
-    unchecked = {"__doc__": kind.__doc__, "__post_init__": lambda _: None}
-    typed = dataclasses.make_dataclass(
-        "Settings", [as_words], bases=(kind,), namespace=unchecked, frozen=True, kw_only=True
-    )
-    settings = ("settings", Annotated[typed, tyro.conf.arg(name="")])
-    namespace = {"__doc__": Options.__doc__}
-    flags = dataclasses.make_dataclass("Flags", [settings], bases=(Options,), namespace=namespace)
-    default = flags(typed(**dataclasses.asdict(defaults)))
-    return parse(flags, argv, f"train {kind.algorithm}", default=default)
-
-
-def _folder(early: argparse.Namespace, algorithm: str, env: str, seed: int) -> RunFolder:
-    if early.out is None:
-        name = re.sub(r"[^\w.-]+", "-", env)
-        return RunFolder(Path("runs", f"{algorithm}-{name}-{seed}"))
-    return RunFolder(paths.new_folder(early.out) / (f"seed-{seed}" if early.seeds else ""))
-
-
-class _EarlyParser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(message)
+def _folder(options: Options, algorithm: str, env: str, seed: int) -> RunFolder:
+    if options.out is None:
+        return RunFolder(default_folder("", algorithm, env, f"-{seed}"))
+    return RunFolder(options.out / (f"seed-{seed}" if options.seeds else ""))

@@ -1,28 +1,29 @@
-"""`replaykit tune {dqn,ppo}`: search for an agent's settings."""
+"""`replaykit tune ALGORITHM`: search for an agent's settings."""
 
 import contextlib
-import re
 import shlex
 import statistics
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import tyro
 
 from replaykit._files import locked, made_folder
 from replaykit._outputs import check_in_folder, remove_all
 from replaykit._ray import LOCAL, connect
+from replaykit.agents.agent import agent_class
 from replaykit.agents.config import AgentConfig, env_from
-from replaykit.agents.runs.config_file import read_settings
-from replaykit.agents.runs.train import AGENTS
+from replaykit.agents.runs.config_file import read_config, read_settings
+from replaykit.agents.runs.given_data import opened, opened_again
 from replaykit.cli import paths
+from replaykit.cli._agents import data_paths, default_folder
 from replaykit.cli._parse import parse
 from replaykit.schema import integer
 from replaykit.schema.pictures import has_picture
-from replaykit.tune.agent_spaces import DEFAULT_SPACES, own_point, read_space
+from replaykit.tune.agent_spaces import own_point, read_space
 from replaykit.tune.hardware import ray_machines, share_out, this_machine
 from replaykit.tune.report import Row
 from replaykit.tune.space import Space
@@ -37,7 +38,8 @@ _MAX_WORKERS = 1024
 class Options:
     """Search for the settings with the best return. Writes trials.csv, trials.png and best.toml."""
 
-    algorithm: tyro.conf.Positional[Literal["dqn", "ppo"]]
+    algorithm: tyro.conf.Positional[str]
+    """dqn, ppo, or your own class as MODULE:CLASS."""
     env: str | None = None
     """A Gymnasium id, or module:id."""
     trials: int | None = None
@@ -52,6 +54,12 @@ class Options:
     """A TOML file of what to search, in place of the default space."""
     config: paths.ExistingFile | None = None
     """A TOML file of settings, as for train. Any that are in the space are still searched."""
+    buffer: paths.Existing | None = None
+    """Recorded steps that each trial starts from, or with --offline learns from alone."""
+    offline: bool = False
+    """Learn from --buffer, and play only to score a trial."""
+    demonstrations: paths.Existing | None = None
+    """Recorded steps that give a share of every batch."""
     episodes: int | None = None
     """How many episodes score a trial; by default 10."""
     random_trials: int | None = None
@@ -138,11 +146,18 @@ def _workers(study: Study, options: Options) -> LocalWorkers | RayWorkers:
 
 
 def _new(options: Options) -> Study:
-    kind, settings = AGENTS[options.algorithm].config_class, _settings(options)
+    kind, settings = agent_class(options.algorithm), _settings(options)
     if not settings.get("env"):
         raise ValueError("tune needs an environment: pass --env ID")
-    config = kind.for_env(settings["env"], **settings)
-    AGENTS[options.algorithm](None, config.replace(device="cpu")).close()  # does it suit the env?
+    config = kind.config_class.for_env(settings["env"], **settings)
+    file, replays, data = read_config(options.config) if options.config else None, {}, {}
+    for role, path in data_paths(file, options.buffer, options.demonstrations).items():
+        replays[role], data[role] = opened(role, path, fills=False)
+        if not len(replays[role]):
+            raise ValueError(f"there is no step in {path}")
+    if getattr(config, "offline", False) and "buffer" not in data:
+        raise ValueError("an offline search learns from data: pass it as --buffer")
+    kind(None, config.replace(device="cpu"), **replays).close()  # do they suit the environment?
     space, trials = _space(options, config), options.trials or 30
     random = min(10, trials // 2) if options.random_trials is None else options.random_trials
     search = StudySearch(
@@ -156,18 +171,22 @@ def _new(options: Options) -> Study:
     episodes = integer("episodes", 10 if options.episodes is None else options.episodes, 1)
     if (overruled := ", ".join(name for name in space if name in settings)) and not options.quiet:
         print(f"The search chooses {overruled}, though given; --space narrows it", file=sys.stderr)
-    return Study(_folder(options, config.env), config, search, trials, episodes)
+    return Study(_folder(options, config.env), kind, config, search, trials, episodes, data=data)
 
 
 def _resumed(options: Options) -> Study:
     given = _settings(options)
     if not (options.out or given.get("env")):
         raise ValueError("--resume needs the search's folder: pass --out DIR")
-    study = Study.load(_folder(options, given.get("env", "")))
+    study = Study.load(_folder(options, given.get("env", "")), agent_class(options.algorithm))
     config = study.config
-    pairs: dict[str, tuple[Any, Any]] = {"algorithm": (config.algorithm, options.algorithm)}
-    if config.algorithm == options.algorithm:
-        pairs |= {k: (getattr(config, k), getattr(config.replace(**given), k)) for k in given}
+    pairs = {k: (getattr(config, k), getattr(config.replace(**given), k)) for k in given}
+    moved = data_paths(None, options.buffer, options.demonstrations)
+    if added := moved.keys() - study.data.keys():
+        raise ValueError(f"{added.pop()} cannot change on resuming: the search has none")
+    for role, named in study.data.items():
+        opened_again(role, moved.get(role), named, fills=False)
+        study.data[role] = replace(named, path=str(moved.get(role, Path(named.path)).absolute()))
     pairs["episodes"] = study.episodes, options.episodes
     pairs["random_trials"] = study.search.random_steps, options.random_trials
     for name, (was, now) in pairs.items():
@@ -181,16 +200,16 @@ def _resumed(options: Options) -> Study:
 
 
 def _settings(options: Options) -> dict[str, Any]:
-    kind = AGENTS[options.algorithm].config_class
+    kind = agent_class(options.algorithm)
     flags = {name: getattr(options, name) for name in ("env", "steps", "seed")}
+    flags["offline"] = options.offline or None
     settings = read_settings(options.config, kind) if options.config else {}
     return settings | {name: value for name, value in flags.items() if value is not None}
 
 
 def _space(options: Options, config: AgentConfig) -> dict[str, Any]:
-    return read_space(options.space, config) if options.space else DEFAULT_SPACES[config.algorithm]
+    return read_space(options.space, config) if options.space else config.search_space
 
 
 def _folder(options: Options, env: str) -> Path:
-    name = re.sub(r"[^\w.-]+", "-", env)
-    return options.out or paths.new_folder(f"runs/tune-{options.algorithm}-{name}")
+    return options.out or paths.new_folder(str(default_folder("tune-", options.algorithm, env)))

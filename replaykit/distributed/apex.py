@@ -2,19 +2,21 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import ray
+import torch
 
 from replaykit._files import StrPath
 from replaykit._ray import LOCAL, connect
-from replaykit.agents.agent import Rounds
-from replaykit.agents.config import AgentConfig, DQNConfig
-from replaykit.agents.dqn import DQN
-from replaykit.agents.runs.backend import Backend
+from replaykit.agents import names
+from replaykit.agents.agent import Agent, Rounds
+from replaykit.agents.config import AgentConfig
+from replaykit.agents.dqn import DQN, DQNConfig
+from replaykit.agents.runs.backend import Backend, check_plain_data
 from replaykit.agents.runs.folder import RunFolder
 from replaykit.agents.seeding import derive_seed
 from replaykit.distributed.buffer import MAX_SHARDS, ShardedReplayBuffer
@@ -28,18 +30,16 @@ _PREFETCH = 1024  # transitions drawn at once, at most 16 batches
 _LOOK_SECONDS = 0.05  # the learner attends to its collectors at least this often
 
 
-class ApeX(DQN):
-    """A DQN whose steps come from collectors. Its checkpoints are an ordinary DQN's."""
+class ApeX:
+    """The rounds of a DQN whose steps come from collectors. Its buffer moves into shards."""
 
-    buffer: Any
     fleet: Fleet
 
-    def attach(self, actors: int, shards: int, folder: Path | None) -> None:
-        """Replace the local buffer by shards, which take over its steps."""
-        config, local = self.config, self.buffer
-        self.actors, self.shift = actors, _SHIFT * config.num_envs
+    def __init__(self, agent: DQN, actors: int, shards: int, folder: Path | None) -> None:
+        config, local = agent.config, agent.buffer
+        self.agent, self.actors, self.shift = agent, actors, _SHIFT * config.num_envs
         self.buffer = ShardedReplayBuffer(
-            *(config.buffer_size, self.observation_space, self.action_space),
+            *(config.buffer_size, agent.observation_space, agent.action_space),
             shards=shards,
             n_step=config.n_step,
             gamma=config.gamma,
@@ -53,62 +53,54 @@ class ApeX(DQN):
             checkpoint_seconds=0,  # they save with the learner
         )
         self.buffer.merge(local)
+        agent.buffer = self.buffer
 
     def rounds(self) -> Rounds:
-        config, seed = self.config, derive_seed(self.config.seed, self.num_timesteps, 1)
+        agent, config = self.agent, self.agent.config
+        seed = derive_seed(config.seed, agent.num_timesteps, 1)
         writer = self.buffer.writer(parcel_size=min(self.shift, 2**20))
-        self.fleet = Fleet(config, writer, self.actors, self.shift, seed, self.make_encoder)
+        self.fleet = Fleet(config, writer, self.actors, self.shift, seed, agent.own_encoder)
         with contextlib.closing(self.fleet):
             while True:
                 for steps, returns in self.fleet.finished():
-                    self.num_timesteps += steps
-                    self.scores.extend(returns)
-                self.fleet.assign(config.steps - self.num_timesteps, self._policy)
+                    agent.num_timesteps += steps
+                    agent.scores.extend(returns)
+                self.fleet.assign(config.steps - agent.num_timesteps, self._policy)
                 with contextlib.suppress(TimeoutError):
-                    self._replay(self.buffer)
+                    self._replay()
                 yield
 
-    def _policy(self) -> tuple[Any, float]:
-        self.stats["epsilon"] = self.epsilon
-        weights = {name: x.cpu().numpy() for name, x in self.network.state_dict().items()}
-        return ray.put(weights), self.epsilon
+    def _policy(self) -> tuple[ray.ObjectRef, float]:
+        weights = {name: x.cpu().numpy() for name, x in self.agent.network.state_dict().items()}
+        return ray.put(weights), self.agent.epsilon
 
-    def _replay(self, buffer: Any) -> None:
-        config = self.config
+    def _replay(self) -> None:
+        agent, config, buffer = self.agent, self.agent.config, self.buffer
         if config.prioritized:
-            buffer.beta = self._beta
+            buffer.beta = agent.beta
         count = min(16, math.ceil(_PREFETCH / config.batch_size))
         batches = buffer.sample_batches(config.batch_size, count, timeout=_LOOK_SECONDS)
-        errors = np.concatenate([self.update(batch) for batch in batches])
+        errors = [agent.learn_from(batch) for batch in batches]
         if config.prioritized:
-            buffer.update_priorities(np.concatenate([batch.id for batch in batches]), errors)
+            # A GPU learns of a NaN only later, and then it is the loss that should report it.
+            priorities = torch.cat(errors).nan_to_num(0, 0).cpu().numpy()
+            buffer.update_priorities(np.concatenate([batch.id for batch in batches]), priorities)
 
 
 class _Folder(RunFolder):
     """A run folder with `shards/` in place of `buffer.pkl`."""
 
-    def __init__(self, path: StrPath) -> None:
-        super().__init__(path)
-        self.shards = self.path / "shards"
-
     @property
     def saved_shards(self) -> int:
         return len(list(self.shards.glob("shard-*.pkl")))
 
-    def open(self, resume: bool) -> bool:
-        goes_on = super().open(resume)
-        if self.saved_shards and not resume:
-            raise FileExistsError(f"{self.path} already holds shards: choose another --out")
-        return goes_on
+    def keeps_its_steps(self, config: AgentConfig) -> bool:
+        return bool(self.saved_shards)  # they hold whatever the run started from
 
-    def saved_buffer(self, config: AgentConfig, recorded: Any, *, expected: bool) -> Any:
-        """The steps that the shards do not have yet. They hold whatever the run started from."""
-        return None if self.saved_shards else super().saved_buffer(config, recorded, expected=False)
-
-    def save(self, steps: int, save: Callable[[Path], None], buffer: Any) -> None:
+    def save(self, agent: Agent) -> None:
         self.shards.mkdir(exist_ok=True)
-        buffer.checkpoint()
-        save(self.checkpoint)
+        agent.buffer.checkpoint()
+        agent.save(self.checkpoint)
         # Left by a run in one process: the shards hold its steps, and it would grow stale.
         self.buffer.unlink(missing_ok=True)
 
@@ -116,18 +108,22 @@ class _Folder(RunFolder):
 class Actors(Backend):
     """Trains with `actors` collectors on the Ray at `address`."""
 
-    agent_class = ApeX
-
     def __init__(self, actors: int, shards: int | None = None, address: str = LOCAL) -> None:
         self.actors = integer("actors", actors, 1, MAX_ACTORS)
         self.shards, self.address = shards, address
 
-    def settings(self, config: AgentConfig, resume: bool) -> AgentConfig:
-        if not isinstance(config, DQNConfig):
-            raise ValueError(f"only DQN trains with actors, not {config.algorithm.upper()}")
-        if config.buffer_in_folder:
-            raise ValueError("with actors the buffer lies in shards: turn buffer_in_folder off")
+    def settings(self, kind: type[Agent], config: AgentConfig, resume: bool) -> AgentConfig:
+        if not (issubclass(kind, DQN) and isinstance(config, DQNConfig)):
+            raise ValueError(f"only DQN trains with actors, not {names.short(kind.algorithm)}")
+        for hook in ("act", "make_network", "rounds"):
+            if getattr(kind, hook) is not getattr(DQN, hook):
+                raise ValueError(
+                    f"actors play as DQN does, so {kind.algorithm}'s {hook} would not run"
+                )
         return config
+
+    def check(self, agent: Agent) -> None:
+        check_plain_data(agent, "a run with actors")
 
     def folder(self, path: StrPath) -> RunFolder:
         return _Folder(path)
@@ -139,7 +135,9 @@ class Actors(Backend):
             shards = folder.saved_shards or min(2, size)
         shards = integer("shards", shards, 1, min(MAX_SHARDS, size))
         with connect(self.address, cpus=self.actors):
-            agent.attach(self.actors, shards, folder.shards)
+            self.apex = ApeX(agent, self.actors, shards, folder.shards)
+            agent.rounds = self.apex.rounds
             with contextlib.closing(agent.buffer):
                 yield
+        del agent.rounds
         agent.buffer = None  # its actors have ended

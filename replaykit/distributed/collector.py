@@ -1,18 +1,19 @@
 """An Ape-X actor: it plays with a copy of the learner's network, and sends what it sees."""
 
 import os
-from typing import Any
 
 import numpy as np
 import torch
 
-from replaykit.agents.config import DQNConfig, env_from
-from replaykit.agents.dqn import epsilon_greedy
+from replaykit.agents.config import env_from
+from replaykit.agents.dqn import DQNConfig, epsilon_greedy
+from replaykit.agents.networks.encoders import EncoderMaker, make_encoder
 from replaykit.agents.networks.inputs import to_tensors
 from replaykit.agents.networks.models import QNetwork
-from replaykit.agents.player import Lives, OpenEpisodes, first_real
+from replaykit.agents.player import Player, first_real
 from replaykit.distributed.writer import Writer
-from replaykit.wrappers.autoreset import AutoresetTracker, VectorStep
+from replaykit.schema.tree import Tree
+from replaykit.wrappers.autoreset import VectorStep
 
 
 def exploration_ladder(index: int, actors: int, num_envs: int) -> np.ndarray:
@@ -22,7 +23,11 @@ def exploration_ladder(index: int, actors: int, num_envs: int) -> np.ndarray:
 
 
 class Collector:
-    def __init__(self, config: DQNConfig, writer: Writer, ladder: np.ndarray, encoder: Any) -> None:
+    """One actor, whose environments explore at least as often as `ladder` says."""
+
+    def __init__(
+        self, config: DQNConfig, writer: Writer, ladder: np.ndarray, encoder: EncoderMaker | None
+    ) -> None:
         self.config, self.writer, self.ladder, self.encoder = config, writer, ladder, encoder
         self.started = False
 
@@ -33,14 +38,13 @@ class Collector:
         """Build the environments, and return the id of this process."""
         config, writer = self.config, self.writer
         torch.set_num_threads(1)
-        self.tracker = AutoresetTracker(env_from(config.replace(env_threads=1), config.num_envs))
-        self.episodes = OpenEpisodes(config.num_envs, self.tracker)
-        self.lives = Lives(self.tracker)
-        self.tracker.reset(seed=seed)
-        self.rng = np.random.default_rng(seed)
-        self.network = QNetwork(
-            writer.observation_space, int(writer.action_space.n), config, self.encoder
-        )
+        env = env_from(config.replace(env_threads=1), config.num_envs)
+        self.player = Player(env, terminal_on_life_loss=config.terminal_on_life_loss)
+        self.player.reset(seed)
+        self.rng, architecture = np.random.default_rng(seed), config.architecture()
+        encoder = make_encoder(writer.observation_space, architecture, self.encoder)
+        actions = int(writer.action_space.n)
+        self.network = QNetwork(encoder, architecture, actions, config.quantiles, config.dueling)
         writer.end_episode()
         self.started = True
         return os.getpid()
@@ -56,14 +60,12 @@ class Collector:
             return None
         self.network.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})
         returns: list[float] = []
-        values = self._values(self.tracker.obs)
+        values = self._values(self.player.obs)
         while steps:
             choices = epsilon_greedy(values, np.maximum(epsilon, self.ladder), self.rng)
             actions = choices + int(self.writer.action_space.start)
-            step = self.tracker.step(actions)
-            returns += self.episodes.advance(step)
-            if self.config.terminal_on_life_loss:
-                step = self.lives.as_ends(step)
+            step = self.player.step(actions)
+            returns += self.player.returns
             # These environments reset on the next step, so `next_obs` is also what to act on.
             taken, values = values[np.arange(len(choices)), choices], self._values(step.next_obs)
             kept = first_real(step, steps)
@@ -74,7 +76,7 @@ class Collector:
         self.writer.flush()
         return returns
 
-    def _values(self, obs: Any) -> np.ndarray:
+    def _values(self, obs: Tree) -> np.ndarray:
         with torch.no_grad():
             return self.network(to_tensors(obs, torch.device("cpu"))).float().numpy()
 

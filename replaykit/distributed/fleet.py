@@ -8,7 +8,7 @@ import ray
 from ray.exceptions import RayActorError
 
 from replaykit._ray import get
-from replaykit.agents.config import DQNConfig
+from replaykit.agents.dqn import DQNConfig
 from replaykit.agents.seeding import derive_seed
 from replaykit.distributed.collector import Collector, exploration_ladder
 from replaykit.distributed.writer import Writer

@@ -71,6 +71,25 @@ def make_env(
     return env
 
 
+def call_maker(make: object) -> gym.Env | VectorEnv:
+    """The environment that a user's function makes."""
+    if not callable(make):
+        raise ValueError(
+            "env must be an id, an Env or a VectorEnv, or a function that makes one, "
+            f"not {type(make).__name__}"
+        )
+    if not isinstance(env := make(), gym.Env | VectorEnv):
+        raise ValueError(f"the function given as env returned {env!r:.60}, not an environment")
+    return env
+
+
+def spaces_of(env: gym.Env | VectorEnv) -> tuple[gym.Space, gym.Space]:
+    """The observation space and the action space of `env`, or of one row of a vector."""
+    if isinstance(env, VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
 def find_spec(env_id: str) -> EnvSpec:
     """The registry's entry for `env_id`; a name without a version means the latest."""
     module, _, name = env_id.rpartition(":")

@@ -1,6 +1,6 @@
 """What can be told about an environment that a user made: its id, and what it does to scores."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -23,8 +23,13 @@ def plain_id(env: VectorEnv) -> str:
             return ""
         env = env.env
     specs = [one.spec for one in env.envs] if isinstance(env, SyncVectorEnv) else [env.spec]
+    return shared_id(specs, are_ale_rows=is_ale(env))
+
+
+def shared_id(specs: Sequence[EnvSpec | None], *, are_ale_rows: bool = False) -> str:
+    """As `plain_id`, from the spec of each environment."""
     registered = gym.registry.get(specs[0].id) if specs[0] else None
-    if registered is None or is_atari(registered) != is_ale(env):
+    if registered is None or is_atari(registered) != are_ale_rows:
         return ""
     return registered.id if all(s and _task(s) == _task(registered) for s in specs) else ""
 

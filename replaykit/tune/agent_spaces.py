@@ -1,44 +1,24 @@
-"""What to search for an agent: a default space, or one from a TOML file."""
+"""What to search for an agent, from a TOML file. Each config class has a default space."""
 
-import dataclasses
 import math
 from typing import Any
 
 from replaykit._files import StrPath
-from replaykit.agents.config import AgentConfig, check_names
+from replaykit.agents.config import AgentConfig
 from replaykit.agents.runs.config_file import read_table
+from replaykit.agents.settings import check_names, rules_of
 from replaykit.tune.dimensions import Range, is_number
 from replaykit.tune.space import Space
-
-DEFAULT_SPACES: dict[str, dict[str, Any]] = {
-    "dqn": {
-        "learning_rate": (1e-4, 1e-2, "log"),
-        "gamma": (0.9, 0.999),
-        "n_step": (1, 10, int),
-        "target_every": (10, 1000, int, "log"),
-        "exploration_fraction": (0.02, 0.5, "log"),
-        "batch_size": [32, 64, 128],
-    },
-    "ppo": {
-        "learning_rate": (1e-4, 1e-2, "log"),
-        "gamma": (0.9, 0.999),
-        "gae_lambda": (0.8, 1.0),
-        "clip_range": (0.1, 0.4),
-        "entropy_weight": (0.0, 0.05),
-        "epochs": (2, 10, int),
-        "horizon": [16, 32, 64, 128],
-    },
-}
 
 _FORMS = "{ low = A, high = B }, perhaps with log = true, or { choices = [A, B] }"
 
 
 def read_space(path: StrPath, config: AgentConfig) -> dict[str, Any]:
     """The space in a TOML file, with every end and choice checked as a setting of `config`."""
-    kinds = {field.name: field.type for field in dataclasses.fields(config)}
+    kinds = {name: rule.kind for name, rule in rules_of(type(config)).items()}
     try:
         entries = read_table(path)
-        check_names(entries, kinds, config.algorithm)
+        check_names(entries, type(config))
         if "env" in entries:
             raise ValueError("env cannot be searched: pass --env")
         space = {name: _entry(name, value, kinds[name]) for name, value in entries.items()}

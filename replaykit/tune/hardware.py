@@ -1,7 +1,6 @@
 """How many trials run at once, and which share of the cores and GPUs each of them gets."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import torch
 
 from replaykit._optional import require
 from replaykit.agents.config import AgentConfig
+from replaykit.agents.presets import usable_cores
 
 
 class Machine(NamedTuple):
@@ -18,8 +18,7 @@ class Machine(NamedTuple):
 
 
 def this_machine() -> Machine:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return Machine(cores or 1, torch.cuda.device_count())
+    return Machine(usable_cores(), torch.cuda.device_count())
 
 
 def ray_machines() -> list[Machine]:

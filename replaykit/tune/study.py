@@ -6,16 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from replaykit.agents import names
+from replaykit.agents.agent import Agent
 from replaykit.agents.config import AgentConfig
 from replaykit.agents.runs.config_file import write_config
-from replaykit.agents.runs.train import AGENTS
+from replaykit.agents.runs.given_data import DataName
 from replaykit.schema import integer
 from replaykit.tune.agent_spaces import searched_settings
 from replaykit.tune.report import Row, plot_trials, write_table
 from replaykit.tune.search import BayesSearch, Trial
 from replaykit.tune.space import Space
 from replaykit.tune.state_file import read_state, write_state
-from replaykit.tune.workers import LocalWorkers, Outcome, RayWorkers
+from replaykit.tune.workers import LocalWorkers, Outcome, RayWorkers, Task
 
 METRIC = "mean_return"
 STATE, TABLE, PLOT, BEST = FILES = "study.json", "trials.csv", "trials.png", "best.toml"
@@ -51,24 +53,32 @@ class Study:
     """A search with its folder. It is saved as `study.json`, from which the rest is made."""
 
     folder: Path
+    agent: type[Agent]
     config: AgentConfig  # what a trial's settings are put on top of
     search: StudySearch
     trials: int
     episodes: int
     outcomes: dict[int, Outcome] = field(default_factory=dict)
+    data: dict[str, DataName] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path, agent: type[Agent]) -> Self:
         if not (folder / STATE).exists():
             raise FileNotFoundError(f"there is no search to resume in {folder}")
         with read_state(folder / STATE, "study") as state:
+            if not names.is_same(was := state["algorithm"], agent.algorithm):
+                raise ValueError(
+                    f"algorithm cannot change on resuming: it was {was!r}, not {agent.algorithm!r}"
+                )
             study = cls(
                 folder,
-                AGENTS[state["algorithm"]].config_class().replace(**state["config"]),
+                agent,
+                agent.config_class().replace(**state["config"]),
                 StudySearch.from_state(state["search"]),
                 integer("trials", state["trials"], 1),
                 integer("episodes", state["episodes"], 1),
                 {int(trial): Outcome(**outcome) for trial, outcome in state["outcomes"].items()},
+                {role: DataName(**entry) for role, entry in state.get("data", {}).items()},
             )
             study.rows()
             return study
@@ -76,10 +86,11 @@ class Study:
     def run(self, workers: LocalWorkers | RayWorkers, show: Callable[[Row], None]) -> None:
         """Run trials until there are `trials`, first those that an interruption cut short."""
         again = list(self.search.running.items())
+        task = Task(self.agent, self.episodes, {role: x.path for role, x in self.data.items()})
         try:
             while True:
                 while len(workers.busy) < workers.share.at_once and (trial := self._next(again)):
-                    workers.submit(trial[0], self.config.replace(**trial[1]), self.episodes)
+                    workers.submit(trial[0], self.config.replace(**trial[1]), task)
                 self._save()
                 if not workers.busy:
                     break
@@ -121,7 +132,8 @@ class Study:
 
     def _save(self) -> None:
         state = {
-            "algorithm": self.config.algorithm,
+            "algorithm": self.agent.algorithm,
+            "data": {role: name.entry() for role, name in self.data.items()},
             "config": dataclasses.asdict(self.config),
             "trials": self.trials,
             "episodes": self.episodes,
@@ -134,6 +146,6 @@ class Study:
         rows = self.rows()
         write_table(rows, self.folder / TABLE)
         if best := self.search.best:
-            write_config(self.config.replace(**best[0]), self.folder / BEST)
-            title = f"{self.config.algorithm.upper()} on {self.config.env}"
+            write_config(self.agent, self.config.replace(**best[0]), self.folder / BEST, self.data)
+            title = f"{names.short(self.agent.algorithm)} on {self.config.env}"
             plot_trials(rows, title, self.folder / PLOT)

@@ -7,13 +7,13 @@ import os
 import signal
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import cast
 
 from replaykit._optional import require
-from replaykit.agents import train_and_score
+from replaykit.agents import Agent, train_and_score
 from replaykit.agents.config import AgentConfig
 from replaykit.tune.hardware import Share, this_machine
 
@@ -27,10 +27,19 @@ class Outcome:
     error: str = ""
 
 
-def run_trial(config: AgentConfig, episodes: int) -> Outcome:
+@dataclass(frozen=True)
+class Task:
+    """What all trials share: the class, the episodes that score it, and the paths of its data."""
+
+    agent: type[Agent]
+    episodes: int
+    data: dict[str, str] = field(default_factory=dict)
+
+
+def run_trial(config: AgentConfig, task: Task) -> Outcome:
     start = time.monotonic()
     try:
-        score = train_and_score(config, episodes=episodes)
+        score = train_and_score(config, agent=task.agent, episodes=task.episodes, **task.data)
         if not math.isfinite(score):
             raise ValueError(f"the mean return is {score}")
     except Exception as error:  # one bad setting must not end the search
@@ -47,12 +56,12 @@ class LocalWorkers:
         self.busy: dict[Connection, int] = {}
         self._gpus: dict[Connection, str | None] = {}
 
-    def submit(self, trial: int, config: AgentConfig, episodes: int) -> None:
+    def submit(self, trial: int, config: AgentConfig, task: Task) -> None:
         idle = (
             p for p, process in self.processes.items() if p not in self.busy and process.is_alive()
         )
         pipe = next(idle, None) or self._spawn(config.device)
-        pipe.send((self.share.fit(config), episodes))
+        pipe.send((self.share.fit(config), task))
         self.busy[pipe] = trial
 
     def next_outcome(self) -> tuple[int, Outcome]:
@@ -112,8 +121,8 @@ class RayWorkers:
         self.task = self.ray.remote(num_cpus=share.cores, num_gpus=share.gpus)(run_trial)
         self.busy: dict[object, int] = {}  # by Ray's reference to the result
 
-    def submit(self, trial: int, config: AgentConfig, episodes: int) -> None:
-        self.busy[self.task.remote(self.share.fit(config), episodes)] = trial
+    def submit(self, trial: int, config: AgentConfig, task: Task) -> None:
+        self.busy[self.task.remote(self.share.fit(config), task)] = trial
 
     def next_outcome(self) -> tuple[int, Outcome]:
         call = self.ray.wait(list(self.busy))[0][0]

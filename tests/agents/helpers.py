@@ -2,9 +2,11 @@ import gymnasium as gym
 import pytest
 import torch
 
+from replaykit.agents import DQN, PPO
 from replaykit.agents.runs import metrics
 from replaykit.agents.runs.folder import RunFolder
 
+AGENTS = {"dqn": DQN, "ppo": PPO}
 CORRIDOR = "replaykit/Corridor-v0"
 # Small enough that a run of a few hundred steps makes updates in a fraction of a second.
 QUICK = {

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from replaykit.agents import DQN, PPO, DQNConfig, evaluate
-from replaykit.agents.data import replay_for
+from replaykit.agents.data import own_buffer
 from replaykit.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.envs import Corridor
 from tests.agents.helpers import CORRIDOR, QUICK, Sampled, same_weights
@@ -18,7 +18,7 @@ both = pytest.mark.parametrize("kind", [DQN, PPO])
 
 
 def quick(kind, env=CORRIDOR, **settings):
-    return kind(env, **{**QUICK[kind.config_class.algorithm], **settings})
+    return kind(env, **{**QUICK[kind.algorithm], **settings})
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def test_a_long_recorded_episode_is_never_decoded_whole():
         recorded.add(blank, 0, 5.0, blank, False)
     tracemalloc.start()
     try:
-        copy = replay_for(DQNConfig(clip_rewards=True), space, spaces.Discrete(2), recorded)
+        copy = own_buffer(DQNConfig(clip_rewards=True), (space, spaces.Discrete(2)), recorded, {})
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 import torch
 
-from replaykit.agents import DQNConfig, PPOConfig
+from replaykit.agents import DQN, PPO, DQNConfig
 from replaykit.agents.runs.config_file import read_settings, write_config
 
 
-@pytest.mark.parametrize("kind", [DQNConfig, PPOConfig])
+@pytest.mark.parametrize("kind", [DQN, PPO])
 def test_a_written_config_reads_back(tmp_path, kind):
-    config = kind(env='odd "id"\n', hidden=(), learning_rate=1 / 3)
-    write_config(config, tmp_path / "c.toml")
-    assert kind(**read_settings(tmp_path / "c.toml", kind)) == config
+    config = kind.config_class(env='odd "id"\n', hidden=(), learning_rate=1 / 3)
+    write_config(kind, config, tmp_path / "c.toml")
+    assert kind.config_class(**read_settings(tmp_path / "c.toml", kind)) == config
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -18,7 +18,7 @@ def test_a_written_config_reads_back(tmp_path, kind):
 def test_typed_files(tmp_path, encoding, newline):
     text = newline.join(["# café", "steps =\xa01e5", "learning-rate = 1", "hidden = [32]"])
     (tmp_path / "c.toml").write_bytes(text.encode(encoding))
-    config = DQNConfig(**read_settings(tmp_path / "c.toml", DQNConfig))
+    config = DQNConfig(**read_settings(tmp_path / "c.toml", DQN))
     assert repr((config.steps, config.learning_rate, config.hidden)) == "(100000, 1.0, (32,))"
 
 
@@ -26,7 +26,7 @@ def test_typed_files(tmp_path, encoding, newline):
 def test_another_encoding_is_named(tmp_path, encoding):
     (tmp_path / "c.toml").write_bytes("# café".encode(encoding))
     with pytest.raises(ValueError, match=r"c\.toml: it is not UTF-8"):
-        read_settings(tmp_path / "c.toml", DQNConfig)
+        read_settings(tmp_path / "c.toml", DQN)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_another_encoding_is_named(tmp_path, encoding):
     [
         ("learnig_rate = 0.1", "'learnig_rate'; did you mean 'learning_rate'"),
         ("lr = 0.1", "did you mean 'learning_rate'"),
-        ("self = 1", "unknown dqn setting 'self'"),
+        ("self = 1", "DQNConfig has no setting 'self'"),
         ("algorithm = 'ppo'", "algorithm is 'ppo'"),
         ("[dqn]\nsteps = 1", "top level"),
         ("n-step = 1\nn_step = 2", "twice"),
@@ -52,7 +52,7 @@ def test_another_encoding_is_named(tmp_path, encoding):
 def test_mistakes_are_named(tmp_path, text, message):
     (tmp_path / "c.toml").write_text(text)
     with pytest.raises(ValueError, match=message):
-        read_settings(tmp_path / "c.toml", DQNConfig)
+        read_settings(tmp_path / "c.toml", DQN)
 
 
 def test_torch_and_numpy_values_become_plain():

@@ -12,7 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from replaykit.agents import DQN, PPO, evaluate, load_agent, train
 from replaykit.agents import cuda_graphs as graphs
+from replaykit.agents.checkpoint import read_checkpoint
 from replaykit.agents.networks.cpu_kernels.pixels import shrink_with_torch
+from replaykit.buffers import ReplayBuffer
 from replaykit.envs import Corridor
 from tests.agents.helpers import CORRIDOR, QUICK, Noisy, Sampled, bare_runs  # noqa: F401
 
@@ -56,11 +58,11 @@ class Tape(TorchDispatchMode):
 def as_on_cuda(device, monkeypatch):
     """Makes the agents that are built from now on queue their work and record graphs."""
 
-    def switch(compiler=lambda function, **_: function):
+    def switch():
         if device == "cpu":
             monkeypatch.setattr(graphs, "queues_work", lambda _: True)
             monkeypatch.setattr(graphs, "Recorder", Tape)
-            monkeypatch.setattr(torch, "compile", compiler)
+            monkeypatch.setattr(torch, "compile", lambda function, **_: function)
             monkeypatch.setattr("replaykit.agents.networks.cnn.shrink", shrink_with_torch)
             monkeypatch.setattr(
                 "replaykit.agents.networks.cpu_kernels.sparse.suits", lambda *_: False
@@ -70,7 +72,7 @@ def as_on_cuda(device, monkeypatch):
 
 
 def small(kind, env, **settings):
-    options = QUICK[kind.config_class.algorithm] | {"features": 8, "precision": "float32"}
+    options = QUICK[kind.algorithm] | {"features": 8, "precision": "float32"}
     return kind(env, **options | settings)
 
 
@@ -87,7 +89,7 @@ def test_graphs_learn_what_plain_updates_do(kind, env, settings, device, as_on_c
     plain = small(kind, env, device=device, **settings).learn(96)
     as_on_cuda()
     graphed = small(kind, env, device=device, compile=True, **settings).learn(96)
-    assert graphed.learner._graph.play and graphed.updates == plain.updates
+    assert graphed._learner._update.play and graphed.updates == plain.updates
     close = {"rtol": 1e-3, "atol": 1e-5 if device == "cpu" else 5e-3}
     torch.testing.assert_close(graphed.network.state_dict(), plain.network.state_dict(), **close)
     assert graphed.stats == pytest.approx(plain.stats, rel=0.05, abs=1e-3)
@@ -102,30 +104,32 @@ def test_graphs_learn_what_plain_updates_do(kind, env, settings, device, as_on_c
 )
 def test_the_loss_and_acting_compile_in_one_piece(kind, settings, device, as_on_cuda, monkeypatch):
     traced = []
-    if device == "cpu":  # torch compiles nothing under the tape
-        monkeypatch.setattr(graphs, "_WARM_UP", 999)
+    monkeypatch.setattr(graphs, "_WARM_UP", 999)  # torch compiles nothing under the tape
 
     def backend(graph, _):
         traced.append(graph)
         return graph
 
-    as_on_cuda(functools.partial(torch.compile, backend=backend, fullgraph=True))
+    whole = functools.partial(torch.compile, backend=backend, fullgraph=True)
+    as_on_cuda()
+    monkeypatch.setattr(torch, "compile", whole)
     env = functools.partial(Sampled, PICTURES, gym.spaces.Discrete(3, start=1))
     agent = small(kind, env, device=device, compile=True, **settings)
     agent.learn(callback=lambda agent: agent.updates < 3)
-    assert np.isfinite(agent.stats["loss"]) and len(traced) == (2 if device == "cpu" else 0)
+    assert np.isfinite(agent.stats["loss"]) and len(traced) == 2
 
 
 def test_a_graph_is_recorded_anew_only_after_a_change_that_it_would_miss(device, as_on_cuda):
     as_on_cuda()
     agent = small(DQN, CORRIDOR, device=device, compile=True).learn(48)
-    first = agent.learner._graph
-    assert agent.learn(8).learner._graph is first
+    first = agent._learner._update
+    assert agent.learn(8)._learner._update is first
     agent.config = agent.config.replace(batch_size=1)
-    second = agent.learn(8).learner._graph
+    second = agent.learn(8)._learner._update
     assert len(second.inputs["action"]) == 1
-    agent.load_state(agent._state())
-    assert agent.learn(8).learner._graph is not second
+    agent.save("a.pt")
+    agent._restore(read_checkpoint("a.pt"), whole=True)
+    assert agent.learn(8)._learner._update is not second
 
 
 @pytest.mark.parametrize("compiles", [False, True])
@@ -140,16 +144,93 @@ def test_a_nan_found_late_has_not_touched_the_weights(compiles, device, as_on_cu
     assert all(map(torch.equal, before, agent.network.parameters()))
 
 
-def test_an_encoder_that_reads_values_is_told_to_switch_compiling_off(device, as_on_cuda):
+@pytest.mark.parametrize("kind", [DQN, PPO])
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("no compiler", "uncompiled, which is slower: RuntimeError: no gcc"),
+        ("no compiler for gradients", "uncompiled, which is slower: RuntimeError: no gcc"),
+        ("no torch.compile", "uncompiled, which is slower: RuntimeError: no gcc"),
+        ("no memory", "without CUDA graphs, which is slower: OutOfMemoryError: full"),
+        ("a wrong graph", "without CUDA graphs, which is slower: its result differs"),
+    ],
+)
+def test_a_failure_is_said_once_and_changes_no_result(
+    kind, fault, said, as_on_cuda, monkeypatch, caplog
+):
+    def fail(*_, **__):
+        raise RuntimeError("no gcc")
+
+    def failing_backwards(function, **_):
+        def compiled(inputs):
+            results = function(inputs)
+            if results[0].requires_grad:
+                results[0].register_hook(fail)
+            return results
+
+        return compiled
+
+    def full(_):
+        raise torch.OutOfMemoryError("full")
+
+    def scribbling(tape):
+        for op, args, *_ in tape.ops:
+            if "fused_adam" in str(op):
+                args[0][0].data.add_(1)
+
+    plain = small(kind, CORRIDOR).learn(256)
+    as_on_cuda()
+    monkeypatch.setattr(
+        *{
+            "no compiler": (torch, "compile", lambda *_, **__: fail),
+            "no compiler for gradients": (torch, "compile", failing_backwards),
+            "no torch.compile": (torch, "compile", fail),
+            "no memory": (Tape, "recording", full),
+            "a wrong graph": (Tape, "play", scribbling),
+        }[fault]
+    )
+    if fault == "a wrong graph":  # only updates are checked
+        monkeypatch.setattr(kind, "accelerated", lambda _, function: function)
+    agent = small(kind, CORRIDOR, compile=True).learn(256)
+    (record,) = caplog.records
+    assert said in record.getMessage() and agent.updates == plain.updates
+    torch.testing.assert_close(agent.network.state_dict(), plain.network.state_dict())
+
+
+def test_an_encoder_that_reads_values_goes_on_without_graphs(as_on_cuda, caplog):
     class Curious(Noisy):
         def forward(self, obs):
             return super().forward(obs) * (1 + obs.sum().item())
 
     as_on_cuda()
-    assert small(DQN, CORRIDOR, device=device, encoder=Curious).learn(40).updates
-    if device == "cpu":  # a failed recording can leave CUDA unusable for the other tests
-        with pytest.raises(ValueError, match="--no-compile"):
-            small(DQN, CORRIDOR, encoder=Curious, compile=True).learn(40)
+    assert small(DQN, CORRIDOR, encoder=Curious, compile=True).learn(80).updates > 5
+    assert caplog.text.count("without CUDA graphs") == 1
+
+
+def test_a_loss_of_ones_own_is_not_frozen_into_a_graph(device, as_on_cuda):
+    class Fading(DQN):
+        def loss(self, batch):
+            loss, errors = super().loss(batch)
+            return loss + 100 * (1 - self.progress) * self.network(batch.obs).mean(), errors
+
+    settings = QUICK["dqn"] | {"device": device}
+    plain = Fading(CORRIDOR, **settings).learn(96)
+    as_on_cuda()
+    compiled = Fading(CORRIDOR, compile=True, **settings).learn(96)
+    assert compiled.stats["loss"] == pytest.approx(plain.stats["loss"], rel=1e-2)
+
+
+@pytest.mark.parametrize("resident", [None, False, True])
+def test_resident_reaches_the_buffer(resident, device, as_on_cuda, monkeypatch):
+    asked, on = [], ReplayBuffer.on
+    monkeypatch.setattr(
+        ReplayBuffer,
+        "on",
+        lambda b, d, resident: asked.append(resident) or on(b, d, resident=False),
+    )
+    as_on_cuda()
+    assert small(DQN, CORRIDOR, device=device, resident=resident).learn(40).updates
+    assert asked == [resident]
 
 
 @pytest.mark.parametrize("kind", [DQN, PPO])
@@ -203,10 +284,11 @@ def test_an_update_never_waits_for_the_gpu():
     agent = small(DQN, lambda: Corridor(pixels=True), device="cuda", compile=True, **EVERYTHING)
     replay = agent.learn(200).buffer.on("cuda")
     replay.sample(8)
-    agent._owed = 5
+    before = agent.updates
     torch.cuda.set_sync_debug_mode("error")
     try:
-        agent._replay(replay)
+        for _ in range(5):
+            agent._learn_once(replay)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert agent._owed == 0
+    assert agent.updates == before + 5

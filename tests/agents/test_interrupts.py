@@ -1,4 +1,4 @@
-"""`learn` goes on after an interrupt at any moment."""
+"""`learn` goes on after a Ctrl-C at any moment."""
 
 import signal
 import sys
@@ -28,8 +28,8 @@ def interrupt(*_, **__):
     ],
 )
 def test_real_signals_at_seeded_moments(kind, settings):
-    agent = kind(CORRIDOR, **QUICK[kind.config_class.algorithm] | settings).learn(40)
-    usual = signal.signal(signal.SIGALRM, interrupt)
+    agent = kind(CORRIDOR, **QUICK[kind.algorithm] | settings).learn(40)
+    usual = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         for delay in np.random.default_rng(0).uniform(1e-4, 6e-3, 60):
             with pytest.raises(KeyboardInterrupt):
@@ -44,24 +44,6 @@ def test_real_signals_at_seeded_moments(kind, settings):
     before, updates = agent.network.value.weight.clone(), agent.updates
     assert agent.learn(40).updates > updates
     assert not torch.equal(before, agent.network.value.weight)
-
-
-def test_an_interrupt_inside_a_switch_of_torchs_modes_is_undone(monkeypatch):
-    agent = DQN(Corridor(pixels=True), features=4, precision="bfloat16", **QUICK["dqn"])
-    for switch in (torch.no_grad, torch.autocast):
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(switch, "__exit__", interrupt)
-            agent.learn(40)
-        assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
-    assert agent.learn(40).updates
-
-
-def test_adam_recovers_from_an_interrupt_in_its_first_step(monkeypatch):
-    agent = DQN(CORRIDOR, **QUICK["dqn"])
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(torch, "zeros_like", interrupt)
-        agent.learn(40)
-    assert not agent.updates and agent.learn(40).updates
 
 
 def test_ctrl_c_waits_for_the_step_to_end_and_leaves_no_thread():

@@ -24,7 +24,7 @@ def test_channels_first_and_last_give_the_same_features(network):
     def features(images):
         torch.manual_seed(0)
         space = spaces.Box(0, 255, images.shape[1:], np.uint8)
-        return Encoder(space, DQNConfig(network=network, features=8))(images)
+        return Encoder(space, DQNConfig(network=network, features=8).architecture())(images)
 
     images = pictures(2, 3, 40, 44)
     before = images.clone()
@@ -35,7 +35,9 @@ def test_channels_first_and_last_give_the_same_features(network):
 def test_calibration_removes_what_does_not_move():
     def features(background):
         torch.manual_seed(0)
-        encoder = Encoder(spaces.Box(0, 255, (1, 40, 40), np.uint8), DQNConfig(features=8))
+        encoder = Encoder(
+            spaces.Box(0, 255, (1, 40, 40), np.uint8), DQNConfig(features=8).architecture()
+        )
         images = background.repeat(5, 1, 1, 1)
         images[0, 0, 8:12, 8:12] += 100
         assert encoder.needs_calibration
@@ -50,12 +52,12 @@ def test_calibration_removes_what_does_not_move():
 
 def test_discrete_parts_become_one_hot():
     space = spaces.Tuple((spaces.Discrete(2, start=-1), spaces.MultiDiscrete([2, 3])))
-    row = Encoder(space, DQNConfig())((torch.tensor([0]), torch.tensor([[0, 2]])))
+    row = Encoder(space, DQNConfig().architecture())((torch.tensor([0]), torch.tensor([[0, 2]])))
     assert row.tolist() == [[0, 1, 1, 0, 0, 0, 1]]
 
 
 def test_unusable_spaces_are_named():
     with pytest.raises(ValueError, match="fixed size"):
-        Encoder(spaces.Text(5), DQNConfig())
+        Encoder(spaces.Text(5), DQNConfig().architecture())
     with pytest.raises(ValueError, match="needs uint8 pictures"):
-        Encoder(spaces.Discrete(5), DQNConfig(network="nature"))
+        Encoder(spaces.Discrete(5), DQNConfig(network="nature").architecture())

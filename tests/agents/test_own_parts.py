@@ -9,9 +9,8 @@ import torch
 
 from replaykit.agents import DQN, PPO, evaluate, load_agent, train
 from replaykit.agents.runs.metrics import read_metrics
-from replaykit.agents.runs.train import AGENTS
 from replaykit.envs import Corridor
-from tests.agents.helpers import CORRIDOR, QUICK, Noisy, bare_runs, same_weights  # noqa: F401
+from tests.agents.helpers import AGENTS, CORRIDOR, QUICK, Noisy, bare_runs, same_weights  # noqa: F401
 
 both = pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
 

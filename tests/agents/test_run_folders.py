@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from replaykit.agents import DQNConfig, load_agent, train
+from replaykit.agents import DQN, DQNConfig, load_agent, train
 from replaykit.agents.runs.config_file import read_settings, write_config
 from replaykit.agents.runs.metrics import read_metrics
 from replaykit.buffers import load
@@ -38,8 +38,7 @@ def test_a_released_run_loads_and_resumes_as_its_release_did(sample, total):
     assert load_agent("run").num_timesteps == 256
     assert main(["train", before["algorithm"], "--resume", "--out", "run", "--steps", "400"]) == 0
     agent = load_agent("run")
-    kind = type(agent.config)
-    assert agent.config == kind(**read_settings("run/config.toml", kind))
+    assert agent.config == agent.config_class(**read_settings("run/config.toml", type(agent)))
     assert settings("run").items() >= (before | {"steps": 400}).items()
     assert read_metrics("run/metrics.csv")[: len(rows)] == rows
     assert agent.num_timesteps == 400 and len(load(next(Path("run").glob("buffer*")))) == 100
@@ -51,17 +50,18 @@ def test_a_released_run_loads_and_resumes_as_its_release_did(sample, total):
 
 def test_a_preset_adds_nothing_to_an_old_runs_config():
     text = (HERE / "runs-v1/dqn/config.toml").read_text().replace(CORRIDOR, "ALE/Pong-v5")
-    Path("old.toml").write_text(text)
-    config = DQNConfig.for_env("ALE/Pong-v5", preset="cpu", **read_settings("old.toml", DQNConfig))
+    shutil.copytree(HERE / "runs-v1/dqn", "old")
+    Path("old/config.toml").write_text(text)
+    config = DQNConfig.for_env("ALE/Pong-v5", preset="cpu", **read_settings("old/config.toml", DQN))
     assert not (config.quantiles or config.munchausen or config.layer_norm or config.eval_epsilon)
 
 
 def test_the_protocol_is_written_out_and_follows_a_new_id():
-    write_config(DQNConfig(env="ALE/Pong-v5", max_frames=50), "config.toml")
+    write_config(DQN, DQNConfig(env="ALE/Pong-v5", max_frames=50), "config.toml")
     stated = {"sticky_actions": 0.25, "max_frames": 50, "noops": 30, "fire_reset": True}
     assert settings(".").items() >= (stated | {"terminal_on_life_loss": False}).items()
-    config = DQNConfig(**read_settings("config.toml", DQNConfig))
-    write_config(config.replace(env="PongNoFrameskip-v4"), "config.toml")
+    config = DQNConfig(**read_settings("config.toml", DQN))
+    write_config(DQN, config.replace(env="PongNoFrameskip-v4"), "config.toml")
     assert settings(".").items() >= (stated | {"sticky_actions": 0}).items()
 
 
@@ -97,7 +97,7 @@ def test_a_buffer_in_the_run_folder_starts_from_a_recording_and_resumes():
     Path("run/checkpoint.pt").unlink()  # as after a kill before the first one
     with pytest.raises(FileExistsError, match="--resume"):
         train(config, "run")
-    assert len(train(config, "run", resume=True).buffer) == 40
+    assert len(train(config, "run", resume=True, buffer=recorded).buffer) == 140
     shutil.rmtree("run/buffer")
     with pytest.raises(FileNotFoundError, match="buffer is missing"):
         train(config, "run", resume=True)

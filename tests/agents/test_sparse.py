@@ -12,7 +12,9 @@ from replaykit.agents.torch_state import fast_torch
 def encoder_and_images(shape, lit):
     """A calibrated encoder, and pictures in which the share `lit` is not background."""
     torch.manual_seed(0)
-    encoder = Encoder(spaces.Box(0, 255, shape[1:], np.uint8), DQNConfig(network="residual"))
+    encoder = Encoder(
+        spaces.Box(0, 255, shape[1:], np.uint8), DQNConfig(network="residual").architecture()
+    )
     background, noise = torch.randint(256, shape[1:]), torch.randint(256, shape)
     encoder.calibrate(background[None])
     return encoder, torch.where(torch.rand(shape) < lit, noise, background).byte()

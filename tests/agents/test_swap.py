@@ -9,11 +9,11 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaykit.agents import DQN, PPO
+from replaykit.agents import DQN, PPO, evaluate
 from replaykit.agents.agent import from_sb3
 from replaykit.agents.networks.inputs import to_tensors
 from replaykit.agents.swap.env import VectorAsVecEnv
-from replaykit.sb3 import PrioritizedDQN
+from replaykit.sb3 import PrioritizedDQN, ReplayBuffer
 from tests.agents.helpers import QUICK, Noisy, Sampled, same_weights
 from tests.sb3.conftest import one_thread  # noqa: F401
 from tests.sb3.helpers import breakout
@@ -70,7 +70,7 @@ def assert_same_outputs(agent, model):
     ],
 )
 def test_to_sb3_and_back(kind, observations, actions, settings, extractor, tmp_path):
-    options = {**QUICK[kind.config_class.algorithm], "num_envs": 1, **settings}
+    options = {**QUICK[kind.algorithm], "num_envs": 1, **settings}
     agent = kind(Sampled(observations, actions), **options).learn(48)
     model = agent.to_sb3()
     assert agent.updates and model.policy.features_extractor_class.__name__ == extractor
@@ -139,14 +139,14 @@ def test_from_sb3_takes_the_standard_policies(kind, policy, observations, policy
 def test_atari_both_ways():
     model = sb3.DQN("CnnPolicy", breakout(), buffer_size=10)
     agent = from_sb3(model)
-    assert (agent.config.env, agent.config.clip_rewards) == ("BreakoutNoFrameskip-v4", True)
+    assert agent.config.clip_rewards and agent.learn(8).buffer[:].obs.shape == (8, 84, 84, 4)
     obs = model.env.unwrapped.reset().repeat(4, axis=3)  # channel-last, as SB3's wrappers give
     assert np.array_equal(*(one.predict(obs, deterministic=True)[0] for one in (agent, model)))
 
 
 @pytest.mark.parametrize("kind", [DQN, PPO])
 def test_evaluate_policy_takes_an_agent(kind):
-    agent = kind("CartPole-v1", **QUICK[kind.config_class.algorithm]).learn(64)
+    agent = kind("CartPole-v1", **QUICK[kind.algorithm]).learn(64)
     scores = [
         evaluate_policy(one, make_vec_env("CartPole-v1", 2, seed=0), 4, return_episode_rewards=True)
         for one in (agent, agent.to_sb3())
@@ -207,5 +207,68 @@ def test_what_cannot_be_swapped_is_named():
         with pytest.raises(ValueError, match=cause):
             attempt()
     with pytest.warns(UserWarning, match="VecNormalize"):
-        agent = from_sb3(sb3.PPO("MlpPolicy", VecNormalize(make_vec_env("Pendulum-v1"))))
-    assert agent.config.env == ""
+        from_sb3(sb3.PPO("MlpPolicy", VecNormalize(make_vec_env("Pendulum-v1"))), "Pendulum-v1")
+
+
+@pytest.mark.parametrize("kind", [sb3.PPO, sb3.DQN])
+def test_from_sb3_trains_in_the_models_own_environment(kind):
+    env_id = "Pendulum-v1" if kind is sb3.PPO else "CartPole-v1"
+    options = {"g": 2.0} if kind is sb3.PPO else {}
+    env = gym.make(env_id, max_episode_steps=3, **options)
+    model = kind("MlpPolicy", gym.wrappers.TransformReward(env, lambda _: 7.0), seed=0).learn(0)
+    agent = from_sb3(model).learn(9)
+    assert agent.env.venv.envs[0].unwrapped is env.unwrapped
+    assert list(agent.scores.recent) == [21] * 3 and evaluate(agent, 2) == [21, 21]
+    assert model._last_obs is None  # so the model begins new episodes too
+    if kind is sb3.DQN:
+        steps = agent.buffer[:]
+        assert steps.truncated.tolist() == [False, False, True] * 3
+        assert not np.array_equal(steps.next_obs[2], steps.obs[3])
+    assert agent.to_sb3().env.reset().shape == (1, *env.observation_space.shape)
+    assert from_sb3(kind("MlpPolicy", make_vec_env(env_id, 2))).config.env == env_id
+
+
+@pytest.mark.parametrize("normalised", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"n_steps": 3},
+        {"replay_buffer_class": ReplayBuffer},
+        {
+            "optimize_memory_usage": True,
+            "replay_buffer_kwargs": {"handle_timeout_termination": False},
+        },
+    ],
+)
+def test_from_sb3_takes_all_that_the_model_has_stored(options, normalised):
+    env = make_vec_env("CartPole-v1", 2, seed=0, env_kwargs={"max_episode_steps": 7})
+    env = VecNormalize(env) if normalised else env
+    model = sb3.DQN("MlpPolicy", env, buffer_size=40, learning_starts=999, seed=0, **options)
+    stored = from_sb3(model.learn(64)).buffer[:]
+    held = model.replay_buffer
+    if isinstance(held, ReplayBuffer):
+        twin = held.buffer[:].obs
+        assert len(held.buffer) == 40
+    else:
+        twin = np.roll(held.observations, -held.pos, 0)[held.optimize_memory_usage :].reshape(-1, 4)
+    np.testing.assert_allclose(stored.obs, env.normalize_obs(twin) if normalised else twin, 1e-5)
+    going = ~(stored.terminated | stored.truncated)[:-2]
+    assert np.array_equal(stored.next_obs[:-2][going], stored.obs[2:][going])
+    assert stored.truncated.any() != held.optimize_memory_usage
+
+
+def test_evaluate_takes_anything_with_predict():
+    class Counting:
+        def predict(self, observation, state, episode_start, deterministic):
+            assert (state is None) == episode_start.all()
+            return np.ones(len(observation), int), 0 if state is None else state + 1
+
+    assert evaluate(Counting(), 3, env="replaykit/Corridor-v0") == [1, 1, 1]
+    agent = PPO("CartPole-v1", **QUICK["ppo"]).learn(64)
+    model = agent.to_sb3()
+    assert evaluate(model, 3, env="CartPole-v1") == evaluate(agent, 3)
+    assert len(evaluate(model, 3, env=make_vec_env("CartPole-v1", 2))) == 3
+    for policy, message in ((model, "pass env="), (len, "needs Stable-Baselines3's predict")):
+        with pytest.raises(ValueError, match=message):
+            evaluate(policy)

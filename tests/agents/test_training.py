@@ -9,11 +9,10 @@ import torch
 from replaykit.agents import DQN, PPO, load_agent, train, train_and_score
 from replaykit.agents.runs.folder import RunFolder
 from replaykit.agents.runs.metrics import read_metrics
-from replaykit.agents.runs.train import AGENTS
 from replaykit.buffers import load
 from replaykit.envs import Corridor
 from replaykit.snapshot import FormatError
-from tests.agents.helpers import CORRIDOR, QUICK, same_weights
+from tests.agents.helpers import AGENTS, CORRIDOR, QUICK, same_weights
 
 both = pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
 
@@ -130,7 +129,7 @@ def test_bad_checkpoints_are_refused(tmp_path):
         ({"rng": Trap(tmp_path / "ran")}, "damaged"),
         ({"version": 99}, "version 99"),
         ({"format": "other"}, "not a replaykit checkpoint"),
-        ({"network": {}}, "Missing key"),
+        ({"parts": state["parts"] | {"network": {}}}, "Missing key"),
     ):
         torch.save({**state, **change}, path)
         with pytest.raises(FormatError, match=message):
@@ -140,6 +139,6 @@ def test_bad_checkpoints_are_refused(tmp_path):
 
 @pytest.mark.parametrize("kind", [DQN, PPO])
 def test_version_1_checkpoints_still_load(kind):
-    agent = kind.load(Path(__file__).with_name(f"{kind.config_class.algorithm}-v1.pt"))
+    agent = kind.load(Path(__file__).with_name(f"{kind.algorithm}-v1.pt"))
     assert agent.predict(np.eye(4), deterministic=True)[0].tolist() == [1, 1, 1, 1]
     assert agent.learn(40).num_timesteps == 1040

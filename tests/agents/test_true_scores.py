@@ -84,7 +84,7 @@ def test_a_stuck_agent_shows_progress_is_reported_and_is_freed_by_epsilon(monkey
 @pytest.mark.parametrize("backend", [None, SB3Backend()])
 @pytest.mark.parametrize("kind", [DQN, PPO])
 def test_a_lost_life_is_an_end_for_learning_only(kind, backend, tmp_path):
-    settings = QUICK[kind.config_class.algorithm] | {"num_envs": 1, "steps": 16}
+    settings = QUICK[kind.algorithm] | {"num_envs": 1, "steps": 16}
     config = kind.config_class(terminal_on_life_loss=True, **settings)
     agent = train(config, tmp_path, env=ThreeLives, backend=backend)
     assert list(agent.scores.recent) == [42, 42]

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from replaykit.agents import DQNConfig
+from replaykit.agents import DQN, DQNConfig
 from replaykit.agents.compare.chart import over_seeds
 from replaykit.agents.compare.human import RANDOM_AND_HUMAN, atari_5
 from replaykit.agents.runs.config_file import write_config
@@ -23,7 +23,7 @@ FIVE = {
 
 
 def fake_run(path, score, env="ALE/Breakout-v5", evaluation=None, steps=100, **settings):
-    write_config(DQNConfig(env=env, steps=100, **settings), Path(path, "config.toml"))
+    write_config(DQN, DQNConfig(env=env, steps=100, **settings), Path(path, "config.toml"))
     Path(path, "metrics.csv").write_text(f"steps,mean_return\n10,\n20,0\n{steps},{score}\n")
     if evaluation is not None:
         Path(path, "evaluations.csv").write_text(f"steps,mean_return\n{steps},{evaluation}\n")

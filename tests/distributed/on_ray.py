@@ -201,16 +201,17 @@ def test_back_pressure_holds_the_ratio_and_recorded_frames_come_back_exactly():
 def test_dqn_learns_through_a_killed_collector_and_shard_and_resumes(tmp_path, monkeypatch, capsys):
     replay, seen = ApeX._replay, {}
 
-    def sabotaged(agent, buffer):
+    def sabotaged(apex):
+        agent = apex.agent
         if agent.num_timesteps > 3000 and not seen:
             agent.buffer.checkpoint()
-            seen.update(saved=rk.load(tmp_path / "shards/shard-1.pkl"), fleet=agent.fleet)
-            os.kill(next(iter(agent.fleet.pids.values())), signal.SIGKILL)
+            seen.update(saved=rk.load(tmp_path / "shards/shard-1.pkl"), fleet=apex.fleet)
+            os.kill(next(iter(apex.fleet.pids.values())), signal.SIGKILL)
             kill_shard(agent.buffer, 1)
         if agent.num_timesteps > 15_000 and seen["fleet"].starts < 3:
             time.sleep(0.5)  # the other collector must not finish the run before this one is back
         else:
-            replay(agent, buffer)
+            replay(apex)
 
     monkeypatch.setattr(ApeX, "_replay", sabotaged)
     command = ["train", "dqn", "--out", str(tmp_path), "--quiet"]

@@ -46,11 +46,13 @@ def test_mistakes_are_named(arguments, message):
 
 @pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
 def test_presets_follow_the_spaces_not_the_game(algorithm):
-    pong = preset(algorithm, make_env("PongNoFrameskip-v4"))
-    assert pong == preset(algorithm, make_env("ALE/Breakout-v5"))
+    pong = preset(algorithm, make_env("PongNoFrameskip-v4"), name="quick")
+    assert pong == preset(algorithm, make_env("ALE/Breakout-v5"), name="quick")
     assert pong["clip_rewards"]
     assert preset(algorithm, Corridor(pixels=True)) == {**pong, "clip_rewards": False}
-    assert preset(algorithm, gym.make("CartPole-v1")) == preset(algorithm, make_env("Acrobot-v1"))
+    assert preset(algorithm, gym.make("CartPole-v1")) == preset(
+        algorithm, make_env("Acrobot-v1"), name="quick"
+    )
 
 
 @pytest.mark.parametrize(

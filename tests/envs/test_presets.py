@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import gymnasium as gym
 import pytest
 import torch
@@ -19,19 +21,30 @@ def test_no_preset_looks_at_the_game(kind, name, games):
     assert first.terminal_on_life_loss == (name == "paper")
 
 
+H100, LAPTOP, OLD = (80e9, 132), (8.2e9, 24), (4e9, 14)  # bytes and multiprocessors
+
+
 @pytest.mark.parametrize(
-    ("has_gpu", "settings", "network"),
+    ("card", "settings", "network"),
     [
-        (False, {}, "residual"),
-        (False, {"minutes": 5}, "auto"),
-        (False, {"steps": 1000}, "auto"),
-        (True, {"minutes": 5}, "impala"),
-        (True, {"device": "cpu"}, "residual"),
+        (None, {}, "residual"),
+        (None, {"minutes": 5}, "auto"),
+        (None, {"steps": 1000}, "auto"),
+        (H100, {"minutes": 5}, "impala"),
+        (H100, {"minutes": 1}, "auto"),
+        (H100, {"device": "cpu"}, "residual"),
+        (LAPTOP, {}, "impala"),
+        (LAPTOP, {"minutes": 20}, "residual"),
+        (LAPTOP, {"minutes": 5, "device": "cuda:1"}, "auto"),
+        (OLD, {}, "residual"),
     ],
 )
-def test_auto_follows_the_hardware_and_the_budget(has_gpu, settings, network, games, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+def test_auto_follows_the_hardware_and_the_budget(card, settings, network, games, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(card))
+    found = card and SimpleNamespace(total_memory=card[0], multi_processor_count=card[1])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
     assert DQNConfig.for_env(games[0], **settings).network == network
+    assert settings or preset("dqn", games[0]).get("network") == network
 
 
 def test_other_environments_follow_their_spaces(games):

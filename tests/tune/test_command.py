@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from replaykit.agents import DQNConfig, PPOConfig, train_and_score
+from replaykit.agents import PPO, DQNConfig, PPOConfig, train_and_score
 from replaykit.agents.runs.config_file import read_settings
 from replaykit.cli import main
 from replaykit.cli import tune as command
-from replaykit.tune.agent_spaces import DEFAULT_SPACES, own_point, read_space
+from replaykit.tune.agent_spaces import own_point, read_space
 from replaykit.tune.hardware import Share
 from replaykit.tune.workers import LocalWorkers, Outcome
 
@@ -62,7 +62,7 @@ def test_real_trials_give_a_table_a_plot_and_a_config_that_repeats_the_best(tmp_
     rows, output = table(tmp_path), capsys.readouterr()
     assert [row["origin"] for row in rows[:2]] == ["given", "random"] and "[3/3" in output.err
     assert (tmp_path / "trials.png").read_bytes().startswith(b"\x89PNG")
-    best = PPOConfig(**read_settings(tmp_path / "best.toml", PPOConfig))
+    best = PPOConfig(**read_settings(tmp_path / "best.toml", PPO))
     assert train_and_score(best, episodes=2) == max(float(row["mean_return"]) for row in rows)
 
 
@@ -149,7 +149,7 @@ def test_mistakes_get_one_line_and_no_folder(flags, cause, tmp_path, capsys):
 
 @pytest.mark.parametrize("kind", [DQNConfig, PPOConfig])
 def test_the_default_space_holds_the_preset(kind):
-    assert own_point(DEFAULT_SPACES[kind.algorithm], kind.for_env("CartPole-v1"))
+    assert own_point(kind.search_space, kind.for_env("CartPole-v1"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

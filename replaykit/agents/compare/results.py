@@ -5,40 +5,54 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from replaykit._files import read_text
+from replaykit.agents import names
 from replaykit.agents.compare.human import RANDOM_AND_HUMAN, atari_5, human_normalised
-from replaykit.agents.config import CONFIGS, AgentConfig, explicit
-from replaykit.agents.runs.config_file import read_settings, read_table
+from replaykit.agents.config import PROTOCOL, AgentConfig, protocol_of_id
+from replaykit.agents.runs.config_file import read_config
 from replaykit.agents.runs.folder import RunFolder
+from replaykit.agents.runs.given_data import DataName
 from replaykit.agents.runs.metrics import EVALUATIONS, METRICS, read_metrics
+from replaykit.agents.settings import Settings
 from replaykit.envs.atari import is_atari
 from replaykit.envs.factory import registered, with_kwargs
 from replaykit.snapshot.errors import reading
 
+Item = TypeVar("Item")
 Curve = list[tuple[float, float]]  # steps, and the mean return there
 
 # Runs that differ only in these still show the same method.
 _INCIDENTAL = {
     *("env", "env_kwargs", "seed", "device", "threads", "env_threads", "overlap", "compile"),
-    *("checkpoint_minutes", "buffer_in_folder", "eval_every", "eval_episodes"),
+    *("checkpoint_minutes", "buffer_in_folder", "eval_every", "eval_episodes", "resident"),
 }
 _LABEL_SETTINGS = 3  # with more differences, a method is named after its folder
 
 
 @dataclass
 class Run:
+    """One run's folder, read without the class that made it."""
+
     path: Path
-    config: AgentConfig
+    algorithm: str
+    seed: int
     task: str
     game: str | None  # ALE's name for it, if it is one of the 57 in its usual mode
-    method: dict[str, Any]
+    sticky_actions: float | None
+    method: Settings  # the settings that affect learning, with the encoder and the backend
+    data: dict[str, DataName]
     curves: dict[str, Curve]  # "training" and "evaluation"
     finished: bool
+
+    def method_key(self, *, with_data: bool) -> str:
+        """Equal for two runs of one method. Other games have other data, so that may not count."""
+        data = {role: with_data and name.digest for role, name in self.data.items()}
+        return repr((self.algorithm, sorted(self.method.items()), sorted(data.items())))
 
 
 @dataclass
@@ -68,7 +82,7 @@ class Result:
             "env": self.task,
             "label": self.label,
             "runs": [str(run.path) for run in self.runs],
-            "seeds": [run.config.seed for run in self.runs],
+            "seeds": [run.seed for run in self.runs],
             "steps": [int(curve[-1][0]) for curve in self.curves],
             "source": self.source,
             "returns": scores,
@@ -88,29 +102,29 @@ def compare(paths: Iterable[Path]) -> tuple[list[Result], list[str]]:
     runs = [run for run in runs if any(run.curves.values())]
     notes += [f"{run.path} has not finished" for run in runs if not run.finished]
     tasks = _grouped(runs, lambda run: run.task)
-    telling = _telling_settings(tasks)
+    telling, algorithms = _telling_settings(tasks), {run.algorithm for run in runs}
     results = []
     for same_task in tasks:
         # One measure for all the methods on a task, because training scores include exploration.
-        complete = [x for x in ("evaluation", "training") if all(r.curves[x] for r in same_task)]
+        shared = _complete_sources(same_task)
         labels: list[str] = []
-        for group in _grouped(same_task, lambda run: repr(run.method)):
-            group.sort(key=lambda run: run.config.seed)
-            labels.append(label := _label(group[0], telling[group[0].config.algorithm]))
+        for group in _grouped(same_task, lambda run: run.method_key(with_data=True)):
+            group.sort(key=lambda run: run.seed)
+            labels.append(label := _label(group[0], telling[group[0].algorithm], algorithms))
             label += f" #{labels.count(label)}" if labels.count(label) > 1 else ""
-            if len({run.config.seed for run in group}) < len(group):
+            if len({run.seed for run in group}) < len(group):
                 notes.append(f"{label} on {group[0].task} has the same seed more than once")
-            if not complete:
+            if not (sources := shared or _complete_sources(group)):  # offline runs never play
                 raise ValueError(f"some runs on {group[0].task} have no training score: wait")
-            results.append(Result(label, group, complete[0]))
+            results.append(Result(label, group, sources[0]))
     return results, notes
 
 
 def summaries(results: list[Result]) -> list[dict[str, Any]]:
     """For each method, its human-normalised scores over the games that it played."""
 
-    def protocol(result: Result) -> str:
-        return repr((result.runs[0].method, explicit(result.runs[0].config)["sticky_actions"]))
+    def protocol(result: Result) -> object:
+        return result.runs[0].method_key(with_data=False), result.runs[0].sticky_actions
 
     found = []
     for group in _grouped([result for result in results if result.runs[0].game], protocol):
@@ -122,7 +136,7 @@ def summaries(results: list[Result]) -> list[dict[str, Any]]:
         found.append(
             {
                 "label": group[0].label,
-                "sticky_actions": explicit(group[0].runs[0].config)["sticky_actions"],
+                "sticky_actions": group[0].runs[0].sticky_actions,
                 "games": len(scores),
                 "median": statistics.median(normalised),
                 "mean": statistics.fmean(normalised),
@@ -133,25 +147,38 @@ def summaries(results: list[Result]) -> list[dict[str, Any]]:
 
 
 def read_run(path: Path) -> Run:
+    """The run in the folder at `path`."""
     folder = RunFolder(path)
+    file = read_config(folder.config)
     with reading(str(folder.config)):
-        kind = CONFIGS[read_table(folder.config)["algorithm"]]
-    config = kind(**read_settings(folder.config, kind))
+        settings, algorithm = file.settings, str(file.algorithm)
+        env, env_kwargs, seed = str(settings["env"]), settings["env_kwargs"], int(settings["seed"])
+        steps, minutes = float(settings["steps"]), float(settings["minutes"])
+        decided = protocol_of_id(env, env_kwargs)
     with reading(str(folder.names)):
         own = json.loads(read_text(folder.names)) if folder.names.exists() else {}
-        name, encoder = config.env or str(own.get("env", "")), str(own.get("encoder", ""))
-    words = [f"{key}={value}" for key, value in sorted(config.env_kwargs.items())]
-    task = " ".join([name, *words] if config.env else [name, "(own)"])
-    method = {x: value for x, value in vars(config).items() if x not in _INCIDENTAL}
-    method |= {"algorithm": config.algorithm, "encoder": encoder}
-    method["backend"] = "sb3" if folder.backend.exists() else "replaykit"
+        name, encoder = env or str(own.get("env", "")), str(own.get("encoder", ""))
+    words = [f"{key}={value}" for key, value in sorted(env_kwargs.items())]
+    task = " ".join([name, *words] if env else [name, "(own)"])
+    # A file leaves these out where they are as usual, and may state what its id decides anyway.
+    usual = {x: getattr(AgentConfig, x) for x in PROTOCOL}
+    settings = usual | {x: None if decided.get(x) == y else y for x, y in settings.items()}
+    method = {x: _as_shown(value) for x, value in settings.items() if x not in _INCIDENTAL}
+    method |= {"encoder": encoder, "backend": "sb3" if folder.backend.exists() else "replaykit"}
+    sticky = settings["sticky_actions"]
+    sticky = decided.get("sticky_actions") if sticky is None else sticky
+    data = {role: given for role, given in file.data.items() if given.name}
     rows = read_metrics(path / METRICS)
     evaluations = read_metrics(path / EVALUATIONS) if (path / EVALUATIONS).exists() else []
     last = rows[-1] if rows else {}
-    out_of_time = 0 < 60 * config.minutes <= last.get("seconds", 0)
+    finished = 0 < 60 * minutes <= last.get("seconds", 0) or last.get("steps", 0) >= steps
     curves = {"training": _curve(rows), "evaluation": _curve(evaluations)}
-    finished = out_of_time or last.get("steps", 0) >= config.steps
-    return Run(path, config, task, _game(name, config.env_kwargs), method, curves, finished)
+    game = _game(name, env_kwargs)
+    return Run(path, algorithm, seed, task, game, sticky, method, data, curves, finished)
+
+
+def _as_shown(value: object) -> object:
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _find_runs(paths: Iterable[Path]) -> list[Path]:
@@ -163,6 +190,11 @@ def _find_runs(paths: Iterable[Path]) -> list[Path]:
             raise FileNotFoundError(f"{path} is not a run folder, and has none in it")
         found |= {folder.resolve(): folder for folder in folders}
     return list(found.values())
+
+
+def _complete_sources(runs: list[Run]) -> list[str]:
+    """The kinds of score that all of `runs` have, the better kind first."""
+    return [x for x in ("evaluation", "training") if all(run.curves[x] for run in runs)]
 
 
 def _curve(rows: list[dict[str, float]]) -> Curve:
@@ -183,29 +215,33 @@ def _telling_settings(tasks: list[list[Run]]) -> dict[str, list[str]]:
     """For each algorithm, the settings in which its runs on one task differ."""
     telling: dict[str, list[str]] = defaultdict(list)
     for runs in tasks:
-        for same in _grouped(runs, lambda run: run.config.algorithm):
-            names = telling[same[0].config.algorithm]
+        for same in _grouped(runs, lambda run: run.algorithm):
+            found = telling[same[0].algorithm]
             for name in same[0].method:
-                # A user's encoder is always in the label by name, so "own" would add nothing.
-                values = {run.method[name] for run in same} - {"own"}
-                if len(values) > 1 and name not in (*names, "encoder"):
-                    names.append(name)
+                # A label always names a user's encoder and the data, so these would add nothing.
+                values = {repr(run.method.get(name)) for run in same} - {"'own'"}
+                if len(values) > 1 and name not in (*found, "encoder", "offline"):
+                    found.append(name)
     return telling
 
 
-def _label(run: Run, telling: list[str]) -> str:
-    words = [run.config.algorithm.upper(), run.method["encoder"]]
+def _label(run: Run, telling: list[str], algorithms: set[str]) -> str:
+    short = names.short(run.algorithm)
+    is_clear = sum(names.short(other) == short for other in algorithms) == 1
+    words = [short if is_clear else run.algorithm, run.method["encoder"]]
+    if recording := run.data.get("buffer"):
+        words.append(f"{'offline on' if run.method.get('offline') else 'from'} {recording.name}")
+    if demonstrations := run.data.get("demonstrations"):
+        words.append(f"with {demonstrations.name}")
     if len(telling) <= _LABEL_SETTINGS:
-        words += [f"{x}={run.method[x]}" for x in telling if run.method[x] != "own"]
+        words += [f"{x}={run.method.get(x)}" for x in telling if run.method.get(x) != "own"]
     else:
         path = run.path.resolve()
-        words.append(
-            re.sub(rf"[-_]*(seed)?[-_]*{run.config.seed}$", "", path.name) or path.parent.name
-        )
+        words.append(re.sub(rf"[-_]*(seed)?[-_]*{run.seed}$", "", path.name) or path.parent.name)
     return " ".join(filter(None, words))
 
 
-def _grouped(items: Iterable[Any], key: Any) -> list[list[Any]]:
+def _grouped(items: Iterable[Item], key: Callable[[Item], object]) -> list[list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

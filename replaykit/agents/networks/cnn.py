@@ -4,10 +4,9 @@ import gymnasium as gym
 import torch
 from torch import nn
 
-from replaykit.agents.config import AgentConfig
 from replaykit.agents.networks.cpu_kernels import sparse
 from replaykit.agents.networks.cpu_kernels.pixels import shrink
-from replaykit.agents.networks.layers import Precision, normalisation
+from replaykit.agents.networks.layers import Architecture, Precision, normalisation
 
 
 class Residual(nn.Sequential):
@@ -62,7 +61,7 @@ class CNN(nn.Module):
     scale: torch.Tensor
     calibrated: torch.Tensor
 
-    def __init__(self, space: gym.Space, axes: tuple[int, int], config: AgentConfig) -> None:
+    def __init__(self, space: gym.Space, axes: tuple[int, int], config: Architecture) -> None:
         super().__init__()
         shape = space.shape or ()
         others = [axis for axis in range(len(shape)) if axis not in axes]
@@ -80,19 +79,19 @@ class CNN(nn.Module):
         self.norm = normalisation(self.width, config)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        half = self.precision.is_half(images.device)
+    def forward(self, pictures: torch.Tensor) -> torch.Tensor:
+        half = self.precision.is_half(pictures.device)
         # A CUDA graph cannot use autocast's cache of converted weights.
-        with torch.autocast(images.device.type, torch.bfloat16, half, cache_enabled=False):
-            x = self._convolve(self._arrange(images), torch.bfloat16 if half else torch.float32)
+        with torch.autocast(pictures.device.type, torch.bfloat16, half, cache_enabled=False):
+            x = self._convolve(self._arrange(pictures), torch.bfloat16 if half else torch.float32)
             # Channels-last flattens without a copy; the Nature network keeps the usual order.
             x = self.linear((x if self.kind == "nature" else x.permute(0, 2, 3, 1)).flatten(1))
         x = x.float()  # bfloat16 is too coarse for the gaps between the values of actions
         return (x if self.norm is None else self.norm(x)).relu()
 
-    def calibrate(self, images: torch.Tensor) -> None:
+    def calibrate(self, pictures: torch.Tensor) -> None:
         """Subtract the median picture from now on, so that only what moves is non-zero."""
-        pixels = self._arrange(images).float()
+        pixels = self._arrange(pictures).float()
         self.background.copy_(pixels.median(dim=0, keepdim=True).values)
         spread = (pixels - self.background).square().mean(dim=(1, 2, 3)).sqrt().median()
         self.scale.copy_(1 / (4 * spread).clamp(min=16))
@@ -105,10 +104,10 @@ class CNN(nn.Module):
                 return sparse.residual(*inputs)
         return self.convolutions(pixels.to(dtype).sub_(self.background.to(dtype)).mul_(self.scale))
 
-    def _arrange(self, images: torch.Tensor) -> torch.Tensor:
+    def _arrange(self, pictures: torch.Tensor) -> torch.Tensor:
         """Any layout as uint8 (batch, channels, rows, columns), channels-last in memory."""
-        images = images.to(torch.uint8).permute(self.order)
-        images = images.reshape(len(images), -1, *images.shape[-2:])
+        pictures = pictures.to(torch.uint8).permute(self.order)
+        pictures = pictures.reshape(len(pictures), -1, *pictures.shape[-2:])
         if self.kind in ("small", "residual"):
-            return shrink(images)
-        return torch.stack(images.unbind(1), dim=3).permute(0, 3, 1, 2)
+            return shrink(pictures)
+        return torch.stack(pictures.unbind(1), dim=3).permute(0, 3, 1, 2)

@@ -16,6 +16,8 @@ class ActionHead(nn.Module):
     Its samples count from zero and are unbounded: `to_env_action` fits them to the space.
     """
 
+    first: torch.Tensor | None
+
     def __init__(self, width: int, space: gym.Space) -> None:
         super().__init__()
         if not isinstance(space, _SPACES):
@@ -29,6 +31,12 @@ class ActionHead(nn.Module):
         self.linear = nn.Linear(width, gym.spaces.flatdim(space))
         if isinstance(space, gym.spaces.Box):
             self.log_std = nn.Parameter(torch.zeros(space.shape))
+        first = torch.tensor(np.asarray(first_action(space), np.int64))
+        self.register_buffer("first", first if first.any() else None, persistent=False)
+
+    def as_samples(self, actions: torch.Tensor) -> torch.Tensor:
+        """Stored actions as the distribution's own samples, which count from zero."""
+        return (actions if self.first is None else actions.long() - self.first).float()
 
     def distribution(self, out: torch.Tensor) -> Distribution:
         """The distribution that the outputs of `linear` describe."""

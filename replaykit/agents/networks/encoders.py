@@ -2,8 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import gymnasium as gym
 import numpy as np
@@ -11,23 +10,22 @@ import torch
 from gymnasium.vector.utils import batch_space
 from torch import nn
 
-from replaykit.agents.config import AgentConfig
 from replaykit.agents.networks.cnn import CNN
 from replaykit.agents.networks.inputs import to_tensors
-from replaykit.agents.networks.layers import Precision
+from replaykit.agents.networks.layers import Architecture, Precision
 from replaykit.schema.pictures import picture_axes
+from replaykit.schema.tree import Tree, leaves_in, space_leaves
 
-Observation = Any  # a tensor with a batch axis, or dicts and tuples of them
-EncoderMaker = Callable[[Any], nn.Module]  # it is given the observation space
+EncoderMaker = Callable[[gym.Space], nn.Module]  # it is given the observation space
 
 
 class Encoder(nn.Module):
     """Pictures go through a CNN, discrete values become one-hot, and the rest is flattened."""
 
-    def __init__(self, space: gym.Space, config: AgentConfig) -> None:
+    def __init__(self, space: gym.Space, config: Architecture) -> None:
         super().__init__()
         self.space = space
-        parts = [_encoder_for(leaf, config) for leaf in leaves(space, space)]
+        parts = [_encoder_for(leaf, config) for leaf in space_leaves(space)]
         if config.network not in ("auto", "mlp") and not any(isinstance(p, CNN) for p in parts):
             raise ValueError(
                 f"network {config.network!r} needs uint8 pictures of 36x36 or more, not {space}"
@@ -35,17 +33,17 @@ class Encoder(nn.Module):
         self.parts = nn.ModuleList(parts)
         self.width = sum(part.width for part in parts)
 
-    def forward(self, obs: Observation) -> torch.Tensor:
-        rows = [part(x) for part, x in zip(self.parts, leaves(self.space, obs), strict=True)]
+    def forward(self, obs: Tree) -> torch.Tensor:
+        rows = [part(x) for part, x in zip(self.parts, leaves_in(self.space, obs), strict=True)]
         return rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)
 
     @property
     def needs_calibration(self) -> bool:
         return any(isinstance(part, CNN) and not part.calibrated for part in self.parts)
 
-    def calibrate(self, obs: Observation) -> None:
+    def calibrate(self, obs: Tree) -> None:
         """Measure the background of pictures from a batch of early play."""
-        for part, x in zip(self.parts, leaves(self.space, obs), strict=True):
+        for part, x in zip(self.parts, leaves_in(self.space, obs), strict=True):
             if isinstance(part, CNN):
                 part.calibrate(x)
 
@@ -54,9 +52,8 @@ class OwnEncoder(nn.Module):
     """A user's module, with its weights as the user set them, and its width found by trying it."""
 
     parts = ()
-    needs_calibration = False
 
-    def __init__(self, space: gym.Space, config: AgentConfig, make: EncoderMaker) -> None:
+    def __init__(self, space: gym.Space, config: Architecture, make: EncoderMaker) -> None:
         super().__init__()
         if isinstance(make, nn.Module) or not callable(make):
             raise ValueError(
@@ -69,14 +66,11 @@ class OwnEncoder(nn.Module):
         self.precision = Precision(config.precision, on_cpu=False)
         self.width = self._measure()
 
-    def forward(self, obs: Observation) -> torch.Tensor:
-        device = next(leaves(self.space, obs)).device
+    def forward(self, obs: Tree) -> torch.Tensor:
+        device = next(leaves_in(self.space, obs)).device
         half = self.precision.is_half(device)
         with torch.autocast(device.type, torch.bfloat16, enabled=half, cache_enabled=False):
             return self.module(obs).float()
-
-    def calibrate(self, obs: Observation) -> None:
-        """A user's module scales its own inputs."""
 
     def _measure(self) -> int:
         examples = batch_space(self.space, 2)
@@ -93,12 +87,15 @@ class OwnEncoder(nn.Module):
 
 
 def make_encoder(
-    space: gym.Space, config: AgentConfig, own: EncoderMaker | None
+    space: gym.Space, config: Architecture, own: EncoderMaker | None
 ) -> Encoder | OwnEncoder:
+    """The built-in encoder of `space`, or the one that `own` makes."""
     return Encoder(space, config) if own is None else OwnEncoder(space, config, own)
 
 
 class Flatten(nn.Module):
+    """Any array as a row of floats. Bytes are divided by 255."""
+
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
         self.width = math.prod(space.shape or ())
@@ -110,6 +107,8 @@ class Flatten(nn.Module):
 
 
 class OneHot(nn.Module):
+    """Discrete values as a row of zeros with a one for each."""
+
     offset: torch.Tensor
 
     def __init__(self, space: gym.spaces.Discrete | gym.spaces.MultiDiscrete) -> None:
@@ -125,19 +124,7 @@ class OneHot(nn.Module):
         return torch.zeros(len(x), self.width, device=x.device).scatter_(1, columns, 1.0)
 
 
-def leaves(space: gym.Space, value: Any) -> Iterator[Any]:
-    """The parts of `value` that belong to each plain space within `space`, in order."""
-    if isinstance(space, gym.spaces.Dict):
-        for key, part in space.items():
-            yield from leaves(part, value[key])
-    elif isinstance(space, gym.spaces.Tuple):
-        for index, part in enumerate(space):
-            yield from leaves(part, value[index])
-    else:
-        yield value
-
-
-def _encoder_for(space: gym.Space, config: AgentConfig) -> CNN | Flatten | OneHot:
+def _encoder_for(space: gym.Space, config: Architecture) -> CNN | Flatten | OneHot:
     if config.network != "mlp" and (axes := picture_axes(space)):
         return CNN(space, axes, config)
     if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):

@@ -1,12 +1,28 @@
 """Small pieces that the encoders and the heads share."""
 
 import math
+from dataclasses import dataclass
+from typing import Literal
 
 import llvmlite.binding
 import torch
 from torch import nn
 
-from replaykit.agents.config import AgentConfig, DQNConfig
+EncoderKind = Literal["auto", "mlp", "small", "residual", "nature", "impala", "own"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The settings that shape an encoder and the hidden layers, under a config's names."""
+
+    network: EncoderKind
+    features: int
+    center_pixels: bool
+    precision: str
+    hidden: tuple[int, ...] = ()
+    activation: str = "relu"
+    layer_norm: bool = False
+    streams: bool = False
 
 
 class Precision:
@@ -30,14 +46,14 @@ class Precision:
         return device.type == "cpu" and self.on_cpu and bool(features.get("avx512bf16"))
 
 
-def normalisation(width: int, config: AgentConfig) -> nn.Module | None:
+def normalisation(width: int, config: Architecture) -> nn.Module | None:
     """The layer normalisation that `config` asks for. Each dueling stream has its own."""
-    if not (isinstance(config, DQNConfig) and config.layer_norm):
+    if not config.layer_norm:
         return None
     return nn.GroupNorm(2, width) if config.streams and width % 2 == 0 else nn.LayerNorm(width)
 
 
-def hidden_layers(width: int, config: AgentConfig) -> tuple[nn.Sequential, int]:
+def hidden_layers(width: int, config: Architecture) -> tuple[nn.Sequential, int]:
     """The layers that `config.hidden` names, and their output width."""
     layers = nn.Sequential()
     for units in config.hidden:
@@ -50,6 +66,7 @@ def hidden_layers(width: int, config: AgentConfig) -> tuple[nn.Sequential, int]:
 
 
 def initialise(module: nn.Module, gain: float = math.sqrt(2)) -> None:
+    """Give the layers of `module` orthogonal weights and no bias."""
     # Zero biases matter with centred pictures: random ones would drown the few lit pixels.
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):

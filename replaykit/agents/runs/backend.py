@@ -2,29 +2,41 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from replaykit._files import StrPath
+from replaykit.agents.agent import Agent
 from replaykit.agents.config import AgentConfig
-from replaykit.agents.runs.folder import RunFolder, keeps_in_folder
+from replaykit.agents.data import writes_folder
+from replaykit.agents.runs.folder import RunFolder
 
 
 class Backend:
     """By default the agent does both. Stable-Baselines3 and Ray's actors each have a subclass."""
 
-    agent_class: Any = None  # in place of the algorithm's own
-
-    def settings(self, config: AgentConfig, resume: bool) -> AgentConfig:
-        """`config` as this backend will follow it. `ValueError` if it cannot."""
+    def settings(self, kind: type[Agent], config: AgentConfig, resume: bool) -> AgentConfig:
+        """`config` as this backend will follow it for `kind`. `ValueError` if it cannot."""
         return config
+
+    def check(self, agent: Agent) -> None:
+        """Refuse an agent whose data this backend would leave out."""
 
     def folder(self, path: StrPath) -> RunFolder:
         return RunFolder(path)
 
     @contextlib.contextmanager
-    def running(self, agent: Any, folder: Any) -> Iterator[None]:
+    def running(self, agent: Agent, folder: RunFolder | None) -> Iterator[None]:
         """Take over from `agent` for the block, in which its `learn` is called."""
         if folder:
             folder.backend.unlink(missing_ok=True)
-        with folder.keeping(agent) if keeps_in_folder(agent.config) else contextlib.nullcontext():
+        with folder.keeping(agent) if folder else contextlib.nullcontext():
             yield
+
+
+def check_plain_data(agent: Agent, backend: str) -> None:
+    """For a backend that learns only from a buffer of its own."""
+    if getattr(agent.config, "offline", False):
+        raise ValueError(f"{backend} cannot learn offline")
+    if getattr(agent, "demonstrations", None) is not None:
+        raise ValueError(f"{backend} cannot learn from demonstrations")
+    if getattr(agent.config, "buffer_in_folder", False) or writes_folder(agent.buffer):
+        raise ValueError(f"{backend} keeps no buffer in a folder: turn buffer_in_folder off")

@@ -1,21 +1,37 @@
 """The folder of one run, kept so that it can be resumed whenever the process dies."""
 
 import contextlib
+import errno
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from replaykit._files import StrPath, atomic_path, expanded, locked
+from replaykit._files import StrPath, atomic_path, expanded, locked, made_folder
+from replaykit._outputs import check_in_folder, remove_all
+from replaykit.agents import names
+from replaykit.agents.agent import Agent
 from replaykit.agents.checkpoint import CHECKPOINT, read_checkpoint
-from replaykit.agents.config import AgentConfig, DQNConfig, PPOConfig
-from replaykit.agents.data import open_buffer
-from replaykit.agents.runs.config_file import write_config
-from replaykit.agents.runs.metrics import Records, plot_curve
-from replaykit.buffers import ReplayBuffer, load
+from replaykit.agents.config import AgentConfig
+from replaykit.agents.data import new_buffer, writes_folder
+from replaykit.agents.off_policy import OffPolicyAgent
+from replaykit.agents.runs.config_file import CONFIG, read_config, write_config
+from replaykit.agents.runs.given_data import DataName
+from replaykit.agents.runs.metrics import METRICS, Records, is_metrics, plot_curve
+from replaykit.agents.seeding import seeded_torch
+from replaykit.buffers import load
+from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.transfer import transfer
+from replaykit.wrappers.describe import env_id
+
+# Every name in the folder that a run writes or deletes. Anything else there is left alone.
+_NAMES = (
+    *(CONFIG, CHECKPOINT, "buffer.pkl", "buffer", "shards", ".pending-*.pkl"),
+    *("metrics.csv", "metrics-complete.csv", "evaluations.csv", "evaluations-complete.csv"),
+    *("curve.png", "tensorboard", "backend.txt", "names.json"),
+)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _log = logging.getLogger("replaykit.agents")
 
@@ -25,98 +41,114 @@ class RunFolder:
 
     def __init__(self, path: StrPath) -> None:
         self.path = expanded(path)
-        self.config = self.path / "config.toml"
+        self.config = self.path / CONFIG
         self.checkpoint = self.path / CHECKPOINT
         self.buffer = self.path / "buffer.pkl"
         self.buffer_folder = self.path / "buffer"  # in its place, with `buffer_in_folder`
+        self.shards = self.path / "shards"  # in its place, with actors
         self.curve = self.path / "curve.png"
         self.backend = self.path / "backend.txt"  # only while SB3 does the training
         self.names = self.path / "names.json"  # of a user's own environment and encoder
 
     @property
     def has_run(self) -> bool:
-        return self.config.exists() or self.checkpoint.exists()
+        """Whether a run has begun here, which a user's own files of the same names do not show."""
+        with contextlib.suppress(OSError, ValueError):
+            if self.checkpoint.exists():
+                return self.config.exists() or bool(read_checkpoint(self.checkpoint))
+            metrics = self.path / METRICS
+            is_ours = is_metrics(metrics) or not metrics.exists()
+            return is_ours and read_config(self.config).of_a_run
+        return False
 
-    def check_unused(self, resume: bool = False) -> None:
-        # A run that died before its first checkpoint starts again, and may empty its own folder.
-        for path in (self.checkpoint, self.buffer, *([] if resume else [self.buffer_folder])):
-            if path.exists():
-                raise FileExistsError(
-                    f"{self.path} already holds a {path.name}: choose another --out"
-                    + (", or pass --resume" if self.has_run and path is not self.buffer else "")
-                )
+    def check_unused(self, *, overwrite: bool, sources: Iterable[StrPath]) -> list[Path]:
+        """Refuse to begin a run over other files. Returns those that `overwrite` gives up."""
+        return check_in_folder(
+            self.path, _NAMES, overwrite=overwrite, sources=sources, resumable=self.has_run
+        )
 
-    def open(self, resume: bool) -> bool:
-        """Make the locked folder ready for a run, and say if it goes on from a checkpoint."""
-        if resume and not self.has_run:
+    def check_resumable(self) -> None:
+        """Refuse a folder without a run, and one where starting again would lose steps."""
+        if not self.has_run:
             raise FileNotFoundError(f"there is no run to resume in {self.path}")
-        goes_on = resume and self.checkpoint.exists()
-        if not goes_on:
-            self.check_unused(resume)
-        self.recover()
-        return goes_on
+        if self.buffer.exists() and not self.checkpoint.exists():
+            raise FileNotFoundError(f"{self.checkpoint} is missing: put it back")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Create the folder and keep other runs out. The lock dies with the process."""
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"{self.path} is a file, and a run needs a folder")
-        new = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            with locked(self.path / ".lock", f"another run is training in {self.path}"):
-                yield
-        finally:
-            with contextlib.suppress(OSError):
-                for path in new:
-                    path.rmdir()  # succeeds only if the run never started
-
-    def start(self, config: AgentConfig, steps: int, names: dict[str, str]) -> Records:
-        """Write the config, and open the records of a run that stands at `steps`."""
-        records = Records(self.path, steps)
-        write_config(config, self.config)
-        if names:
-            with atomic_path(self.names) as temporary:
-                temporary.write_text(json.dumps(names), encoding="utf-8")
-        else:
-            self.names.unlink(missing_ok=True)
-        return records
-
-    def saved_buffer(self, config: AgentConfig, recorded: Any, *, expected: bool) -> Any:
-        """The buffer to resume with. The run's own already holds the recording it started from."""
-        path = self.buffer_folder if keeps_in_folder(config) else self.buffer
-        if path.exists():
-            return load_for(config, path) if path is self.buffer else None  # see `keeping`
-        if recorded is None and expected:
-            raise FileNotFoundError(f"{path} is missing: put it back, or pass --buffer")
-        return recorded
+        busy = f"another run is training in {self.path}"
+        with made_folder(self.path), locked(self.path / ".lock", busy):
+            yield
 
     @contextlib.contextmanager
-    def keeping(self, agent: Any) -> Iterator[None]:
-        """Let `agent` train on the buffer in this folder, which takes over any steps it has."""
-        spaces = agent.observation_space, agent.action_space
-        with open_buffer(agent.config, spaces, self.buffer_folder) as buffer:
-            if not self.checkpoint.exists():
+    def beginning(self, replaced: list[Path]) -> Iterator[None]:
+        """Clear the way for a new run. If the disk has no room for it, it leaves nothing."""
+        remove_all(replaced)
+        try:
+            yield
+        except OSError as error:
+            if error.errno in _NO_ROOM and not (self.checkpoint.exists() or self.holds_steps()):
+                remove_all(self.check_unused(overwrite=True, sources=()))
+            raise
+
+    def describe(self, agent: Agent, data: Mapping[str, DataName]) -> None:
+        """Write the config, and what the user's own parts are called."""
+        write_config(type(agent), agent.config, self.config, data)
+        if own := _own_parts(agent):
+            with atomic_path(self.names) as temporary:
+                temporary.write_text(json.dumps(own), encoding="utf-8")
+        else:
+            self.names.unlink(missing_ok=True)
+
+    def holds_steps(self) -> int:
+        """How many steps the buffer has that is kept in files here."""
+        return len(load(self.buffer_folder)) if any(self.buffer_folder.glob("manifest*")) else 0
+
+    def keeps_its_steps(self, config: AgentConfig) -> bool:
+        """Whether the run's steps lie elsewhere than in `buffer.pkl`, and need no loading."""
+        return getattr(config, "buffer_in_folder", False) and self.buffer_folder.exists()
+
+    @contextlib.contextmanager
+    def keeping(self, agent: Agent) -> Iterator[None]:
+        """With `buffer_in_folder`, let `agent` train on the buffer in this folder for the block."""
+        if not (isinstance(agent, OffPolicyAgent) and agent.config.buffer_in_folder):
+            yield
+            return
+        if writes_folder(agent.buffer):
+            raise ValueError(f"the buffer is in {agent.buffer.path}: turn buffer_in_folder off")
+        held = self.holds_steps()
+        spec = Reader(load(self.buffer_folder) if held else agent.buffer).spec
+        with new_buffer(agent.config, spec, held, self.buffer_folder) as buffer:
+            if held < len(agent.buffer):  # a recording that the folder has not taken over yet
                 buffer.clear()
-            transfer(agent.buffer, buffer)
-            agent.buffer = buffer
+                transfer(agent.buffer, buffer)
+            agent.buffer, agent.config = buffer, agent.config.replace(buffer_size=buffer.capacity)
             yield
         agent.buffer = load(self.buffer_folder)  # learning on must not change the run
 
-    def save(self, steps: int, save: Callable[[Path], None], buffer: ReplayBuffer | None) -> None:
-        """Write a checkpoint with `save`, and the buffer that belongs to it.
+    def save(self, agent: Agent) -> None:
+        """Write the checkpoint of `agent`, and the buffer that belongs to it.
 
         Two files cannot be replaced at once. So the buffer waits under another name, the
         checkpoint commits both, and `recover` finishes or undoes what a kill left between.
         """
-        if buffer is not None and buffer.path == Path(os.path.abspath(self.buffer_folder)):
-            buffer.flush()  # it needs no commit: steps from after the checkpoint are true ones too
+        buffer = None if getattr(agent.config, "offline", False) else agent.buffer
+        if writes_folder(buffer):
+            agent.buffer.flush()  # it needs no commit: steps from after the checkpoint are true too
             buffer = None
+        pending = self._pending(agent.num_timesteps)
+        try:
+            if buffer is not None:
+                buffer.save(pending)
+            agent.save(self.checkpoint)
+        except OSError:
+            pending.unlink(missing_ok=True)
+            raise
         if buffer is not None:
-            buffer.save(self._pending(steps))
-        save(self.checkpoint)
-        if buffer is not None:
-            os.replace(self._pending(steps), self.buffer)
+            os.replace(pending, self.buffer)
 
     def recover(self) -> None:
         """Make `buffer.pkl` the buffer of the checkpoint, and delete unfinished files."""
@@ -128,10 +160,10 @@ class RunFolder:
             for leftover in self.path.glob(pattern):
                 leftover.unlink()
 
-    def plot(self, config: AgentConfig, records: Records) -> None:
-        title = (
-            f"{config.algorithm.upper()} on {config.env or 'an environment'}, seed {config.seed}"
-        )
+    def plot(self, agent: Agent, records: Records) -> None:
+        """Draw `curve.png`."""
+        env, seed = agent.config.env or "an environment", agent.config.seed
+        title = f"{names.short(agent.algorithm)} on {env}, seed {seed}"
         try:
             plot_curve(records, title, self.curve)
         except OSError as error:  # a picture viewer may hold it, and the next checkpoint draws anew
@@ -141,11 +173,17 @@ class RunFolder:
         return self.path / f".pending-{steps}.pkl"
 
 
-def keeps_in_folder(config: AgentConfig) -> bool:
-    return isinstance(config, DQNConfig) and config.buffer_in_folder
-
-
-def load_for(config: AgentConfig, path: StrPath) -> ReplayBuffer:
-    """A saved buffer. PPO records into it as it is, so there it gets the config's size."""
-    capacity = config.buffer_size if isinstance(config, PPOConfig) else 0
-    return load(path, capacity=capacity or None)
+def _own_parts(agent: Agent) -> dict[str, str]:
+    """What to call the user's own environment and encoder in a comparison of runs."""
+    own, environments = {}, agent.environments
+    if not agent.config.env and (environments.given or environments.maker):
+        base = agent.env.unwrapped
+        single = getattr(base, "envs", [base])[0].unwrapped
+        own["env"] = env_id(agent.env) or type(single).__name__
+    if maker := agent.own_encoder:
+        name = getattr(maker, "__name__", "")
+        if not name.isidentifier():  # a lambda or a partial
+            with seeded_torch(0):
+                name = type(maker(agent.observation_space)).__name__
+        own["encoder"] = name
+    return own

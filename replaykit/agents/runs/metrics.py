@@ -26,18 +26,22 @@ _log = logging.getLogger("replaykit.agents")
 class Table:
     """A CSV file that grows by rows, from those that it held up to step `resume_at`.
 
-    While it cannot be written, as when a spreadsheet has it open, the rows wait in memory.
+    While it cannot be written, as when a spreadsheet has it open, the rows wait in memory. A
+    row with a new name adds a column.
     """
 
     def __init__(self, path: Path, columns: Sequence[str], resume_at: int) -> None:
-        self.path, self.columns = path, columns
+        self.path = path
         old = read_metrics(path) if resume_at and path.exists() else []
         self.rows: list[Mapping[str, Any]] = [row for row in old if row["steps"] <= resume_at]
+        self.columns = list(dict.fromkeys([*columns, *(name for row in old for name in row)]))
         self._in_step = self._warned = False  # whether the file holds all the rows
 
     def append(self, row: Mapping[str, Any]) -> None:
         self.rows.append({name: value for name, value in row.items() if value is not None})
-        was_in_step, self._in_step = self._in_step, False
+        added = [name for name in row if name not in self.columns]
+        self.columns += added
+        was_in_step, self._in_step = self._in_step and not added, False
         try:
             if was_in_step and self.path.exists():
                 self._write(self.path, "a", [row])
@@ -83,7 +87,10 @@ class Records:
         self._board = _tensorboard(folder / "tensorboard", resume_at)
 
     def write(self, now: Progress) -> None:
-        row = {name: getattr(now, name, now.stats.get(name)) for name in _METRICS}
+        row = {name: getattr(now, name) for name in _METRICS if hasattr(now, name)}
+        if taken := row.keys() & now.stats.keys():
+            raise ValueError(f"metrics.csv has a column {taken.pop()} already: rename it in stats")
+        row |= {name: value for name, value in now.stats.items() if name != "eval_return"}
         self.metrics.append(row)
         for name, value in row.items():
             if self._board and value is not None and name != "steps":
@@ -111,16 +118,23 @@ def read_metrics(path: StrPath) -> list[dict[str, float]]:
     """The rows of one of a run's CSV files, without empty cells or a row that a kill cut short."""
     try:
         whole_lines = read_text(path).rpartition("\n")[0]
-        return [
-            {x: float(row[x]) for x in _METRICS + _EVALUATIONS if x == "steps" or row.get(x)}
-            for row in csv.DictReader(io.StringIO(whole_lines))
-            if any(row.values())
-        ]
+        rows = csv.DictReader(io.StringIO(whole_lines))
+        return [_numbers(row) for row in rows if any(row.values())]
     except (csv.Error, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not as the run wrote it ({error}): move it away") from None
 
 
+def is_metrics(path: Path) -> bool:
+    """Whether a run wrote the file at `path`, as far as its first columns tell."""
+    try:
+        with open(path, newline="", encoding="utf-8-sig") as file:
+            return next(csv.reader([file.readline(1000)]))[:5] == list(_METRICS[:5])
+    except (OSError, ValueError, csv.Error):
+        return False
+
+
 def plot_curve(records: Records, title: str, path: StrPath) -> None:
+    """Draw both kinds of return against steps."""
     from matplotlib.figure import Figure  # slow to import, and not needed until now
 
     figure = Figure(figsize=(7, 4), layout="constrained")
@@ -141,7 +155,18 @@ def plot_curve(records: Records, title: str, path: StrPath) -> None:
         figure.savefig(temporary, dpi=110)
 
 
-def _cell(value: Any) -> Any:
+def _numbers(row: dict[str, str]) -> dict[str, float]:
+    numbers = {"steps": float(row["steps"])}
+    for name, cell in row.items():
+        try:
+            numbers |= {name: float(cell)} if name and cell else {}
+        except ValueError:  # a column of notes that was added in a spreadsheet is no fault
+            if name in _METRICS + _EVALUATIONS:
+                raise
+    return numbers
+
+
+def _cell(value: object) -> object:
     if isinstance(value, float):
         return int(value) if value.is_integer() else f"{value:.6g}"
     return value

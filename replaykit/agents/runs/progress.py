@@ -4,11 +4,11 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import rich.console
 import rich.progress
 
+from replaykit.agents.agent import Agent
 from replaykit.agents.player import Scores
 from replaykit.buffers import ReplayBuffer
 
@@ -22,17 +22,17 @@ class Progress:
     seconds: float
     episodes: int
     mean_return: float | None  # of the last ten training episodes; None before the first
-    # loss, learning_rate, epsilon or entropy, and eval_return once a run has been evaluated
+    # the agent's stats, such as loss, and eval_return once a run has been evaluated
     stats: dict[str, float] = field(default_factory=dict)
     buffer_size: int | None = None
     buffer_bytes: int | None = None
     compression: float | None = None
 
     @classmethod
-    def of(cls, agent: Any) -> "Progress":
-        now = cls.measure(
-            agent.num_timesteps, agent.progress, agent.seconds, agent.scores, agent.buffer
-        )
+    def of(cls, agent: Agent) -> "Progress":
+        """Where `agent` stands now."""
+        buffer = None if getattr(agent.config, "offline", False) else agent.buffer
+        now = cls.measure(agent.num_timesteps, agent.progress, agent.seconds, agent.scores, buffer)
         now.stats.update(agent.stats)
         return now
 
@@ -61,8 +61,9 @@ class Progress:
         return self.steps / self.seconds if self.seconds else 0.0
 
     def __str__(self) -> str:
-        score = "-" if self.mean_return is None else f"{self.mean_return:.1f}"
-        parts = [f"{self.steps:,} steps", f"{self.steps_per_second:,.0f}/s", f"return {score}"]
+        parts = [f"{self.steps:,} steps", f"{self.steps_per_second:,.0f}/s"]
+        if self.mean_return is not None:
+            parts.append(f"return {self.mean_return:.1f}")
         if "eval_return" in self.stats:
             parts.append(f"evaluation {self.stats['eval_return']:.1f}")
         if self.buffer_size:

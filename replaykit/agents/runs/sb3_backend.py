@@ -9,14 +9,17 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from replaykit.agents.config import AgentConfig, DQNConfig
+from replaykit.agents.agent import Agent
+from replaykit.agents.config import AgentConfig
 from replaykit.agents.data import describe
-from replaykit.agents.runs.backend import Backend
-from replaykit.agents.swap import convert as swap
-from replaykit.agents.swap import weights
+from replaykit.agents.dqn import DQN, DQNConfig
+from replaykit.agents.ppo import PPO
+from replaykit.agents.runs.backend import Backend, check_plain_data
+from replaykit.agents.runs.folder import RunFolder
+from replaykit.agents.swap import convert, weights
 
 _STRETCH = 256  # transitions, at most, that SB3's DQN runs before the agent catches up
-_NOT_IN_SB3 = ("quantiles", "munchausen", "streams", "buffer_in_folder")
+_NOT_IN_SB3 = ("quantiles", "munchausen", "streams")
 _STATS = {
     "loss": "train/loss",
     "learning_rate": "train/learning_rate",
@@ -27,7 +30,9 @@ _STATS = {
 class SB3Backend(Backend):
     """The agent keeps its clock, reports and checkpoints, and SB3 plays and updates for it."""
 
-    def settings(self, config: AgentConfig, resume: bool) -> AgentConfig:
+    def settings(self, kind: type[Agent], config: AgentConfig, resume: bool) -> AgentConfig:
+        if kind not in (DQN, PPO):
+            raise ValueError(f"SB3 would train with its own algorithm, not with {kind.algorithm}")
         for name in _NOT_IN_SB3:
             if getattr(config, name, False):
                 raise ValueError(
@@ -37,10 +42,14 @@ class SB3Backend(Backend):
             return config.replace(dueling=False, double=config.double and config.prioritized)
         return config
 
+    def check(self, agent: Agent) -> None:
+        check_plain_data(agent, "--backend sb3")
+
     @contextlib.contextmanager
-    def running(self, agent: Any, folder: Any) -> Iterator[None]:
+    def running(self, agent: Any, folder: RunFolder | None) -> Iterator[None]:
         model = _model_for(agent)
-        folder.backend.write_text("sb3\n", encoding="utf-8")
+        if folder:
+            folder.backend.write_text("sb3\n", encoding="utf-8")
         agent.rounds = functools.partial(_rounds, agent, model)
         try:
             yield
@@ -52,8 +61,8 @@ def _model_for(agent: Any) -> Any:
     is_dqn = isinstance(agent.config, DQNConfig)
     # Pictures stay as the environment has them, so that either backend can resume from the buffer.
     record = None if is_dqn else agent.buffer
-    env = swap.as_vec_env(agent, agent.env, record=record, transpose=False)
-    model: Any = swap.to_sb3(agent, env)
+    env = convert.as_vec_env(agent, agent.env, record=record, transpose=False)
+    model: Any = convert.to_sb3(agent, env)
     model.set_logger(Logger(None, []))
     if is_dqn:
         agent.buffer = model.replay_buffer.buffer
@@ -86,7 +95,7 @@ def _rounds(agent: Any, model: Any) -> Generator[None, None, None]:
             agent.stats["entropy"] = -float(logged["train/entropy_loss"])
         if not math.isfinite(loss := agent.stats.get("loss", 0.0)):
             raise ValueError(f"SB3's loss is {loss} at step {agent.num_timesteps}")
-        swap.take_state(model, agent)
+        convert.take_state(model, agent)
         yield
 
 

@@ -19,25 +19,29 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
     VecEnv,
+    VecEnvWrapper,
     VecMonitor,
     VecNormalize,
     VecTransposeImage,
     is_vecenv_wrapped,
 )
 
-from replaykit.agents.config import DQNConfig, PPOConfig, call_maker
-from replaykit.agents.environments import AnyEnv, as_vector, spaces_of
+from replaykit.agents.config import AnyEnv
 from replaykit.agents.networks.cnn import CNN
+from replaykit.agents.networks.models import ActorCritic, QNetwork
 from replaykit.agents.seeding import derive_seed
 from replaykit.agents.swap import weights
-from replaykit.agents.swap.env import ClipRewards, EndAtLifeLoss, VectorAsVecEnv
+from replaykit.agents.swap.env import ClipRewards, EndAtLifeLoss, VecEnvAsVector, VectorAsVecEnv
+from replaykit.agents.swap.steps import stored_steps
 from replaykit.buffers import ReplayBuffer
-from replaykit.envs.factory import make_env
+from replaykit.envs.factory import call_maker, make_env, spaces_of
+from replaykit.envs.identity import plain_id, shared_id
 from replaykit.sb3 import PrioritizedDQN, RolloutBuffer
 from replaykit.sb3 import ReplayBuffer as Adapter
-from replaykit.sb3.recorder import VecRecordTransitions, describe
-from replaykit.sb3.recordings import fitted
+from replaykit.sb3.recorder import VecRecordTransitions
 
 # Settings that mean the same in both libraries: ours, and SB3's name.
 _SHARED = {"gamma": "gamma", "batch_size": "batch_size"}
@@ -57,6 +61,8 @@ _PPO = _SHARED | {
 
 def to_sb3(agent: Any, env: Any = None) -> BaseAlgorithm:
     """See `Agent.to_sb3`."""
+    if not isinstance(getattr(agent, "network", None), QNetwork | ActorCritic):
+        raise ValueError(f"only DQN and PPO become SB3 models, not {agent.algorithm}")
     _check_spaces(agent.observation_space, agent.action_space)
     own, config = agent.environments, agent.config
     if env is None:
@@ -68,30 +74,44 @@ def to_sb3(agent: Any, env: Any = None) -> BaseAlgorithm:
     weights.copy_to_policy(agent, model.policy)
     model.num_timesteps = agent.num_timesteps
     model._current_progress_remaining = 1 - agent.progress  # noqa: SLF001
-    if isinstance(agent.config, DQNConfig):
+    if _is_dqn(agent):
         model.exploration_rate, model._n_updates = agent.epsilon, agent.updates  # noqa: SLF001
         model._n_calls = agent.num_timesteps // model.n_envs  # noqa: SLF001
-        model.replay_buffer.merge(agent.buffer)
+        if not config.offline:
+            model.replay_buffer.merge(agent.buffer)
     return model
 
 
-def from_sb3(model: Any, env: AnyEnv | None, kinds: dict[str, Any]) -> Any:
-    """See `replaykit.agents.from_sb3`. `kinds` has the agents' classes, by their algorithms."""
+def algorithm_of(model: object) -> str:
+    """The name of the built-in agent that `model` can become."""
     if not isinstance(model, sb3.DQN | sb3.PPO):
         raise ValueError(f"from_sb3 takes an SB3 DQN or PPO model, not a {type(model).__name__}")
-    kind = kinds["dqn" if isinstance(model, sb3.DQN) else "ppo"]
+    return "dqn" if isinstance(model, sb3.DQN) else "ppo"
+
+
+def from_sb3(model: Any, env: AnyEnv | None, kind: Any) -> Any:
+    """An agent of the class `kind`. See `replaykit.agents.from_sb3`."""
     settings = _common_settings(model) | weights.network_settings(model.policy)
     settings |= _dqn_settings(model) if isinstance(model, sb3.DQN) else _ppo_settings(model)
-    extractor = weights.extractors(model.policy)[0]
-    env, space = _environment(model, env)
-    encoder = None
+    extractor, normalizer = weights.extractors(model.policy)[0], model.get_vec_normalize_env()
+    if env is None and model.env is not None:
+        env = _own_environment(model)
+    if keeps_wrappers := isinstance(env, VecEnvAsVector):  # they do the work of these settings
+        settings |= {x: False for x in ("scale_rewards", "terminal_on_life_loss") if x in settings}
+    elif normalizer and normalizer.norm_obs:
+        warnings.warn(
+            "the model learnt from observations that VecNormalize had scaled; the agent does not "
+            "scale them, so give it scaled ones too",
+            stacklevel=4,
+        )
+    space, encoder = _observation_space(model, env), None
     if isinstance(extractor, weights.AgentFeatures):
         space, encoder = extractor.encoder.space, extractor.own
     spaces = copy.deepcopy((space, model.action_space))
-    agent = kind(env, kind.config_class().replace(**settings), spaces=spaces, encoder=encoder)
+    steps = stored_steps(model, normalizer if keeps_wrappers else None)
+    config = kind.config_class().replace(**settings)
+    agent = kind(env, config, spaces=spaces, encoder=encoder, buffer=steps)
     take_state(model, agent)
-    if isinstance(model, sb3.DQN) and isinstance(model.replay_buffer, Adapter):
-        agent.buffer.merge(fitted(model.replay_buffer.buffer, agent.buffer))
     # Weights that were trained need the pixels scaled as they are now.
     if model._n_updates:  # noqa: SLF001
         for part in agent.network.encoder.parts:
@@ -106,7 +126,7 @@ def take_state(model: Any, agent: Any) -> None:
     """Give `agent` what `model` has learnt."""
     weights.copy_from_policy(model.policy, agent)
     agent.num_timesteps = model.num_timesteps
-    if isinstance(agent.config, PPOConfig) and (normalizer := model.get_vec_normalize_env()):
+    if not _is_dqn(agent) and (normalizer := model.get_vec_normalize_env()):
         vars(agent.return_spread).update(copy.deepcopy(vars(normalizer.ret_rms)))
 
 
@@ -124,7 +144,7 @@ def as_vec_env(
         wrapped = VecTransposeImage(wrapped, skip=not transpose)  # else SB3 adds one outermost
     if agent.config.clip_rewards:
         wrapped = ClipRewards(wrapped)
-    if isinstance(agent.config, PPOConfig) and agent.config.scale_rewards:
+    if not _is_dqn(agent) and agent.config.scale_rewards:
         wrapped = VecNormalize(wrapped, norm_obs=False, gamma=agent.config.gamma)
         vars(wrapped.ret_rms).update(copy.deepcopy(vars(agent.return_spread)))
     return wrapped
@@ -149,9 +169,7 @@ def _check_alike(model: Any, space: gym.Space, actions: gym.Space, *owners: str)
 
 def _build(agent: Any, env: Any) -> Any:
     config, space = agent.config, _as_sb3_sees(agent.observation_space)
-    kind, options = (
-        _dqn_options(agent) if isinstance(agent.config, DQNConfig) else _ppo_options(config)
-    )
+    kind, options = _dqn_options(agent) if _is_dqn(agent) else _ppo_options(config)
     rate = config.learning_rate
     options |= {
         "learning_rate": LinearSchedule(rate, rate * config.final_learning_fraction, 1.0),
@@ -169,7 +187,7 @@ def _build(agent: Any, env: Any) -> Any:
         model.n_envs = config.num_envs
     _check_alike(model, agent.observation_space, agent.action_space, "environment", "agent")
     model.policy_kwargs |= weights.policy_arguments(agent, model.observation_space == space)
-    if isinstance(agent.config, DQNConfig):
+    if _is_dqn(agent):
         updates = Fraction(model.n_envs / config.train_every)
         updates = updates.limit_denominator(max(8, math.ceil(1 / updates)))
         model.gradient_steps, model.train_freq = updates.numerator, updates.denominator
@@ -178,13 +196,11 @@ def _build(agent: Any, env: Any) -> Any:
 
 
 def _dqn_options(agent: Any) -> tuple[Any, dict[str, Any]]:
-    config = agent.config
+    config, held = agent.config, 0 if agent.config.offline else len(agent.buffer)
     options = {theirs: getattr(config, ours) for ours, theirs in _DQN.items()}
     options |= {
         "exploration_fraction": max(config.exploration_fraction, 1e-9),  # SB3 divides by it
-        "learning_starts": max(
-            min(config.learning_starts, config.buffer_size) - len(agent.buffer), 0
-        ),
+        "learning_starts": max(min(config.learning_starts, config.buffer_size) - held, 0),
         "target_update_interval": max(round(config.target_every * config.train_every), 1),
     }
     if config.prioritized:
@@ -256,42 +272,46 @@ def _ppo_settings(model: Any) -> dict[str, Any]:
     }
 
 
-def _environment(model: Any, env: Any) -> tuple[Any, gym.Space]:
-    """The agent's environment, if one is given or can be told, and its observation space."""
-    given = env is not None
-    if (normalizer := model.get_vec_normalize_env()) and normalizer.norm_obs:
-        warnings.warn(
-            "the model learnt from observations that VecNormalize had scaled; the agent does not "
-            "scale them, so give it scaled ones too",
-            stacklevel=4,
-        )
-    elif not given and model.env is not None:
-        env = _env_id(model.env)
+def _own_environment(model: Any) -> AnyEnv:
+    """The model's environment: its id if that builds the same task, else the very same objects."""
+    layers = [model.env]
+    while isinstance(layers[-1], VecEnvWrapper):
+        layers.append(layers[-1].venv)
+    *wrappers, base = layers
+    kinds = set(map(type, wrappers)) - {VecMonitor, VecTransposeImage}
+    normalizer = model.get_vec_normalize_env()
+    if isinstance(model, sb3.PPO) and normalizer and not normalizer.norm_obs:
+        kinds -= {VecNormalize}  # the setting scale_rewards stands for it
+    if isinstance(base, VectorAsVecEnv) and kinds <= {ClipRewards, EndAtLifeLoss}:
+        return plain_id(base.env) or base.env
+    is_single = isinstance(base, DummyVecEnv | SubprocVecEnv)
+    if is_single and not kinds and (env_id := shared_id(base.get_attr("spec"))):
+        return env_id
+
+    def forget_episodes() -> None:
+        model._last_obs = None  # noqa: SLF001
+
+    venv = model.env.venv if isinstance(model.env, VecTransposeImage) else model.env
+    return VecEnvAsVector(venv, forget_episodes)
+
+
+def _observation_space(model: Any, env: AnyEnv | None) -> gym.Space:
+    """That of `env`, after a check that the model can play there, or else the model's."""
     if env is None:
-        return None, model.observation_space
-    try:
-        space, actions = _spaces_of(env)
-        _check_alike(model, space, actions, "model", "environment")
-    except ValueError:
-        if given:
-            raise
-        return None, model.observation_space  # its wrappers made it another environment
+        return model.observation_space
+    if isinstance(env, gym.Env | VectorEnv):
+        space, actions = spaces_of(env)
+    else:
+        with contextlib.closing(make_env(env) if isinstance(env, str) else call_maker(env)) as made:
+            space, actions = spaces_of(made)
+    _check_alike(model, space, actions, "model", "environment")
     if isinstance(space, gym.spaces.Dict):  # features follow the model's order of keys
         space = gym.spaces.Dict([(key, space[key]) for key in model.observation_space])
-    return env, space
+    return space
 
 
-def _env_id(env: VecEnv) -> str | None:
-    if isinstance(base := env.unwrapped, VectorAsVecEnv):
-        return base.env.spec.id if base.env.spec else None
-    return describe(env)[0]
-
-
-def _spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
-    if isinstance(env, gym.Env | VectorEnv):
-        return spaces_of(as_vector(env))
-    with contextlib.closing(make_env(env) if isinstance(env, str) else call_maker(env)) as made:
-        return spaces_of(as_vector(made))
+def _is_dqn(agent: Any) -> bool:
+    return isinstance(agent.network, QNetwork)
 
 
 def _as_sb3_sees(space: Any) -> gym.Space:

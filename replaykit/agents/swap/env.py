@@ -1,7 +1,8 @@
-"""A Gymnasium vector environment as a Stable-Baselines3 `VecEnv`."""
+"""A Gymnasium vector environment as a Stable-Baselines3 `VecEnv`, and the other way round."""
 
 import copy
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -89,7 +90,41 @@ class VectorAsVecEnv(VecEnv):
         return [False for _ in self._get_indices(indices)]
 
 
+class VecEnvAsVector(VectorEnv):
+    """A `VecEnv`, with all its wrappers, as a Gymnasium vector environment. It never closes it.
+
+    Args:
+        venv: The environments.
+        before_reset: Tells whoever else plays in them that their episodes are over.
+    """
+
+    def __init__(self, venv: VecEnv, before_reset: Callable[[], None] = lambda: None) -> None:
+        self.venv, self.num_envs, self._before_reset = venv, venv.num_envs, before_reset
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space = venv.observation_space
+        self.single_action_space = venv.action_space
+        self.observation_space = batch_space(venv.observation_space, venv.num_envs)
+        self.action_space = batch_space(venv.action_space, venv.num_envs)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        self._before_reset()
+        if seed is not None:
+            self.venv.seed(seed)
+        return self.venv.reset(), [{}] * self.num_envs
+
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
+        obs, reward, done, infos = self.venv.step(actions)
+        truncated = done & [info.get("TimeLimit.truncated", False) for info in infos]
+        infos = [
+            {"final_obs": info.get("terminal_observation"), "final_info": info} if ended else info
+            for info, ended in zip(infos, done, strict=True)
+        ]
+        return obs, reward, done & ~truncated, truncated, infos
+
+
 class ClipRewards(VecEnvWrapper):
+    """Gives the model rewards between -1 and 1."""
+
     def reset(self) -> Any:
         return self.venv.reset()
 

@@ -14,18 +14,17 @@ from stable_baselines3.common.torch_layers import (
 )
 from torch import nn
 
-from replaykit.agents.config import DQNConfig
 from replaykit.agents.networks.cnn import CNN
 from replaykit.agents.networks.encoders import (
     EncoderMaker,
     Flatten,
     OneHot,
     OwnEncoder,
-    leaves,
     make_encoder,
 )
-from replaykit.agents.networks.layers import hidden_layers
+from replaykit.agents.networks.layers import Architecture, hidden_layers
 from replaykit.agents.networks.models import QNetwork
+from replaykit.schema.tree import leaves_in, space_leaves
 
 _ENCODER_SETTINGS = ("network", "features", "center_pixels", "precision")
 # SB3's hidden layers cannot be normalised, so with `layer_norm` the extractor holds those too.
@@ -45,7 +44,7 @@ class AgentFeatures(BaseFeaturesExtractor):
         settings: dict[str, Any],
         own: EncoderMaker | None = None,
     ) -> None:
-        config = DQNConfig().replace(**{"hidden": (), **settings})
+        config = Architecture(**settings)
         encoder: Any = make_encoder(agent_space, config, own)
         hidden, width = hidden_layers(encoder.width, config)
         super().__init__(observation_space, width)
@@ -81,15 +80,15 @@ def _unprocessed(x: torch.Tensor, space: gym.Space) -> torch.Tensor:
 
 def policy_arguments(agent: Any, channels_first: bool) -> dict[str, Any]:
     """`policy_kwargs` for the agent's network, from SB3's own parts wherever they will do."""
-    config, space = agent.config, agent.observation_space
-    normalised = isinstance(config, DQNConfig) and config.layer_norm
-    standard = map(_is_standard, agent.network.encoder.parts, leaves(space, space))
+    config, space = agent.config.architecture(), agent.observation_space
+    normalised = config.layer_norm
+    standard = map(_is_standard, agent.network.encoder.parts, space_leaves(space))
     kind: type
-    if normalised or agent.make_encoder or not (channels_first and all(standard)):
+    if normalised or agent.own_encoder or not (channels_first and all(standard)):
         names = _ENCODER_SETTINGS + (_NORMALISED_SETTINGS if normalised else ())
         settings = {name: getattr(config, name) for name in names}
         kind, options = AgentFeatures, {"agent_space": space, "settings": settings}
-        options |= {"own": agent.make_encoder} if agent.make_encoder else {}
+        options |= {"own": agent.own_encoder} if agent.own_encoder else {}
     elif isinstance(space, gym.spaces.Dict):
         kind, options = CombinedExtractor, {"cnn_output_dim": config.features}
     elif is_image_space(space):
@@ -102,7 +101,7 @@ def policy_arguments(agent: Any, channels_first: bool) -> dict[str, Any]:
         "normalize_images": kind is not AgentFeatures,
         "net_arch": [] if normalised else list(config.hidden),
         "activation_fn": _ACTIVATIONS[config.activation],
-        "optimizer_kwargs": {"eps": config.adam_eps},
+        "optimizer_kwargs": {"eps": agent.config.adam_eps},
     }
 
 
@@ -240,7 +239,7 @@ def _copy(source: torch.Tensor, source_adam: Any, target: torch.Tensor, target_a
 def _take_inputs_alike(ours: Any, theirs: Any, optimizer: torch.optim.Optimizer) -> None:
     """Make up for where the two libraries scale or order a picture's bytes differently."""
     start, space = 0, ours.encoder.space
-    spaces = leaves(space, space), leaves(space, theirs.observation_space)
+    spaces = space_leaves(space), leaves_in(space, theirs.observation_space)
     for part, mine, other in zip(ours.encoder.parts, *spaces, strict=True):
         scale = 1 / 255 if theirs.normalize_images and is_image_space(other) else 1.0
         if isinstance(part, CNN):

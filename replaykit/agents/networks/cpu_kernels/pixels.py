@@ -12,22 +12,22 @@ from replaykit._jit import kernel
 _WORDS = types.uint32[:, :, :, ::1]
 
 
-def shrink(images: torch.Tensor) -> torch.Tensor:
+def shrink(pictures: torch.Tensor) -> torch.Tensor:
     """Halve the resolution, then fold each 2x2 block into channels.
 
     Maps uint8 (B, C, H, W) to uint8 (B, 4C, H // 4, W // 4), channels-last in memory.
     """
-    if images.device.type != "cpu" or images.shape[3] % 4 or sys.byteorder != "little":
-        return shrink_with_torch(images)
-    batch, channels, height, width = images.shape
+    if pictures.device.type != "cpu" or pictures.shape[3] % 4 or sys.byteorder != "little":
+        return shrink_with_torch(pictures)
+    batch, channels, height, width = pictures.shape
     out = torch.empty((batch, height // 4, width // 4, 4 * channels), dtype=torch.uint8)
-    _shrink_words.run(images.contiguous().numpy().view(np.uint32), out.numpy().view(np.uint32))
+    _shrink_words.run(pictures.contiguous().numpy().view(np.uint32), out.numpy().view(np.uint32))
     return out.permute(0, 3, 1, 2)
 
 
-def shrink_with_torch(images: torch.Tensor) -> torch.Tensor:
+def shrink_with_torch(pictures: torch.Tensor) -> torch.Tensor:
     """`shrink` for any device and size."""
-    cropped = images[..., : images.shape[2] // 4 * 4, : images.shape[3] // 4 * 4]
+    cropped = pictures[..., : pictures.shape[2] // 4 * 4, : pictures.shape[3] // 4 * 4]
     folded = F.pixel_unshuffle(F.avg_pool2d(cropped.float(), 2).to(torch.uint8), 2)
     return folded.contiguous(memory_format=torch.channels_last)
 
