@@ -1,5 +1,6 @@
 """Tests that need a running Ray; `test_on_ray.py` runs them."""
 
+import itertools
 import os
 import runpy
 import signal
@@ -20,6 +21,7 @@ from replaykit.cli import main
 from replaykit.distributed import ShardedReplayBuffer
 from replaykit.distributed.apex import ApeX
 from replaykit.envs import make_env
+from tests.replay import contract
 from tests.test_docs import ROOT, code_of
 
 SPACES = gym.spaces.Discrete(10_000), gym.spaces.Discrete(2)
@@ -115,12 +117,41 @@ def test_frequencies_probabilities_and_weights_are_one_buffers(shared):
         assert chisquare(np.bincount(sample, minlength=50), chances * len(sample)).pvalue > 1e-5
 
 
+def test_a_cluster_keeps_the_contract_of_a_replay():
+    with ShardedReplayBuffer(
+        200, *contract.SPACES, prioritized=True, seed=0, **contract.OPTIONS
+    ) as buffer:
+        with buffer.writer(parcel_size=8) as writer:
+            steps = contract.Steps([writer], 200, 990_000).ranked()
+        assert min(buffer.shard_sizes) > 0
+        case = contract.Case(buffer, steps, frozenset({"ShardedReplayBuffer"}))
+        for wrappers in (), *((name,) for name in contract.WRAPPERS), ("Hindsight", "shares"):
+            buffer.n_step, buffer.gamma = 1, 0.5
+            contract.check(case, *wrappers)
+
+
+def test_sequences_from_a_cluster_are_whole_while_writers_evict_steps():
+    @ray.remote
+    def collect(writer):
+        with writer:
+            walk(writer, 0, 3000)
+
+    with ShardedReplayBuffer(40, *SPACES, samples_per_insert=0.2, slack=50) as buffer:
+        task = collect.remote(buffer.writer(parcel_size=10))
+        windows = rk.Windows(buffer, {"obs": range(3)}, pad="zero")
+        for batch in itertools.islice(windows.batches(20), 29):
+            expected = batch.obs[:, :1] + np.arange(3)
+            assert (batch.obs == expected * batch.mask["obs"]).all()
+        ray.get(task)
+        assert batch.obs.max() > 2500  # the learner was held back to the writer's pace
+
+
 def test_bad_priorities_and_ids_are_refused(shared):
     buffer, _ = shared
     with pytest.raises(ValueError, match="priority"):
         buffer.update_priorities(buffer.sample(2).id, [1, np.nan])
     with pytest.raises(KeyError, match="never issued"):
-        buffer.update_priorities([-1], [1.0])
+        buffer.update_priorities([-2], [1.0])
 
 
 def test_a_killed_collector_loses_only_its_unsent_steps(shared):
