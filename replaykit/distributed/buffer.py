@@ -120,7 +120,6 @@ class ShardedReplayBuffer(Replay):
         self._flowing = False  # whether there were steps to draw when last asked
         self._remotes: dict[str, RemoteShard] = {}  # for each life that is present
         self._members: Members | None = None
-        self._owed = 0  # rows that were drawn without passing the gate
         self._talking = threading.RLock()  # a thread of `batches` draws while priorities are set
         self._await_start()
 
@@ -175,7 +174,7 @@ class ShardedReplayBuffer(Replay):
                     for life, remote in self._remotes.items()
                 ]
                 gone = frozenset(self._lives.values()) - {part.number for part in parts}
-                pace = Over(Pace(self._wait_turn, self._owe), range(len(parts)))
+                pace = Over(Pace(self._wait_turn, self._note_rows), range(len(parts)))
                 law = Law([Law() for _ in parts])
                 self._members = Members(parts, law, self._random, core.spec, gone, paces=[pace])
             return self._members
@@ -280,21 +279,21 @@ class ShardedReplayBuffer(Replay):
         raise TypeError("a sharded buffer stays with its learner: hand collectors a writer()")
 
     def _wait_turn(self, timeout: float | None = None) -> None:
-        """Before a draw whose rows are not known yet, wait for those of the last one."""
+        """Wait until a draw may begin. How many rows it takes is told to `_note_rows` after it."""
         require_connection()
         deadline = Deadline(timeout, "the writers to add more steps")
         self._pass_gate(0, deadline)
         self._await_steps(deadline)
 
-    def _owe(self, rows: int) -> None:
-        self._owed += rows
+    def _note_rows(self, rows: int) -> None:
+        if self._gate:
+            answer(self._gate.sampled.remote(rows))
 
     def _pass_gate(self, rows: int, deadline: Deadline) -> None:
-        if self._gate and (owed := self._owed) + rows:
+        if self._gate:
             if not self._flowing:  # a wait that times out must not count as samples taken
                 self._await_steps(deadline)
-            pass_gate(self._gate.sample, owed + rows, deadline)
-            self._owed -= owed
+            pass_gate(self._gate.sample, rows, deadline)
 
     def _await_start(self) -> None:
         try:

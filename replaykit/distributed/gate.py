@@ -34,6 +34,12 @@ class Gate:
             self.changed.notify_all()
             return True
 
+    async def sampled(self, count: int) -> None:
+        """Count samples that were taken after `sample(0)` had let the learner pass."""
+        async with self.changed:
+            self.balance -= count
+            self.changed.notify_all()
+
     async def preloaded(self, count: int) -> None:
         """Steps that came by another way use up the free inserts, and earn nothing either."""
         self.free = max(0, self.free - count)

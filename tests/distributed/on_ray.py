@@ -139,11 +139,11 @@ def test_sequences_from_a_cluster_are_whole_while_writers_evict_steps():
     with ShardedReplayBuffer(40, *SPACES, samples_per_insert=0.2, slack=50) as buffer:
         task = collect.remote(buffer.writer(parcel_size=10))
         windows = rk.Windows(buffer, {"obs": range(3)}, pad="zero")
-        for batch in itertools.islice(windows.batches(20), 29):
+        for batch in itertools.islice(windows.batches(20), 30):
             expected = batch.obs[:, :1] + np.arange(3)
             assert (batch.obs == expected * batch.mask["obs"]).all()
-        ray.get(task)
-        assert batch.obs.max() > 2500  # the learner was held back to the writer's pace
+        # The learner kept to the writer's pace, and the thread that waited for more has ended.
+        assert batch.obs.max() > 2500 and ray.get(task, timeout=PATIENCE) is None
 
 
 def test_bad_priorities_and_ids_are_refused(shared):

@@ -197,5 +197,5 @@ def test_members_that_cannot_share_a_batch_are_named():
 
 def test_a_buffer_merges_the_steps_under_any_replay():
     buffer = counting(0, 3)
-    buffer.merge(rk.Mixture([counting(10, 2), rk.Windows(buffer, {"obs": [0]})]))
+    buffer.merge(rk.Mixture([counting(10, 2), buffer.on("cpu")]))
     assert buffer.column("obs").tolist() == [0, 1, 2, 10, 11, 0, 1, 2]
