@@ -163,11 +163,19 @@ class ReplayBuffer(Buffer[TransitionCore], Replay, kind="transitions"):
 
     @property
     def compression(self) -> float:
-        """How many times more memory plain arrays of the same transitions would take."""
+        """How many times more memory plain arrays of the same transitions would take.
+
+        Text, graphs and sequences count with their own bytes, in a large buffer from a sample.
+        """
         with self._core.held():
-            if not (store := self._core.store):
+            if not (store := self._core.store) or not len(self):
                 return 0.0
-            plain = sum(leaf.nbytes for leaf in store.plan.arrays.values()) + 6
+            plain = sum(leaf.nbytes for leaf in store.plan.arrays.values()) + 6.0
+            if store.blobs:
+                places = np.random.default_rng(0).choice(len(self), min(len(self), 2048), False)
+                ids = self._core.ring.first + np.sort(places)
+                sample = (store.blobs.read(number, ids) for number in store.plan.blobs)
+                plain += sum(len(blob or b"") for blobs in sample for blob in blobs) / len(ids)
             return len(self) * plain / self.nbytes
 
     def __repr__(self) -> str:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import tyro
 
-from replaykit.buffers import load
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
 from replaykit.view import Viewer
@@ -30,10 +29,12 @@ class Options:
 
 def main(argv: Sequence[str]) -> None:
     options = parse(Options, argv, "view")
-    path, live = options.file, options.file.is_dir()
-    viewer = Viewer(Site(path if live else load(path), path.absolute().name, live), options.port)
+    site = Site(options.file, options.file.absolute().name)
+    viewer = Viewer(site, options.port)
     with viewer, contextlib.suppress(KeyboardInterrupt):
         print(f"The viewer is at {viewer.url} (Ctrl-C ends it)", flush=True)
+        if not site.members:
+            print(f"{options.file} holds no buffer yet: the page waits for one", flush=True)
         if options.browser and _has_display():
             webbrowser.open(viewer.url)
         viewer.wait()

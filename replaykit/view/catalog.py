@@ -1,6 +1,8 @@
 """Everything about a buffer that needs no decoding, copied at one moment."""
 
 import functools
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,6 +11,9 @@ from replaykit.buffers.inside.reader import Reader
 
 ENDINGS = ("unfinished", "terminated", "truncated", "unflagged reset")
 
+# Gives the priority of every stored step, oldest first, or None if there are none.
+ReadPriorities: TypeAlias = Callable[[], np.ndarray | None]
+
 
 class Catalog:
     """Steps in playing order: episode after episode, however their streams were interleaved.
@@ -16,14 +21,16 @@ class Catalog:
     A *place* is a position in that order. Episode k has the places `starts[k]` to `ends[k] - 1`.
     """
 
-    def __init__(self, buffer: ReplayBuffer) -> None:
-        access = Reader(buffer)
-        with access.held():
-            self.mark, self.first, self.end = access.mark(), access.first, access.end
-            priorities, marks = access.priorities(), access.marks()
+    def __init__(self, buffer: ReplayBuffer, read_priorities: ReadPriorities | None = None) -> None:
+        reader = Reader(buffer)
+        with reader.held():
+            self.mark, self.first, self.end = reader.mark(), reader.first, reader.end
+            priorities = (read_priorities or reader.priorities)()
+            self.marks = marks = reader.marks()  # by id, unlike the rest
             names = "reward", "stream", "terminated", "truncated"
             reward, stream, terminated, truncated = map(buffer.column, names)
-            ids, starts, ends = access.episodes()
+            ids, starts, ends = reader.episodes()
+        self.epoch = self.mark.epoch if self.mark else 0  # raised by `clear`
         self.lengths = ends - starts
         self.ends = np.cumsum(self.lengths)
         self.starts = self.ends - self.lengths
@@ -57,6 +64,12 @@ class Catalog:
 
     def span(self, episode: int) -> slice:
         return slice(int(self.starts[episode]), int(self.ends[episode]))
+
+    def span_at(self, place: int) -> slice:
+        return self.span(self.episode_at(place))
+
+    def has_priorities(self, by_id: np.ndarray) -> bool:
+        return self.priorities is not None and np.array_equal(self.priorities[self._places], by_id)
 
     def _cut(self) -> np.ndarray:
         """Which episodes end in an unflagged reset. The stream's next episode has the mark."""

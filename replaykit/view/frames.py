@@ -10,14 +10,6 @@ _MAX_CHANNELS = 48  # a longer axis is a side of the picture
 _MAX_DEPTH = 32
 
 
-def is_image(shape: tuple[int, ...], dtype: np.dtype) -> bool:
-    """A small 2-D array of numbers is more likely a table, or a stack of vectors."""
-    sides = sorted(side for side in shape if side != 1)
-    if len(sides) == 2:
-        return sides[0] >= (5 if dtype.itemsize == 1 else 32)
-    return len(sides) > 2 and sides[0] > 0
-
-
 def stackings(shape: tuple[int, ...]) -> Iterator[Stacking]:
     """Each (axis, depth) in which an array of this shape could hold frames over time."""
     for axis, length in enumerate(shape if len(shape) > 1 else ()):
@@ -63,7 +55,7 @@ def split(array: np.ndarray, stacking: Stacking | None) -> list[np.ndarray]:
 
 
 def _pictures(array: np.ndarray, channel_axis: int | None = None) -> list[np.ndarray]:
-    """What the shape alone suggests."""
+    """The pictures that the shape of an array suggests."""
     if array.ndim == 2:
         return [array]
     if array.ndim > 3:
@@ -77,19 +69,6 @@ def _pictures(array: np.ndarray, channel_axis: int | None = None) -> list[np.nda
     if array.shape[2] in (3, 6, 9, 12):
         return np.split(array, array.shape[2] // 3, 2)
     return list(np.moveaxis(array, 2, 0))
-
-
-def to_rgb(picture: np.ndarray, black: float, white: float) -> np.ndarray:
-    """An (H, W, 3) uint8 picture. Values that are not finite become magenta."""
-    if picture.ndim == 2:
-        picture = np.repeat(picture[..., None], 3, 2)
-    if picture.dtype == np.uint8 and (black, white) == (0, 255):
-        return picture
-    with np.errstate(all="ignore"):
-        levels = (picture.astype(np.float64) - black) * (255 / (white - black))
-        rgb = np.nan_to_num(levels).clip(0, 255).round().astype(np.uint8)
-    rgb[~np.isfinite(picture).all(2)] = 255, 0, 255
-    return rgb
 
 
 def difference(old: np.ndarray, new: np.ndarray) -> np.ndarray:

@@ -1,4 +1,5 @@
 import json
+import pickle
 import signal
 import subprocess
 import sys
@@ -63,8 +64,41 @@ def test_show(run, tmp_path):
     assert status == 0 and Image.open(tmp_path / "a.png").mode == "RGB"
     assert (rows["index"], rows["id"], rows["reward"]) == ("1499", "1599", "1")
     assert (rows["action"], rows["terminated"]) == (str(step.action), str(step.terminated))
-    assert json.loads(rows["obs"]) == pytest.approx(step.obs, rel=1e-4)
+    assert json.loads(rows["obs"]) == pytest.approx(step.obs, rel=1e-7)
     assert run("show cartpole --id 1599")[1] == run("show cartpole --index 1499")[1]
+
+
+def test_show_replaces_a_picture_only_when_told_and_never_its_source(run, tmp_path):
+    (tmp_path / "a.png").write_text("mine")
+    buffers.cartpole().save(tmp_path / "b.png")
+    assert "--overwrite" in run(f"show cartpole --out {tmp_path}/a.png")[2]
+    assert (tmp_path / "a.png").read_text() == "mine"
+    assert run(f"show cartpole --out {tmp_path}/a.png --overwrite")[0] == 0
+    assert Image.open(tmp_path / "a.png").mode == "RGB"
+    assert "being read" in run(f"show {tmp_path}/b.png --out {tmp_path}/b.png --overwrite")[2]
+
+
+def test_show_prints_every_value(run, tmp_path):
+    plan = [1700000604.85 + k for k in range(64)]
+    buffers.of([0, 1], extras={"plan": plan}).save(tmp_path / "a")
+    assert f"extras['plan'] {plan}" in run(f"show {tmp_path}/a")[1].splitlines()
+
+
+def test_the_saved_buffers_of_runs_are_found_and_a_damaged_one_hides_no_other(run, tmp_path):
+    for name in ("seed-1/buffer.pkl", "seed-2/shards/shard-0.pkl", "seed-1/.pending-5.pkl"):
+        buffers.cartpole().save(tmp_path / name)
+    (tmp_path / "seed-1/notes.pkl").write_bytes(pickle.dumps([1]))
+    assert run(f"info {tmp_path}/seed-1") == run("info cartpole")
+    assert run(f"show {tmp_path}/seed-1 --index 3") == run("show cartpole --index 3")
+    (tmp_path / "seed-1/buffer.pkl").write_text("cut short")
+    with rk.ReplayBuffer(9, path=tmp_path / "live") as buffer:
+        buffers.train(buffer, range(5))
+    (tmp_path / "live/manifest.json").write_text("{")
+    status, out, err = run(f"info {tmp_path}")
+    assert status == 1 and "2 of 3 buffers cannot be read: live, seed-1/buffer.pkl" in err
+    assert "== seed-2/shards/shard-0.pkl" in out and "1,500 of 1,500" in out
+    each = json.loads(run(f"info {tmp_path} --json")[1])["buffers"]
+    assert "manifest.json" in each["live"]["error"] and each["seed-2/shards/shard-0.pkl"]["size"]
 
 
 def test_show_names_a_component_that_is_not_finite(run):
@@ -79,7 +113,7 @@ def test_a_folder_reads_as_the_file_does(run, tmp_path):
             buffer.save(tmp_path / "file.pkl")
 
     def figures(data):
-        return {key: value for key, value in data.items() if key not in ("nbytes", "compression")}
+        return {key: data[key] for key in data.keys() - {"nbytes", "compression", "idle_since"}}
 
     write("run/a")
     expected = figures(json.loads(run(f"info {tmp_path}/file.pkl --json")[1]))
@@ -107,8 +141,9 @@ def test_a_folder_reads_as_the_file_does(run, tmp_path):
         ("show cartpole --out a.txt", ".png"),
         ("show empty", "empty"),
         ("show objects", "transitions"),
-        ("info .", "not itself a buffer"),
-        ("view .", "not itself a buffer"),
+        ("info .", "holds no buffer"),
+        ("show .", "holds no buffer"),
+        ("view junk", "cannot load junk"),
         ("view objects", "transitions"),
         ("view cartpole --port 70000", "port must be"),
     ],
@@ -124,7 +159,7 @@ def test_view_serves_until_ctrl_c(files):
     with subprocess.Popen(command, **pipes) as process:
         try:
             url = process.stdout.readline().split()[4]
-            data = httpx.get(f"{url}api/overview", trust_env=False, timeout=60).json()
+            data = httpx.get(f"{url}api/overview", trust_env=False, timeout=60).json()["overview"]
             process.send_signal(signal.SIGINT)
             assert process.communicate(timeout=60) == ("", "")
         finally:

@@ -2,7 +2,11 @@
 
 import copy
 import functools
+import subprocess
+import sys
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +15,7 @@ from gymnasium import spaces
 import replaykit as rk
 from replaykit.buffers.inside.reader import Reader
 from replaykit.envs.factory import make_env
+from tests.view import robot
 
 MARKUP = "<img src=x onerror=document.title='ran'>[red]$x$"
 
@@ -92,6 +97,16 @@ def cartpole():
         if any(env.step(env.action_space.sample())[2:4]):
             env.reset()
     return buffer
+
+
+@functools.cache
+def rendered():
+    """Depth and two cameras from MuJoCo, as a robot's buffer. None where it cannot render."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "tests.view.robot", f"{folder}/robot.pkl"]
+        ran = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+        assert ran.returncode in (0, robot.NO_RENDERER), ran.stderr
+        return None if ran.returncode else rk.load(f"{folder}/robot.pkl")
 
 
 def hostile():

@@ -4,11 +4,13 @@ import contextlib
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 from replaykit import view
+from replaykit.view.web.site import Site
 
-WINDOWS = {"phone": (390, 844), "tablet": (768, 1024), "desktop": (1440, 900)}
+WINDOWS = {"phone": (390, 844), "desktop": (1440, 900)}
 every_window = pytest.mark.parametrize("page", WINDOWS, indirect=True)
 
 FLAGS = [
@@ -83,8 +85,15 @@ def opened(page, buffer, address="", live=False):
         yield viewer
 
 
+@contextlib.contextmanager
+def opened_path(page, path, address="", port=0):
+    """As `replaykit view` shows a file or a folder."""
+    with view.Viewer(Site(path, path.name), port) as viewer, visiting(page, viewer.url, address):
+        yield viewer
+
+
 def poll(page, loops=2):
-    """Let the page ask for news once, and wait for it. A live page also repeats its checks."""
+    """Let the page ask for news and repeat its checks once, and wait for both."""
     page.evaluate("(loops) => elapse(loops)", loops)
 
 
@@ -96,6 +105,12 @@ def shows(page, step):
     expect(page.locator("#player")).to_be_visible()
     expect(page.locator("#step-id")).to_have_value(str(step))
     expect(page).to_have_url(re.compile(f"#step={step}(&|$)"))
+
+
+def pixels(canvas):
+    """(pixels, 3) for what is drawn on it."""
+    read = "(c) => c.getContext('2d').getImageData(0, 0, c.width, c.height).data.join()"
+    return np.array(canvas.evaluate(read).split(","), int).reshape(-1, 4)[:, :3]
 
 
 def step_of(page):

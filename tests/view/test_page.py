@@ -8,16 +8,10 @@ import pytest
 import replaykit as rk
 from replaykit import view
 from tests.view import buffers
-from tests.view.chromium import every_window, opened, shows, step_of, visiting
+from tests.view.chromium import every_window, opened, pixels, poll, shows, step_of, visiting
 from tests.view.tunnel import Tunnel
 
 expect = pytest.importorskip("playwright.sync_api").expect
-
-PIXELS = "(c) => c.getContext('2d').getImageData(0, 0, c.width, c.height).data.join()"
-
-
-def rgb(image):
-    return np.array(image.evaluate(PIXELS).split(","), int).reshape(-1, 4)[:, :3]
 
 
 def test_pong(page):
@@ -31,7 +25,7 @@ def test_pong(page):
         name = buffer.metadata["action_names"][game.action[30]]
         expect(page.locator("#action")).to_have_text(f"{name} ({game.action[30]})")
         expect(page.locator(".strip canvas")).to_have_count(12)
-        newest = rgb(page.locator(".next_obs canvas").last)
+        newest = pixels(page.locator(".next_obs canvas").last)
         np.testing.assert_array_equal(newest[:, 0], game.next_obs[30, -1].ravel())
 
         for key, time in [("ArrowRight", 31), ("Shift+ArrowLeft", 21), ("Home", 0)]:
@@ -72,7 +66,7 @@ def test_cartpole(page):
         expect(top).to_have_attribute("aria-current", "true")
         expect(page.locator(".values path.line")).to_have_count(4)
         cells = page.locator(".values td:nth-child(3)").all_text_contents()
-        assert [float(cell) for cell in cells] == pytest.approx(best.obs[0], rel=1e-4)
+        np.testing.assert_array_equal(np.float32(cells), best.obs[0])
         page.fill("#step-id", str(best.id[-1]))
         page.keyboard.press("Enter")
         expect(page.locator("#flags")).to_have_text("terminated")
@@ -84,8 +78,8 @@ def test_text_stays_text_and_red_stays_red(page):
             expect(page.locator(place)).to_contain_text(buffers.MARKUP)
         expect(page.locator(".part")).to_have_count(3)
         assert page.locator("img[src=x]").count() == 0 and page.title() != "ran"
-        assert (rgb(page.locator(".obs canvas")) == (255, 0, 0)).all()
-        page.locator("#warnings a").first.click()
+        assert (pixels(page.locator(".obs canvas")) == (255, 0, 0)).all()
+        page.locator("#warnings li", has_text="no flag").locator("a").click()
         expect(page.locator("#flags")).to_contain_text("unflagged reset")
 
 
@@ -153,6 +147,56 @@ def test_sorting_by_return_puts_parts_of_episodes_last(page):
         expect(page.locator("#partial-note")).to_be_visible()
 
 
+@every_window
+@pytest.mark.parametrize("live", [False, True])
+def test_a_link_turns_the_list_to_its_episode(page, live):
+    with opened(page, buffers.train(rk.ReplayBuffer(999), range(600)), "#step=297", live):
+        marked = page.locator("#episodes [aria-current=true]")
+        expect(marked.locator("a")).to_have_text("59")
+        poll(page)
+        page.locator("#list").scroll_into_view_if_needed()
+        expect(marked).to_be_in_viewport()
+        page.evaluate("location.hash = 'step=497'")
+        expect(marked.locator("a")).to_have_text("99")
+        page.locator("#list").scroll_into_view_if_needed()
+        expect(marked).to_be_in_viewport()
+        page.click("#page-back")  # a page that was turned by hand stays
+        poll(page)
+        expect(page.locator("#page")).to_have_text("Page 1 of 3")
+
+
+@every_window
+def test_a_jump_stops_play_where_it_lands(page):
+    buffer, t = rk.ReplayBuffer(9000), np.arange(9000)
+    buffer.extend(t, t % 2, (t % 3000 == 2999) * t, t + 1, t == 8999)
+    with opened(page, buffer):
+        for button, step in [("#jump-reward", 2999), ("#jump-highest", 8999)]:
+            page.click("#play")
+            page.click(button)
+            shows(page, step)
+            expect(page.locator("#play")).to_have_text("Play")
+
+
+@every_window
+def test_a_tap_shows_its_result_and_moves_no_button(page):
+    buffer, t = rk.PrioritizedReplayBuffer(5000), np.arange(3000)
+    obs = buffers.noise(3001, 8, 8)
+    buffer.extend(obs[:-1], t % 2, np.isin(t, [5, 1203, 1207]) / 3, obs[1:], np.isin(t, [6, 1206]))
+    places = "(buttons) => buttons.map((b) => JSON.stringify(b.getBoundingClientRect()))"
+    with opened(page, buffer):
+        expect(page.locator("#verdict")).not_to_have_text("checking…")
+        page.locator("#overview .card").last.scroll_into_view_if_needed()
+        page.locator("#episodes tr").first.click()
+        for result in ("#position", "#reward", ".obs canvas"):
+            expect(page.locator(result)).to_be_in_viewport(ratio=1)
+        before = page.locator("#controls button").evaluate_all(places)
+        for step in (5, 1203, 1207):
+            page.click("#jump-reward")
+            shows(page, step)
+            assert page.locator("#controls button").evaluate_all(places) == before
+            expect(page.locator("#reward")).to_be_in_viewport(ratio=1)
+
+
 def test_a_forwarded_port(page):
     with view.serve(buffers.cartpole(), live=False) as viewer, Tunnel(viewer.url) as tunnel:
         assert str(tunnel.port) not in viewer.url
@@ -176,7 +220,6 @@ PLAY = """async (video) => {
 }"""
 
 
-@every_window
 def test_an_mp4_plays_as_a_notebook_embeds_it(page, tmp_path):
     display = pytest.importorskip("IPython.display")
     view.write_episode(tmp_path / "a.mp4", buffers.red_then_blue(), 0, fps=20)

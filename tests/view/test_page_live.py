@@ -120,7 +120,7 @@ def test_a_file_opens_though_a_first_request_fails(page, question):
     failing = f"**/api/{question}?*"
     page.route(failing, lambda route: route.abort())
     with opened(page, train(rk.ReplayBuffer(100), range(8)), "#step=3"):
-        poll(page, 1)
+        poll(page, 1 if question == "overview" else 2)
         page.unroute(failing)
         poll(page, 0)
         shows(page, 3)
@@ -141,7 +141,7 @@ def test_the_focus_outlasts_a_poll(page):
         expect(focused).to_have_attribute("href", "#step=10")
         train(buffer, range(20, 27))  # the list shifts, and the focus follows its episode
         poll(page)
-        expect(page.locator("#episodes a").first).to_have_attribute("href", "#step=7")
+        expect(page.locator("#episodes a").first).to_have_attribute("href", "#step=9&jump=start")
         expect(focused).to_have_attribute("href", "#step=10")
         train(buffer, range(27, 40))  # the episode is gone, and the focus stays in the list
         poll(page)
@@ -179,6 +179,42 @@ def test_space_presses_the_button_that_has_the_focus(page):
         assert step_of(page) > 3
 
 
+@every_window
+def test_links_in_a_full_buffer_lead_to_steps_that_are_stored(page):
+    def run(steps):
+        for t in steps:
+            old, new = ([u, np.nan if u % 20 == 7 else 0.0] for u in (t, t + 1))
+            buffer.add(old, 0, 1.0, new, False)
+
+    buffer = rk.ReplayBuffer(50)
+    run(range(70))
+    with opened(page, buffer, live=True):
+        expect(page.locator("#warnings a")).to_have_text("id 67")
+        run(range(70, 200))  # the page has not heard of these
+        page.click("#warnings a")
+        shows(page, 187)
+        expect(page.locator("tr.spot .bad").first).to_have_text("nan")
+        expect(page.locator("tr.spot")).to_be_in_viewport()
+        expect(page.locator("#episodes a")).to_have_attribute("href", "#step=199&jump=start")
+        run(range(200, 210))
+        page.click("#episodes a")
+        shows(page, 160)
+
+
+@every_window
+def test_a_step_from_a_newer_moment_brings_its_figures_along(page):
+    buffer = train(rk.ReplayBuffer(100), range(10))
+    with opened(page, buffer, live=True):
+        shows(page, 5)
+        train(buffer, range(10, 30))
+        page.evaluate("location.hash = 'step=27'")
+        expect(page.locator("#position")).to_contain_text("Episode 5")
+        expect(page.locator("#size")).to_have_text("30")
+        expect(page.locator("#episode-count")).to_contain_text("6 in")
+        expect(page.locator("#episodes tr")).to_have_count(6)
+        expect(page.locator("#rewards .meters > :nth-child(3n)")).to_have_text(["29", "1", "0"])
+
+
 def test_edits_show(page):
     buffer = rk.ReplayBuffer(9, extras={"value": 0.0})
     with opened(page, train(buffer, range(5)), "#step=2", live=True):
@@ -190,5 +226,5 @@ def test_edits_show(page):
         expect(page.locator("#details")).to_contain_text("nan")
         expect(page.locator("#mean-return")).to_have_text("1")
         expect(page.locator("#episodes td:nth-child(4)")).to_have_text("1")
-        expect(page.locator("#timeline .bad path")).to_have_attribute("d", "M50,50v50")
+        expect(page.locator("#timeline .bad path")).to_have_attribute("d", "M50,36.36v63.64")
         expect(page.locator("#warnings")).to_contain_text("extras['value'] holds NaN")

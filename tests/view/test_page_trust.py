@@ -55,6 +55,7 @@ def test_a_nan_in_a_sampled_picture_is_found_on_request(page, monkeypatch):
         expect(page.locator("#sample")).to_be_hidden()
         page.click("#warnings a")
         shows(page, 32)
+        expect(page.locator(".row.spot.bad")).to_have_text("next_obs[4, 7]inf")
         expect(page.locator(".next_obs canvas")).to_be_in_viewport()
 
 
@@ -97,7 +98,7 @@ def wide(where):
 
 
 @pytest.mark.parametrize(
-    ("page", "where"), [("phone", "obs"), ("tablet", "action"), ("desktop", "q")], indirect=["page"]
+    ("page", "where"), [("phone", "obs"), ("phone", "action"), ("desktop", "q")], indirect=["page"]
 )
 def test_a_warning_leads_to_its_component(page, where):
     with opened(page, wide(where)):
@@ -130,7 +131,8 @@ FLAWS = """() => {
     const { width, height } = plot.getBoundingClientRect();
     if (width < 80 || height < 20) flaws.push(`a plot of ${width} x ${height}`);
   }
-  const texts = "#parts :is(th, td, .axis span), #list :is(th, td), .figure, dd, #position, .tag";
+  const texts = `#parts :is(th, td, .axis span), #list :is(th, td), .figure, dd, #position, .tag,
+    #controls button, #track span`;
   for (const element of document.querySelectorAll(texts)) {
     if (!element.textContent || !element.checkVisibility()) continue;
     if (element.querySelector("svg")) continue;
@@ -147,17 +149,17 @@ FLAWS = """() => {
 }"""
 
 
-def long_numbers():
+def long_numbers(dtype=np.float32):
     values = np.random.default_rng(0).normal(size=(30, 3)) * [1e-7, 1e6, 1e30]
     buffer = rk.PrioritizedReplayBuffer(
-        10**7, spaces.Box(-np.inf, np.inf, (3,)), spaces.Discrete(2)
+        10**7, spaces.Box(-np.inf, np.inf, (3,), dtype), spaces.Discrete(2)
     )
     flags = np.arange(29) % 9 == 8
     buffer.extend(values[:-1], np.zeros(29, int), np.full(29, -987654), values[1:], flags)
     return buffer
 
 
-@pytest.mark.parametrize("make", [buffers.cartpole, long_numbers])
+@pytest.mark.parametrize("make", [buffers.cartpole, long_numbers, lambda: long_numbers(np.float64)])
 def test_plots_and_numbers_are_whole_at_every_width(page, make):
     with opened(page, make()):
         expect(page.locator(".values path.line").first).to_be_attached()

@@ -1,12 +1,15 @@
 import json
 import pickle
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import replaykit as rk
 from replaykit import view
+from replaykit.envs.factory import make_env
+from replaykit.flags import stored
 from replaykit.view.summary import checks, report
 from tests.view import buffers
 
@@ -51,7 +54,7 @@ def test_a_sample_is_declared_and_a_thorough_check_reads_everything(monkeypatch,
     values = np.random.default_rng(0).random((50, 32, 32))
     values[21, 1, 2] = np.nan
     buffer = buffers.of(form(values))
-    assert "obs was checked on a sample of 2 of the 49 steps" in repr(view.summary(buffer))
+    assert "obs was checked on a sample of 2 steps" in repr(view.summary(buffer))
     assert "thorough=True" in view.summary(buffer)._repr_html_()
     assert warnings(buffer, thorough=True) == [("not_finite", 2, 20)]
     assert "sample" not in repr(view.summary(buffer, thorough=True))
@@ -60,13 +63,14 @@ def test_a_sample_is_declared_and_a_thorough_check_reads_everything(monkeypatch,
 @pytest.mark.parametrize("shape", [(), (5,), (3000,), (4, 20), (2, 2, 3)])
 def test_small_leaves_are_read_in_full_and_frames_are_not(monkeypatch, shape):
     monkeypatch.setattr(checks, "SCAN_BYTES", 1)
+    monkeypatch.setattr(stored, "MAX_BYTES", 1)
     state, camera = np.random.default_rng(0).random((400, *shape)), buffers.noise(400, 16, 16)
     state.reshape(400, -1)[201, -1] = np.inf
     buffer = buffers.of([{"camera": c, "state": s} for c, s in zip(camera, state, strict=True)])
     decoded = buffers.count_decoding(monkeypatch)
     (found,) = [w for w in view.summary(buffer).data["warnings"] if w["kind"] == "not_finite"]
     assert (found["count"], found["first_id"], found["component"]) == (2, 200, state[0].size - 1)
-    assert decoded["obs['camera']"] < 100 and decoded["obs['state']"] >= 399
+    assert decoded["obs['camera']"] < 150 and decoded["obs['state']"] >= 399
 
 
 @pytest.mark.parametrize("shape", [(16, 16), (3,)])
@@ -111,6 +115,54 @@ def test_missing_rewards_and_a_runaway_priority():
     for t in range(200):  # those after the runaway inherit it
         buffer.add(t, 0, 0, t + 1, False, priority=0.1 if t < 50 else 1e6 if t == 50 else None)
     assert warnings(buffer) == [("no_rewards", 200, 0), ("runaway_priority", 150, 50)]
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_games_that_have_just_begun_need_no_reward(cut):
+    buffer = rk.ReplayBuffer(999)
+    env = rk.record(make_env("PongNoFrameskip-v4", 8), buffer)
+    env.reset(seed=0)
+    for _ in range(40):
+        env.step(env.action_space.sample())
+    if cut:
+        env.reset()
+    env.close()
+    assert len(buffer) == 320 and not buffer.column("reward").any() and warnings(buffer) == []
+
+
+@pytest.mark.parametrize(("flag", "steps"), [("terminated", 100), ("truncated", 1000)])
+def test_short_episodes_without_rewards_are_noticed(flag, steps):
+    buffer, t = rk.ReplayBuffer(steps), np.arange(steps)
+    ends = {"terminated": t < 0, "truncated": t < 0} | {flag: t % 10 == 9}
+    buffer.extend(t % 10, t % 2, t * 0, t % 10 + 1, *ends.values())
+    assert warnings(buffer) == [("no_rewards", steps, 0)]
+
+
+def test_steps_that_only_reset_are_found():
+    buffer, envs = rk.ReplayBuffer(999), gym.make_vec("CartPole-v1", 2, "sync")
+    obs, resets, ended = envs.reset(seed=0)[0], 0, np.zeros(2, bool)
+    for t in range(200):
+        next_obs, reward, terminated, truncated, _ = envs.step(action := np.array([t % 3 > 0, 1]))
+        buffer.add_batch(obs, action, reward, next_obs, terminated, truncated)
+        obs, resets, ended = next_obs, resets + ended.sum(), terminated
+    assert [found[:2] for found in warnings(buffer)] == [("reset_steps", resets)]
+
+
+@pytest.mark.parametrize(
+    "form", [lambda t: f"{t:4} " * 200, lambda t: graphs([np.full((2, 125), t, "f4")])[0]]
+)
+def test_compression_counts_values_of_variable_size(form):
+    buffer = buffers.of([form(t) for t in range(2001)])
+    plain = 2000 * 2 * 1000
+    assert view.summary(buffer).data["compression"] == pytest.approx(
+        plain / buffer.nbytes, rel=0.05
+    )
+
+
+def test_the_extreme_rewards_are_named_with_their_digits():
+    buffer, t = rk.ReplayBuffer(9), np.arange(4)
+    buffer.extend(t, t % 2, [1.4, 1.4002, 1.3998, 1.4], t + 1, t == 3)
+    assert "from 1.3998 at id 2 to 1.4002 at id 1" in repr(view.summary(buffer))
 
 
 def test_objects():

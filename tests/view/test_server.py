@@ -2,6 +2,7 @@ import base64
 import http.client
 import itertools
 import pickle
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +17,11 @@ import replaykit as rk
 from replaykit import view
 from replaykit.buffers.inside.filler import Filler
 from replaykit.view.parts import Part
+from replaykit.view.summary.overview import survey
 from replaykit.view.web import plots
 from replaykit.view.web.answers import Answers
 from tests.view import buffers
+from tests.view.buffers import train
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +41,10 @@ def test_a_step_is_served_bit_for_bit(client):
     stored, served = buffers.pong()[501], client.get("api/step?id=501").json()
     part = served["parts"][0]
     for side in ("obs", "next_obs"):
-        np.testing.assert_array_equal([pixels(x) for x in part[side]], getattr(stored, side))
-    changed = [pixels(x).any(2) for x in part["difference"]]
+        np.testing.assert_array_equal(
+            [pixels(x) for x in part["sides"][side]], getattr(stored, side)
+        )
+    changed = [pixels(x).any(2) for x in part["sides"]["difference"]]
     np.testing.assert_array_equal(changed, stored.obs != stored.next_obs)
     assert part["overlaps"] is True
 
@@ -94,28 +99,28 @@ def test_moves_and_lists_agree_with_the_episodes(seed):
         reward, done, skips = generator.random(3) < [0.3, 0.1, 0.05]
         clock[stream] += 1 + int(skips)
         buffer.add(clock[stream], 0, -float(reward), clock[stream] + 1, done, stream=stream)
-    browser, episodes = Answers(buffer, None, False), list(buffer.episodes())
+    answers, episodes = Answers(buffer, False), list(buffer.episodes())
     ids = np.concatenate([episode.id for episode in episodes]).tolist()
     targets = {
         "reward": {step for step in ids if buffer.get(step).reward},
         "end": {episode.id[-1] for episode in episodes},
     }
     for place, step in enumerate(ids):
-        assert browser.step(step, -1)["id"] == ids[max(place - 1, 0)]
+        assert answers.step(step, -1)["id"] == ids[max(place - 1, 0)]
         for jump, wanted in targets.items():
             if later := [other for other in ids[place + 1 :] if other in wanted]:
-                assert browser.step(step, jump=jump)["id"] == later[0]
+                assert answers.step(step, jump=jump)["id"] == later[0]
             else:
                 with pytest.raises(LookupError, match="no later"):
-                    browser.step(step, jump=jump)
-    rows = [(row["first"], row["length"], row["return"]) for row in browser.episodes()["rows"]]
+                    answers.step(step, jump=jump)
+    rows = [(row["first"], row["length"], row["return"]) for row in answers.episodes()["rows"]]
     assert rows == [(episode.id[0], len(episode), episode.reward.sum()) for episode in episodes]
 
 
 def test_a_long_timeline_keeps_every_reward():
     buffer, t = rk.ReplayBuffer(5000), np.arange(5000)
     buffer.extend(t, t % 2, (t == 1234) * 3.0 - (t == 4321), t + 1, t == 4999)
-    line = Answers(buffer, None, False).timeline(0)
+    line = Answers(buffer, False).timeline(0)
     assert len(line["times"]) < 500 and (max(line["highs"]), min(line["lows"])) == (3, -1)
 
 
@@ -141,23 +146,85 @@ def test_thinned_lines_keep_what_every_stretch_holds(count):
 def test_a_spot_shows_what_would_be_left_out():
     stacks = buffers.stacks(np.random.default_rng(0).random((9, 200)))
     buffer = buffers.of([{**dict.fromkeys(map(str, range(70)), 0.5), "z": s} for s in stacks])
-    browser = Answers(buffer, None, False)
-    assert browser.step(0)["hidden_parts"] == 7
-    newest, older = (browser.step(0, leaf=70, component=at)["parts"][-1] for at in (750, 5))
-    assert (newest["indices"][0], newest["newest"], newest["later"]) == ("3, 128", True, None)
-    assert float(older["obs"][5]) == pytest.approx(stacks[0][0, 5], rel=1e-4)
-    line = browser.timeline(0, leaf=70, component=750)["series"]["obs['z']"][22]
+    answers = Answers(buffer, False)
+    assert answers.step(0)["links"] == [{"text": "later leaves →", "leaf": 64}]
+    newest, older = (answers.step(0, leaf=70, component=at)["parts"][-1] for at in (750, 5))
+    assert (newest["indices"][0], newest["notes"][1]) == ("3, 128", "the newest of a stack")
+    assert float(older["sides"]["obs"][5]) == stacks[0][0, 5]
+    line = answers.timeline(0, leaf=70, component=750)["series"]["obs['z']"][22]
     assert line == [stack[3, 150] for stack in stacks]
     with pytest.raises(LookupError, match="no component 800"):
-        browser.step(0, leaf=70, component=800)
+        answers.step(0, leaf=70, component=800)
+
+
+def reached(answers):
+    """All the numbers and text on the pages that links lead to, from a step's first."""
+    found, seen, spots = [], set(), [(None, None)]
+    while spots:
+        if (spot := spots.pop()) not in seen:
+            seen.add(spot)
+            step = answers.step(0, leaf=spot[0], component=spot[1])
+            links = [*step["links"], *step["others"]]
+            found += [other["text"] for other in step["others"]]
+            for part in step["parts"]:
+                links += part["links"]
+                links += [{"leaf": part["leaf"], "component": c} for c in part.get("origins", ())]
+                found += [row["text"] for row in part.get("rows", ())]
+                if part["kind"] == "vector":
+                    found += itertools.chain(*part["sides"].values())
+            spots += [(link["leaf"], link.get("component")) for link in links]
+    return " ".join(found)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda x: x,
+        lambda x: x.reshape(3, 1, 100),
+        lambda x: x.reshape(75, 2, 2, 1),
+        lambda x: x.reshape(10, 10, 3),
+        lambda x: {str(k): row for k, row in enumerate(x.reshape(150, 2))},
+        lambda x: spaces.GraphInstance(x.reshape(150, 2), None, None),
+        lambda x: spaces.GraphInstance(x.reshape(1, 300), None, None),
+    ],
+)
+def test_links_reach_every_digit_of_every_value(shape):
+    values = np.random.default_rng(0).normal(size=(4, 300)) + 1.7e9
+    extras = {"plan": values[2], "clock": values[3, 0], "log": "word " * 201 + "end"}
+    buffer = rk.ReplayBuffer(1, extras=extras)
+    buffer.add(shape(values[0]), values[3, 1:9], 0, shape(values[1]), True)
+    text = reached(Answers(buffer, False))
+    assert {*values[:3].flat, *values[3, :9]} <= {*map(float, re.findall(r"\d{10}\.\d+", text))}
+    assert "word end" in text
+
+
+def test_the_figures_of_a_buffer_that_is_being_filled_agree():
+    buffer, stop = train(rk.PrioritizedReplayBuffer(10**6), range(5)), threading.Event()
+
+    def fill():
+        while not stop.is_set():
+            train(buffer, range(len(buffer), len(buffer) + 5))
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(fill)
+        try:
+            seen = [survey(buffer)[1] for _ in range(20)]
+        finally:
+            stop.set()
+    assert seen[0]["size"] < seen[-1]["size"]
+    for data in seen:
+        counts = [sum(x["count"] for x in data[k]["counts"]) for k in ("actions", "priorities")]
+        assert {*counts, sum(data["reward_counts"].values()), 5 * data["episodes"]} == {
+            data["size"]
+        }
 
 
 def test_only_the_frames_on_show_are_decoded(monkeypatch):
     frames = buffers.noise(301, 16, 16)
     buffer = buffers.of([{"camera": frame, "state": t} for t, frame in enumerate(frames)])
-    browser = Answers(buffer, None, False)
+    answers = Answers(buffer, False)
     decoded = buffers.count_decoding(monkeypatch)
-    browser.overview(), browser.episodes(), browser.timeline(5), browser.step(5)
+    answers.overview(), answers.episodes(), answers.timeline(5), answers.step(5)
     assert (decoded["obs['camera']"], decoded["next_obs['camera']"]) == (1, 1)
 
 
@@ -182,9 +249,9 @@ def test_every_kind_of_space_can_be_looked_at(space):
     buffer = rk.ReplayBuffer(9, space, space)
     for _ in range(3):
         buffer.add(space.sample(), space.sample(), 1, space.sample(), True)
-    browser = Answers(buffer, None, False)
-    assert browser.step(1)["parts"] and browser.timeline(1)["length"] == 1
-    assert browser.overview()["size"] == browser.checks()["steps_checked"] == 3
+    answers = Answers(buffer, False)
+    assert answers.step(1)["parts"] and answers.timeline(1)["length"] == 1
+    assert answers.overview()["size"] == answers.checks()["steps_checked"] == 3
     assert view.step_image(buffer).ndim == view.contact_sheet(buffer).ndim == 3
 
 
@@ -192,20 +259,20 @@ def test_actions_show_as_they_were_played():
     buffer = rk.ReplayBuffer(9, spaces.Discrete(2), spaces.Box(0, 10, (1,)))
     Filler(buffer).set_action_scale("unit")
     buffer.add(0, [0.5], 1, 1, True)
-    assert Answers(buffer, None, False).step(0)["action"] == "[7.5]"
+    assert Answers(buffer, False).step(0)["others"][0]["text"] == "[7.5]"
 
 
 def test_a_buffer_that_wraps_while_it_is_read():
     buffer, stop = rk.PrioritizedReplayBuffer(50), threading.Event()
 
-    def train():
+    def run():
         t = 0
         while not stop.wait(0.0002):
             buffer.add([t], 0, t, [t + 1], t % 7 == 0, stream=0)
             if (t := t + 1) % 400 == 0:
                 buffer.clear()
 
-    writer, seen = threading.Thread(target=train), set()
+    writer, seen = threading.Thread(target=run), set()
     with view.serve(buffer) as viewer, httpx.Client(base_url=viewer.url, trust_env=False) as client:
         assert client.get("api/step").json() == {"error": "the buffer is empty"}
         writer.start()
@@ -214,7 +281,7 @@ def test_a_buffer_that_wraps_while_it_is_read():
                 for question in ("overview", "checks", "episodes"):
                     assert client.get(f"api/{question}").status_code == 200
                 if "error" not in (step := client.get("api/step").json()):
-                    assert int(step["parts"][0]["obs"][0]) == step["id"]
+                    assert int(step["parts"][0]["sides"]["obs"][0]) == step["id"]
                     assert client.get(f"api/timeline?id={step['id']}").status_code in (200, 404)
                     seen.add(step["id"])
         finally:
@@ -224,9 +291,9 @@ def test_a_buffer_that_wraps_while_it_is_read():
 
 def test_browsing_changes_nothing():
     buffer = buffers.pong()
-    before, browser = pickle.dumps(buffer), Answers(buffer, None, True)
-    assert browser.step(jump="priority")["id"] == 777
-    browser.overview(), browser.checks(), browser.timeline(5)
+    before, answers = pickle.dumps(buffer), Answers(buffer, True)
+    assert answers.step(jump="priority")["id"] == 777
+    answers.overview(), answers.checks(), answers.timeline(5)
     assert pickle.dumps(buffer) == before
 
 

@@ -95,7 +95,7 @@ def test_mistakes_are_named():
     for arguments, message in [
         ((rk.ReplayBuffer(5),), "empty"),
         ((rk.ObjectBuffer(5),), "transitions"),
-        ((buffers.cartpole(),), "no image"),
+        ((buffers.cartpole(),), "no picture"),
         ((images, 0, -1), "pad_size"),
         ((images, 0, 2, 300), "pad_value"),
     ]:

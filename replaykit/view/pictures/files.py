@@ -1,27 +1,39 @@
-"""RGB arrays into image files."""
+"""RGB arrays into picture files."""
 
 import base64
 import io
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from replaykit._files import StrPath, atomic_path
+from replaykit._files import StrPath
+from replaykit._outputs import new_file
 from replaykit.view.pictures.video import as_rgb
 
-_SUFFIXES = (".png", ".jpg", ".jpeg")
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 
 
-def write_image(path: StrPath, image: Any) -> None:
-    """Write a uint8 image, (H, W, 3) RGB or (H, W) grey, as PNG or JPEG by the suffix of `path`."""
+def write_image(path: StrPath, image: ArrayLike) -> None:
+    """Write a uint8 picture, (H, W, 3) RGB or (H, W) grey, as PNG or JPEG by the suffix of `path`.
+
+    A file of that name is replaced. After an error it is as it was.
+    """
+    write_picture(path, image, overwrite=True)
+
+
+def write_picture(
+    path: StrPath, image: ArrayLike, *, overwrite: bool, sources: Sequence[StrPath] = ()
+) -> None:
+    """`write_image` for a command, which has sources and may not be allowed to replace a file."""
     from PIL import Image
 
-    if Path(path).suffix.lower() not in _SUFFIXES:
-        raise ValueError(f"cannot write {path}: an image's name must end in .png or .jpg")
+    if (kind := _FORMATS.get(Path(path).suffix.lower())) is None:
+        raise ValueError(f"cannot write {path}: a picture's name must end in .png or .jpg")
     picture = Image.fromarray(as_rgb("image", image))
-    with atomic_path(path) as temporary:
-        picture.save(temporary, "PNG" if Path(path).suffix.lower() == ".png" else "JPEG")
+    with new_file(path, overwrite=overwrite, sources=sources) as temporary:
+        picture.save(temporary, kind)
 
 
 def data_url(image: np.ndarray) -> str:

@@ -3,13 +3,18 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from replaykit._files import StrPath, atomic_path
+from replaykit._files import StrPath
 from replaykit._optional import opencv
+from replaykit._outputs import new_file
 from replaykit.schema import number
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 MAX_SIDE = 8190  # pixels
 
@@ -18,7 +23,7 @@ MAX_SIDE = 8190  # pixels
 _LONGEST_STILL = 60_000
 
 
-def write_video(path: StrPath, frames: Iterable[Any], *, fps: float) -> None:
+def write_video(path: StrPath, frames: Iterable[ArrayLike], *, fps: float) -> None:
     """Write uint8 frames, (H, W, 3) RGB or (H, W) grey, as MP4 or GIF by the suffix of `path`.
 
     Both play in a browser and in a notebook. A GIF plays at no more than 50 frames a second, and
@@ -29,7 +34,7 @@ def write_video(path: StrPath, frames: Iterable[Any], *, fps: float) -> None:
         raise ValueError(f"cannot write {path}: a video's name must end in .mp4 or .gif")
     fps = number("fps", fps, 0.1, 1000)
     checked = _checked(frames)
-    with atomic_path(path) as temporary:
+    with new_file(path, overwrite=True) as temporary:
         temporary.touch()  # OpenCV would not say why a folder cannot be written
         first = next(checked, None)
         if first is None:
@@ -38,7 +43,7 @@ def write_video(path: StrPath, frames: Iterable[Any], *, fps: float) -> None:
             raise OSError(f"cannot write {path}: the encoder lost frames; is the disk full?")
 
 
-def as_rgb(name: str, image: Any) -> np.ndarray:
+def as_rgb(name: str, image: ArrayLike) -> np.ndarray:
     image = np.asarray(image)
     if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (3,)):
         raise ValueError(
@@ -49,7 +54,7 @@ def as_rgb(name: str, image: Any) -> np.ndarray:
     return image if image.ndim == 3 else np.repeat(image[..., None], 3, 2)
 
 
-def _checked(frames: Iterable[Any]) -> Iterator[np.ndarray]:
+def _checked(frames: Iterable[ArrayLike]) -> Iterator[np.ndarray]:
     shape = None
     for count, given in enumerate(frames):
         frame = as_rgb(f"frame {count}", given)
@@ -61,7 +66,7 @@ def _checked(frames: Iterable[Any]) -> Iterator[np.ndarray]:
         yield frame
 
 
-def _write_mp4(path: Path, frames: Iterator[np.ndarray], size: Any, fps: float) -> bool:
+def _write_mp4(path: Path, frames: Iterator[np.ndarray], size: tuple[int, ...], fps: float) -> bool:
     cv2 = opencv()
     # The codec would crop an odd side.
     padding = (0, size[0] % 2), (0, size[1] % 2), (0, 0)
@@ -83,7 +88,7 @@ def _write_mp4(path: Path, frames: Iterator[np.ndarray], size: Any, fps: float) 
     return found == count
 
 
-def _write_gif(path: Path, frames: Iterator[np.ndarray], size: Any, fps: float) -> bool:
+def _write_gif(path: Path, frames: Iterator[np.ndarray], size: tuple[int, ...], fps: float) -> bool:
     pictures = _timed(frames, fps)
     # Optimizing would hold a second copy of each frame until the file is written.
     options = {"save_all": True, "append_images": pictures, "loop": 0, "optimize": False}
@@ -91,7 +96,7 @@ def _write_gif(path: Path, frames: Iterator[np.ndarray], size: Any, fps: float) 
     return True
 
 
-def _timed(frames: Iterator[np.ndarray], fps: float) -> Iterator[Any]:
+def _timed(frames: Iterator[np.ndarray], fps: float) -> Iterator["Image"]:
     """Pillow's images, each with a duration. A GIF counts time in hundredths of a second."""
     from PIL import Image
 

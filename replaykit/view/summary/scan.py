@@ -1,65 +1,57 @@
 """Reading one leaf of many steps, and noting what the checks want to know about it."""
 
 import threading
-from typing import Any
 
 import numpy as np
 
 from replaykit.buffers.inside.reader import Reader
-from replaykit.schema import ArrayLeaf
+from replaykit.schema import ArrayLeaf, Leaf
+from replaykit.schema.tree import Tree
 from replaykit.view import frames
-from replaykit.view.parts import Part
+from replaykit.view.parts import Part, is_finite
 
 
-def holds_floats(leaf: Any) -> bool:
-    """Also inside a Graph, Sequence or OneOf."""
+def holds_floats(leaf: Leaf) -> bool:
+    """Whether the leaf has floats, also inside a Graph, Sequence or OneOf."""
     if isinstance(leaf, ArrayLeaf):
         return leaf.dtype.kind == "f"
     return any(holds_floats(inner) for field in leaf.parts for inner in field.leaves)
-
-
-def is_finite(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = tuple(value.values())
-    if isinstance(value, tuple | list):
-        return all(map(is_finite, value))
-    return value is None or isinstance(value, str) or bool(np.isfinite(value).all())
 
 
 class Scan:
     """What one part is like over the steps with these ids, which are in rising order."""
 
     def __init__(
-        self, access: Reader, part: Part, ids: np.ndarray, stop: threading.Event | None = None
+        self, reader: Reader, part: Part, ids: np.ndarray, stop: threading.Event | None = None
     ) -> None:
         self.part, self.ids = part, ids
         self.steps = 0  # that were read; a live buffer may evict some first
         self.moves = False  # whether `next_obs` ever differs from `obs`
         self.varies = False  # whether `obs` is ever different
-        self.component: int | None = None  # of the first value that is not finite
-        self._may_be_stacked = part.kind == "image" and access.spec.frames is not None
+        self.first_not_finite: tuple[int, str] | None = None  # as `Part` gives it
+        self._may_be_stacked = part.kind == "picture" and reader.spec.frames is not None
         self._first: np.ndarray | None = None
         not_finite, unshifted = [ids[:0]], [ids[:0]]
-        for chunk, values in part.read_in_chunks(access, ids):
+        for chunk, sides in part.read_in_chunks(reader, ids):
             if stop and stop.is_set():
                 raise InterruptedError("the viewer is closing")
             self.steps += len(chunk)
-            not_finite.append(chunk[self._not_finite(values)])
-            if part.next_number is not None and part.kind != "text":
-                self._note_change(*values)
-                unshifted.append(chunk[self._unshifted(*values)])
+            bad = self._not_finite(sides)
+            if bad.any() and not self.first_not_finite:
+                self.first_not_finite = part.first_not_finite(sides, int(bad.argmax()))
+            not_finite.append(chunk[bad])
+            if part.is_observed and part.kind != "text":
+                self._note_change(*sides)
+                unshifted.append(chunk[self._unshifted(*sides)])
         self.not_finite, self.unshifted = np.concatenate(not_finite), np.concatenate(unshifted)
 
-    def _not_finite(self, values: list[Any]) -> np.ndarray:
+    def _not_finite(self, sides: list[Tree]) -> np.ndarray:
         if self.part.kind == "text":
-            return np.array([not is_finite(row) for row in zip(*values, strict=True)])
-        count = len(values[0])
-        if values[0].dtype.kind != "f" or is_finite(values):
+            return np.array([not is_finite(row) for row in zip(*sides, strict=True)])
+        count = len(sides[0])
+        if sides[0].dtype.kind != "f" or is_finite(sides):
             return np.zeros(count, bool)
-        bad = np.any([~np.isfinite(side.reshape(count, -1)) for side in values], axis=0)
-        if self.component is None:
-            self.component = int(bad.argmax()) % bad.shape[1]
-        return bad.any(axis=1)
+        return ~np.all([np.isfinite(side.reshape(count, -1)).all(1) for side in sides], axis=0)
 
     def _note_change(self, old: np.ndarray, new: np.ndarray) -> None:
         if self._first is None:

@@ -4,7 +4,6 @@ import inspect
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -13,9 +12,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from replaykit.view.labels import Json
 from replaykit.view.web.answers import Answers
 from replaykit.view.web.finder import EvictedError
-from replaykit.view.web.site import Site
+from replaykit.view.web.site import ChangedError, Site
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {
@@ -31,7 +31,8 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _QUESTIONS = "overview", "episodes", "step", "timeline", "checks"  # methods of `Answers`
-_TEXT_PARAMETERS = ("sort", "jump")
+_TEXT_PARAMETERS = ("buffer", "epoch", "sort", "jump", "fault")
+_PAGE_PARAMETERS = ("buffer", "epoch", "version")  # what the page shows; they go with any question
 
 
 def make_app(site: Site) -> Starlette:
@@ -53,9 +54,10 @@ def _file(path: Path) -> Callable[[Request], Response]:
 def _question(site: Site, question: str) -> Callable[[Request], Response]:
     def endpoint(request: Request) -> Response:
         try:
-            given = dict(request.query_params)
-            name = given.pop("buffer", None)
-            status, data = 200, site.answer(question, name, _arguments(question, given))
+            arguments, shown = _arguments(question, dict(request.query_params))
+            status, data = 200, site.answer(question, arguments, **shown)
+        except ChangedError as error:
+            status, data = 409, {"error": str(error), "overview": error.overview}
         except EvictedError as error:
             status, data = 404, {"error": str(error), "evicted": True}
         except LookupError as error:
@@ -69,14 +71,16 @@ def _question(site: Site, question: str) -> Callable[[Request], Response]:
     return endpoint
 
 
-def _arguments(question: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    try:
-        inspect.signature(getattr(Answers, question)).bind(None, **arguments)
-    except TypeError as error:
-        raise ValueError(str(error)) from None
-    for name in arguments.keys() - _TEXT_PARAMETERS:
+def _arguments(question: str, given: Json) -> tuple[Json, Json]:
+    """The question's own arguments, and the `_PAGE_PARAMETERS`."""
+    for name in given.keys() - _TEXT_PARAMETERS:
         try:
-            arguments[name] = int(arguments[name])
+            given[name] = int(given[name])
         except ValueError:
             raise ValueError(f"{name} must be an integer") from None
-    return arguments
+    shown = {name: given.pop(name) for name in _PAGE_PARAMETERS if name in given}
+    try:
+        inspect.signature(getattr(Answers, question)).bind(None, **given)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    return given, shown

@@ -2,32 +2,32 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside.reader import Reader
 from replaykit.view.catalog import Catalog
-from replaykit.view.parts import Part, spread, still_stored
+from replaykit.view.labels import Json
+from replaykit.view.parts import Part, still_stored
 from replaykit.view.web import panels
 
 POINTS = 400  # on a plot
 
 
-def return_curve(catalog: Catalog) -> dict[str, Any]:
+def return_curve(catalog: Catalog) -> Json:
     """Returns of whole episodes in order. Where neighbours are averaged, their range is kept."""
     numbers = np.flatnonzero(catalog.whole)
-    returns, starts = catalog.returns[numbers], spread(len(numbers), POINTS)
+    returns, starts = catalog.returns[numbers], _spread(len(numbers), POINTS)
     means = np.add.reduceat(returns, starts) / np.diff(starts, append=len(numbers))
     curve = {"numbers": numbers[starts].tolist(), "returns": means.tolist()}
     return curve | _range(returns, starts)
 
 
-def track(catalog: Catalog, span: slice) -> dict[str, Any]:
+def track(catalog: Catalog, span: slice) -> Json:
     """The rewards and the priorities of one episode."""
     reward, priorities = catalog.reward[span], catalog.priorities
-    times = spread(len(reward), POINTS)
+    times = _spread(len(reward), POINTS)
     return _range(reward, times) | {
         "length": len(reward),
         "times": times.tolist(),
@@ -35,22 +35,21 @@ def track(catalog: Catalog, span: slice) -> dict[str, Any]:
     }
 
 
-def series(buffer: ReplayBuffer, ids: np.ndarray, spots: dict[Part, int | None]) -> dict[str, Any]:
+def series(buffer: ReplayBuffer, ids: np.ndarray, spots: dict[Part, int | None]) -> Json:
     """For each vector, the lines around its spot: every step's `obs`, then the last `next_obs`."""
     if not spots:
         return {"series_times": [], "series": {}, "series_gaps": {}}
-    windows = {part: panels.window(part, component) for part, component in spots.items()}
-    shown = {part: listed[page] for part, (listed, page) in windows.items()}
-    access = Reader(buffer)
+    shown = {part: panels.window(part, component)[0] for part, component in spots.items()}
+    reader = Reader(buffer)
 
     def read(start: int, stop: int) -> np.ndarray:
         final = start == len(ids)  # an action or an extra has no next value, and repeats its last
         numbers = [
             part.next_number if final and part.next_number else part.number for part in shown
         ]
-        with access.held():
-            chosen = still_stored(access, ids[-1:] if final else ids[start:stop])
-            leaves = zip(shown, access.leaves(numbers, chosen), strict=True)
+        with reader.held():
+            chosen = still_stored(reader, ids[-1:] if final else ids[start:stop])
+            leaves = zip(shown, reader.leaves(numbers, chosen), strict=True)
         if not len(chosen):
             return chosen
         tables = {part: part.played(buffer, leaf).reshape(len(chosen), -1) for part, leaf in leaves}
@@ -73,7 +72,7 @@ def thin(count: int, read: Callable[[int, int], np.ndarray]) -> tuple[list, list
     which they came. The last row is always a point of its own. A line's `gaps` are its points
     whose stretch holds a NaN or an infinity, and a point is None if there is nothing else.
     """
-    starts = spread(count, POINTS if count <= POINTS else POINTS // 2).tolist()
+    starts = _spread(count, POINTS if count <= POINTS else POINTS // 2).tolist()
     times, points, gaps = [], [], []
     for start, stop in itertools.pairwise([*starts, count]):
         rows = read(start, stop).astype(np.float64)
@@ -92,7 +91,12 @@ def thin(count: int, read: Callable[[int, int], np.ndarray]) -> tuple[list, list
     return times, lines, [np.flatnonzero(column).tolist() for column in np.transpose(gaps)]
 
 
-def _range(values: np.ndarray, starts: np.ndarray) -> dict[str, Any]:
+def _spread(count: int, limit: int) -> np.ndarray:
+    """At most `limit` positions from 0 to `count - 1`, evenly spaced."""
+    return np.linspace(0, count - 1, min(count, limit)).round().astype(np.int64)
+
+
+def _range(values: np.ndarray, starts: np.ndarray) -> Json:
     return {
         "lows": np.minimum.reduceat(values, starts).tolist(),
         "highs": np.maximum.reduceat(values, starts).tolist(),

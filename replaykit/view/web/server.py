@@ -6,9 +6,9 @@ import threading
 import webbrowser
 from typing import Self
 
-from replaykit.buffers import Mixture, ReplayBuffer
+from replaykit.buffers.replay import Replay
 from replaykit.schema import integer
-from replaykit.view.parts import require_transitions
+from replaykit.view.sources import buffers_of
 from replaykit.view.web.site import Site
 
 
@@ -43,6 +43,7 @@ class Viewer:
             self._thread.join(0.5)  # Windows cannot interrupt an endless join
 
     def close(self) -> None:
+        """Stop serving, and free the port."""
         self._site.closing.set()
         self._server.should_exit = True
         self._thread.join()
@@ -59,7 +60,7 @@ class Viewer:
 
 
 def serve(
-    buffer: ReplayBuffer | Mixture,
+    buffer: Replay,
     *,
     port: int = 0,
     open_browser: bool = False,
@@ -69,12 +70,14 @@ def serve(
     """Show `buffer` in a local web page, and return at once. The address is the result's `url`.
 
     Args:
-        buffer: It may come from `follow`. Of a `Mixture`, the page shows one buffer at a time.
+        buffer: Any `Replay` whose steps are on this machine. The page shows the stored steps of
+            one buffer under it at a time.
         port: 0 takes a free one.
+        open_browser: Whether to open the page in the default browser.
+        title: A name for the page's heading.
         live: Whether the page keeps up with a buffer that is still being filled and trained on.
     """
-    if not isinstance(buffer, Mixture):
-        require_transitions(buffer, filled=False)
+    buffers_of(buffer)  # refuses anything else, such as a path
     viewer = Viewer(Site(buffer, None if title is None else str(title), bool(live)), port)
     if open_browser:
         webbrowser.open(viewer.url)

@@ -1,4 +1,5 @@
 // The address names a place: a step's `id`, and perhaps one `component` of one `leaf` of it.
+// A link may add a `jump` from there, or the `fault` that its step is to show.
 
 import { el, query } from "./page.js";
 
@@ -6,12 +7,12 @@ const SPACING_MS = 110; // browsers ignore a page that changes its address much 
 let wanted;
 let timer;
 
-export const hashOf = ({ id, leaf, component }) => `#${query({ step: id, leaf, component })}`;
+export const hashOf = ({ id, leaf, component, jump, fault }) => `#${query({ step: id, leaf, component, jump, fault })}`;
 export const link = (place, text) => Object.assign(el("a", "", text), { href: hashOf(place) });
 
 export function placeOf(url) {
-  const { step, leaf, component } = Object.fromEntries(new URLSearchParams(new URL(url).hash.slice(1)));
-  return leaf === undefined ? { id: step } : { id: step, leaf, component };
+  const { step, leaf, component, jump, fault } = Object.fromEntries(new URLSearchParams(new URL(url).hash.slice(1)));
+  return { id: step, jump, fault, ...(leaf !== undefined && { leaf, component }) };
 }
 
 // Back leads to the place before only if this one is remembered.
@@ -19,6 +20,11 @@ export function showAddress(place, remember = false) {
   if (remember && hashOf(place) !== location.hash) history.pushState(null, "", hashOf(place));
   wanted = hashOf(place);
   if (!timer) write();
+}
+
+export function forgetAddress() {
+  wanted = undefined;
+  history.replaceState(null, "", location.pathname + location.search);
 }
 
 function write() {

@@ -1,6 +1,6 @@
 // Small charts. Plots are drawn in a 100 x 100 box and stretched to their place.
 
-import { count, el, short } from "./page.js";
+import { count, el, ends } from "./page.js";
 
 function shape(tag, attributes, ...children) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -50,24 +50,29 @@ export function lineChart(xs, ys, { from = xs[0], to = xs.at(-1), cursor, gaps =
   }
   if (gaps.length) shapes.push(rules("gap", gaps.map((i) => toX(xs[i]))));
   if (cursor !== undefined) shapes.push(rules("cursor", [toX(cursor)]));
-  const labels = known.length ? [short(high, 3), short(low, 3)] : [];
+  const labels = known.length ? ends(low, high).reverse() : [];
   return el("div", "scaled", axis(...labels), plot("accent", ...shapes));
 }
 
-// Rewards as ticks above and below the middle, over the priorities.
+// Rewards as ticks from zero, or from the end of their scale that is nearest to it, over the priorities.
 export function timelineChart({ length, times, highs, lows, priorities }) {
-  const toX = scale(0, length - 1);
-  const largest = Math.max(...highs, ...lows.map((value) => -value));
+  let [low, high] = [Math.min(...lows), Math.max(...highs)];
+  if (low === high) [low, high] = [Math.min(low, 0), Math.max(high, 0)];
+  const [toX, toY] = [scale(0, length - 1), scale(low, high)];
+  const base = toY(Math.max(low, Math.min(0, high)));
   const ticks = (values, sign) => {
-    const height = (value) => sign * Math.max(6, (50 * Math.abs(value)) / largest);
-    const d = values.map((value, i) => (value * sign > 0 ? `M${toX(times[i])},50v${-height(value)}` : ""));
+    const height = (value) => sign * Math.max(4, Math.abs(toY(value) - base));
+    const d = values.map((value, i) => (value * sign > 0 ? `M${round(toX(times[i]))},${round(100 - base)}v${round(-height(value))}` : ""));
     return shape("path", { class: "line", d: d.join("") });
   };
   const layers = [plot("good", ticks(highs, 1)), plot("bad", ticks(lows, -1))];
-  if (!priorities) return layers;
-  const d = trace(times, priorities, toX, scale(0, Math.max(...priorities) || 1));
+  const scales = { reward: high > low ? ends(low, high).reverse() : ["", "0", ""], priority: [] };
+  if (!priorities) return { layers, scales };
+  const top = Math.max(...priorities) || 1;
+  const d = trace(times, priorities, toX, scale(0, top));
   const area = shape("path", { class: "area", d: `${d}V100H${toX(0)}Z` });
-  return [plot("priority", area, shape("path", { class: "line", d })), ...layers];
+  layers.unshift(plot("priority", area, shape("path", { class: "line", d })));
+  return { layers, scales: { ...scales, priority: ends(0, top).reverse() } };
 }
 
 export function histogram(bins, colour, height = (value) => value) {

@@ -14,6 +14,8 @@ const KEYS = {
   " ": togglePlay,
   r: () => jump("reward"),
   e: () => jump("end"),
+  h: () => jump("highest"),
+  l: () => jump("lowest"),
   p: () => jump("priority"),
 };
 
@@ -32,7 +34,7 @@ $("back").onclick = () => move(-1);
 $("on").onclick = () => move(1);
 $("play").onclick = togglePlay;
 $("recent").onclick = () => follow({});
-for (const kind of ["reward", "end", "priority"]) $(`jump-${kind}`).onclick = () => jump(kind);
+for (const button of $("jumps").children) button.onclick = () => jump(button.id.replace("jump-", ""));
 $("scrubber").oninput = ({ target: { valueAsNumber } }) => seek(() => valueAsNumber);
 $("step-id").onblur = () => showPlace();
 $("go").onsubmit = (event) => {

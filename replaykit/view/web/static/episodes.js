@@ -1,21 +1,34 @@
 // The episode list. The server sorts it and sends a page at a time.
 
 import { link } from "./address.js";
-import { $, ask, count, el, notify, short, signClass } from "./page.js";
+import { $, count, el, notify, short, signClass } from "./page.js";
 import { keyed, patch } from "./patch.js";
+import { ask, isBehind } from "./server.js";
 
 const view = { sort: "number", descending: 0, page: 0 };
 const headings = document.querySelectorAll("th[data-sort]");
-let episodes = []; // those on this page of the list
+let list; // the answer on screen
+let episodes = []; // its rows
 let current; // the episode in the player
+let tracking = false; // whether the page is the one with `current`; turning or sorting ends that
 let latest = 0;
 let keys = 0;
 
-export async function loadEpisodes(around) {
+export function resetEpisodes() {
+  [list, episodes, current, tracking, view.page] = [undefined, [], undefined, false, 0];
+  showRows();
+}
+
+export async function refreshEpisodes() {
+  if (isBehind(list)) await load();
+}
+
+async function load() {
   const request = ++latest;
-  const data = await ask("episodes", { ...view, around });
+  const data = await ask("episodes", { ...view, around: tracking ? current.last : undefined });
   if (request !== latest) return;
-  view.page = data.page;
+  const wasListed = isListed();
+  [list, view.page] = [data, data.page];
   episodes = data.rows.map((row) => ({ ...row, key: episodes.find((old) => isSame(old, row))?.key ?? keys++ }));
   $("partial-note").hidden = episodes.every((episode) => episode.whole);
   $("pager").hidden = data.pages === 1;
@@ -27,14 +40,20 @@ export async function loadEpisodes(around) {
     heading.ariaSort = heading.dataset.sort !== view.sort ? null : view.descending ? "descending" : "ascending";
   }
   showRows();
+  if (tracking && !wasListed) scrollToCurrent();
 }
 
 export async function selectEpisode(episode) {
   const changed = !current || !isSame(current, episode);
   current = episode;
   if (!changed) return;
-  if (episodes.some((other) => isSame(other, episode))) showRows();
-  else await loadEpisodes(episode.last);
+  tracking = true;
+  if (!isListed()) return load();
+  showRows();
+  scrollToCurrent();
+}
+
+function scrollToCurrent() {
   const [row, box] = [$("episodes").querySelector('[aria-current="true"]'), $("episodes").closest(".scroll")];
   if (row && (row.offsetTop < box.scrollTop + 30 || row.offsetTop > box.scrollTop + box.clientHeight - 30)) {
     box.scrollTop = row.offsetTop - box.clientHeight / 2;
@@ -43,19 +62,24 @@ export async function selectEpisode(episode) {
 
 // In a live buffer an episode's number, start and end all move.
 const isSame = (a, b) => a.stream === b.stream && a.first <= b.last && b.first <= a.last;
+const isListed = () => Boolean(current) && episodes.some((other) => isSame(other, current));
 
 const showRows = () => patch($("episodes"), ...episodes.map(makeRow));
 
 function makeRow(episode) {
   const length = el("td", "", `${episode.has_start ? "" : "…"}${count(episode.length)}`);
   if (!episode.has_start) length.title = "Its start has been evicted";
+  // An episode that is being evicted may have lost more steps by the time of a click.
+  const start = episode.has_start ? { id: episode.first } : { id: episode.last, jump: "start" };
+  const sum = el("td", episode.whole ? signClass(episode.return) : "partial", short(episode.return), episode.whole ? "" : "*");
+  sum.title = episode.return;
   const row = el(
     "tr",
     "",
-    el("td", "", link({ id: episode.first }, count(episode.number))),
+    el("td", "", link(start, count(episode.number))),
     el("td", "faint", episode.stream),
     length,
-    el("td", episode.whole ? signClass(episode.return) : "partial", short(episode.return), episode.whole ? "" : "*"),
+    sum,
     el("td", episode.ending === "unflagged reset" ? "warn" : "faint", episode.ending),
   );
   row.ariaCurrent = Boolean(current) && isSame(episode, current);
@@ -64,8 +88,9 @@ function makeRow(episode) {
 
 function change(settings) {
   Object.assign(view, settings);
+  tracking = false;
   $("episodes").closest(".scroll").scrollTop = 0;
-  loadEpisodes().catch(notify);
+  load().catch(notify);
 }
 
 for (const heading of headings) {

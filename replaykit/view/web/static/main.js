@@ -1,64 +1,48 @@
-// Opening the page, and keeping up with a live buffer.
+// Opening the page, and keeping it up with the buffer that the server has now.
 
-import { placeOf } from "./address.js";
-import { showChecks, showFailure } from "./checks.js";
+import { forgetAddress, placeOf } from "./address.js";
+import { check, resetChecks } from "./checks.js";
 import "./controls.js";
-import { loadEpisodes } from "./episodes.js";
-import { showOverview } from "./overview.js";
-import { $, ask, notify } from "./page.js";
+import { refreshEpisodes, resetEpisodes } from "./episodes.js";
+import { showLost, showOverview } from "./overview.js";
+import { notify } from "./page.js";
 import * as player from "./player.js";
+import { ask, onOverview } from "./server.js";
 
 const POLL_MS = 3000;
 const REST = 5; // a task that took a second is not repeated for five, so that training keeps its time
-let live = false;
-let epoch; // it changes when the buffer is cleared, or another is served in its place
-let thorough = false;
 let checking;
 
-async function update() {
-  const data = await ask("overview");
-  live = data.live;
+onOverview(async (data, before) => {
+  const isNew = data.epoch !== before.epoch;
   showOverview(data);
-  $("empty").hidden = data.size > 0;
-  if (!data.size || data.epoch !== epoch) player.reset(live);
-  epoch = data.epoch;
+  if (isNew) changeOver(data, before);
   if (player.hasStep()) player.refresh();
-  else if (data.size) await player.open(placeOf(location.href));
-  await loadEpisodes();
-  checking ??= repeat(check, showFailure);
-  return live || (data.size > 0 && !player.hasStep());
+  else if (data.size) await player.start(placeOf(location.href));
+  if (!data.problem) refreshEpisodes().catch(notify);
+  // The checks come last, so that they never delay the first step.
+  if (!checking) checking = repeat(check);
+  else if (isNew) check();
+});
+
+function changeOver(data, before) {
+  player.reset(data.live);
+  resetEpisodes();
+  resetChecks(!data.problem);
+  if (!before.epoch) return;
+  forgetAddress(); // it names a step of the buffer before
+  if (!data.problem) notify("the buffer was cleared or replaced");
 }
 
-async function check() {
-  showChecks(await ask("checks", { thorough: Number(thorough) }, { slow: true }));
-  return live;
-}
-
-// Runs `task` until it returns false. A task that fails is tried again, and a hidden page waits.
-async function repeat(task, onError) {
+// Runs `task` for good, but not while the page is hidden.
+async function repeat(task) {
   for (;;) {
     const start = performance.now();
-    let rest = POLL_MS;
-    try {
-      if (!(await task())) return;
-      rest = Math.max(POLL_MS, REST * (performance.now() - start));
-    } catch (error) {
-      onError(error);
-    }
+    const succeeded = await task();
+    const rest = Math.max(POLL_MS, succeeded ? REST * (performance.now() - start) : 0);
     do await new Promise((resume) => setTimeout(resume, rest));
     while (document.hidden);
   }
 }
 
-$("check-all").onclick = () => {
-  thorough = true;
-  $("check-all").textContent = "Reading…";
-  check()
-    .catch(notify)
-    .finally(() => ($("check-all").textContent = "Read every step"));
-};
-
-repeat(update, (error) => {
-  Object.assign($("live"), { hidden: false, textContent: "reconnecting…", className: "tag warn" });
-  notify(error);
-});
+repeat(() => ask("overview").catch((error) => error.outdated || showLost()));

@@ -1,4 +1,4 @@
-// Building elements and asking the server. Strings only ever become text nodes, never markup.
+// Building elements and writing numbers. Strings only ever become text nodes, never markup.
 
 export const $ = (id) => document.getElementById(id);
 
@@ -14,33 +14,30 @@ export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "
 export const signClass = (value) => (value > 0 ? "good" : value < 0 ? "bad" : "");
 
 export function short(value, digits = 4) {
-  const size = Math.abs(value);
-  if (size && (size < 1e-4 || size >= 1e7)) return value.toExponential(digits - 2);
-  return size >= 1000 ? count(Math.round(value)) : String(Number(value.toPrecision(digits)));
+  const [size, rounded] = [Math.abs(value), Number(value.toPrecision(digits))];
+  if (size && (size < 1e-4 || size >= 10 ** Math.max(7, digits))) return rounded.toExponential();
+  return size >= 10 ** (digits - 1) ? count(Math.round(value)) : String(rounded);
+}
+
+// The two ends of a scale, with as many digits as it takes to tell them well apart.
+export function ends(low, high) {
+  const shared = high > low ? Math.floor(Math.log10(Math.max(-low, high) / (high - low))) : 4;
+  return [low, high].map((value) => short(value, Math.min(3 + Math.max(0, shared), 17)));
 }
 
 export function query(parameters) {
   return new URLSearchParams(Object.entries(parameters).filter(([, value]) => value != null));
 }
 
-// A connection can hang without failing, as a tunnel does when a laptop sleeps.
-const PATIENCE_MS = 60_000;
-
-// Its error has `refused` set if asking again would not help, and `evicted` if the step is gone.
-export async function ask(question, parameters = {}, { slow = false } = {}) {
-  const buffer = new URLSearchParams(location.search).get("buffer");
-  const signal = slow ? undefined : AbortSignal.timeout(PATIENCE_MS);
-  const response = await fetch(`api/${question}?${query({ ...parameters, buffer })}`, { signal }).catch(() => {
-    throw new Error("the viewer does not answer");
-  });
-  const data = await response.json().catch(() => ({ error: "the viewer could not answer" }));
-  if (data.error) throw Object.assign(new Error(data.error), { refused: response.status < 500, evicted: data.evicted });
-  return data;
+// A tag without text is hidden.
+export function showTag(id, text, colour = "") {
+  Object.assign($(id), { hidden: !text, textContent: text || "", className: `tag ${colour}` });
 }
 
 let noticeTimer;
 
 export function notify(message) {
+  if (message.outdated) return;
   $("notice").textContent = message.message ?? message;
   $("notice").hidden = false;
   clearTimeout(noticeTimer);

@@ -19,7 +19,7 @@ export function patch(parent, ...content) {
 }
 
 export function patchList(list, pairs) {
-  patch(list, ...pairs.flatMap(([name, value]) => [el("dt", "", name), el("dd", "", value)]));
+  patch(list, ...pairs.map(([name, value]) => el("div", "", el("dt", "", name), el("dd", "", value))));
 }
 
 const identity = (node, position) => `${node.nodeName} ${node.dataset?.key ?? position}`;

@@ -1,14 +1,15 @@
 // Moving through steps. One request runs at a time, and wishes made meanwhile wait their turn.
 
 import { hashOf, showAddress } from "./address.js";
-import { timelineChart } from "./charts.js";
+import { axis, timelineChart } from "./charts.js";
 import { selectEpisode } from "./episodes.js";
-import { $, ask, count, el, notify } from "./page.js";
+import { $, count, el, notify } from "./page.js";
 import { patch } from "./patch.js";
+import { ask, isBehind } from "./server.js";
 import { revealSpot, showDetails, showParts } from "./step.js";
 
 const FRAME_MS = 1000 / 15;
-const wishes = []; // each has a function from the current step to a request
+const wishes = []; // each has a function from the current step to a request, or to nothing
 let busy = false;
 let live = false;
 let step;
@@ -22,33 +23,45 @@ const near = (change, options) => step && wish((now) => ({ ...placeOf(now), ...c
 
 export const hasStep = () => Boolean(step);
 export const isBusy = () => busy;
-export const move = (places) => near(() => ({ move: places }));
-export const jump = (kind) => near(() => ({ jump: kind }));
 export const seek = (time) => near((now) => ({ move: time(now) - now.time }), { replaces: true });
 
-// `open` goes to a place that the address already names. `follow` adds one to the history.
-export const open = (place) => visit(place, { reveal: "leaf" in place });
-export const follow = (place) => visit({ ...step?.spot, ...place }, { reveal: "leaf" in place, remember: true });
-
-function visit(place, options) {
+export function move(places) {
   pause();
-  return wish(() => place, { replaces: true, ...options });
+  near(() => ({ move: places }));
+}
+
+// During play it starts from the step on screen, and not from the one that is on its way.
+export function jump(kind) {
+  const from = playTimer && placeOf(step);
+  pause();
+  near(() => ({ ...from, jump: kind }));
+}
+
+// `start` and `open` go to a place that the address already names. `follow` adds one to the history.
+export const start = (place) => wishes.length || visit(place, {});
+export const open = (place) => visit(place, { reveal: true });
+export const follow = (place) => visit({ ...step?.spot, ...place }, { reveal: true, remember: true }, place);
+
+function visit(place, options, { leaf } = place) {
+  pause();
+  return wish(() => place, { replaces: true, isSpot: leaf !== undefined, ...options });
 }
 
 export function previousEpisode() {
   seek(() => -1);
-  near((now) => ({ move: -now.time }));
+  near(() => ({ jump: "start" }));
 }
 
 // In a live buffer a step's reward, extras and priority can change, and it can be evicted.
 export function refresh() {
-  timeline.stale = true;
-  if (!busy && !gone) move(0);
+  if (!isBehind(step)) loadTimeline(step); // in case it failed
+  else wish((now) => !gone && isBehind(now) && placeOf(now));
 }
 
 export function reset(isLive) {
   [live, step, timeline, wishes.length] = [isLive, undefined, {}, 0];
   $("player").hidden = true;
+  for (const id of ["parts", "details"]) patch($(id));
   pause();
 }
 
@@ -61,14 +74,17 @@ async function wish(request, options = {}) {
   busy = false;
 }
 
-async function fulfil({ request, remember, reveal }) {
+async function fulfil({ request, remember, reveal, isSpot }) {
   const asked = request(step);
-  if (gone && asked.id === step?.id) delete asked.id; // without an id, the server picks a recent step
+  if (!asked) return;
+  // Without an id, the server picks a recent step.
+  if (gone && asked.id === step?.id) delete asked.id;
   try {
     show(await ask("step", asked), remember);
-    if (reveal) revealSpot();
+    if (reveal) $("player").scrollIntoView({ block: "nearest" });
+    if (isSpot) revealSpot();
   } catch (error) {
-    fail(asked, error);
+    if (!error.outdated) fail(asked, error);
   }
 }
 
@@ -113,20 +129,26 @@ export function showPlace(remember = false) {
   showAddress(placeOf(step), remember);
 }
 
-async function loadTimeline({ episode: { first, last }, spot }) {
+async function loadTimeline({ episode: { first, last }, spot, version }) {
   const view = hashOf(spot);
   const same = [timeline.first === first, timeline.last === last].filter((end) => end && timeline.view === view);
-  if (same.length === 2 && !timeline.stale) return;
-  const mine = (timeline = { first, last, view, data: same.length ? timeline.data : undefined });
-  if (!mine.data) patch($("timeline")); // another episode's plots must not stand in for these
+  if (same.length === 2 && timeline.version === version) return;
+  const mine = (timeline = { first, last, view, version, data: same.length ? timeline.data : undefined });
+  if (!mine.data) showTimeline(); // another episode's plots must not stand in for these
   const data = await ask("timeline", { id: last, ...spot }).catch((error) => {
-    mine.stale = true;
-    if (!error.evicted) notify(error);
+    if (error.evicted) return;
+    mine.version = undefined;
+    notify(error);
   });
   if (mine !== timeline || !data) return;
   timeline.data = data;
-  patch($("timeline"), ...timelineChart(data));
+  showTimeline(timelineChart(data));
   if (data.series_times.length) showParts(step, data);
+}
+
+function showTimeline({ layers = [], scales = {} } = {}) {
+  patch($("timeline"), ...layers);
+  for (const name of ["reward", "priority"]) patch($(`${name}-scale`), axis(...(scales[name] ?? [])));
 }
 
 function pause() {
@@ -137,6 +159,6 @@ function pause() {
 
 export function togglePlay() {
   if (playTimer || !step) return pause();
-  playTimer = setInterval(() => busy || move(1), FRAME_MS);
+  playTimer = setInterval(() => busy || near(() => ({ move: 1 })), FRAME_MS);
   $("play").textContent = "Pause";
 }
