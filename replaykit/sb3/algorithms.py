@@ -1,7 +1,9 @@
 """SB3's DQN, SAC and TD3, trained from prioritized replay."""
 
 import collections
+import io
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -48,7 +50,9 @@ class _Prioritized(OffPolicyAlgorithm):
         for name, values in logs.items():
             self.logger.record(f"train/{name}", np.mean(values))
 
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+    def load_replay_buffer(
+        self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True
+    ) -> None:
         """Load a saved replaykit buffer, prioritized or not, under this model's settings."""
         before = self.replay_buffer
         try:
@@ -61,7 +65,7 @@ class _Prioritized(OffPolicyAlgorithm):
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
         if seed is not None and isinstance(self.replay_buffer, ReplayBuffer):
-            self.replay_buffer.buffer.reseed(seed)
+            self.replay_buffer.reseed(seed)
 
     def _excluded_save_params(self) -> list[str]:
         # Left out, so that a stock algorithm can load the file and train with its own buffer.
@@ -79,14 +83,16 @@ class _Prioritized(OffPolicyAlgorithm):
         kind = self._buffer_class()
         if not issubclass(kind, HerReplayBuffer):  # a file may name a stock algorithm's class
             self.replay_buffer_class = kind
-        given = self.n_steps, self.replay_buffer_class, self.replay_buffer_kwargs
+        given, names = (self.n_steps, self.replay_buffer_class), set(self.replay_buffer_kwargs)
         # SB3 would warn that a custom buffer does not get n_steps. This one does.
         self.replay_buffer_kwargs = self._buffer_options()
         self.n_steps, self.replay_buffer_class = 1, kind
         try:
             super()._setup_model()
         finally:
-            self.n_steps, self.replay_buffer_class, self.replay_buffer_kwargs = given
+            self.n_steps, self.replay_buffer_class = given
+            options = self.replay_buffer_kwargs  # in which the buffer has made `path` absolute
+            self.replay_buffer_kwargs = {name: options[name] for name in names & options.keys()}
         if isinstance(self.replay_buffer, PrioritizedReplayBuffer):
             self.replay_buffer.has_learner = True
 
@@ -101,7 +107,7 @@ class _Prioritized(OffPolicyAlgorithm):
         names = "alpha", "beta", "n_steps", "gamma"
         return {name: getattr(self, name) for name in names} | self.replay_buffer_kwargs
 
-    def _fitted(self, loaded: Any) -> PrioritizedReplayBuffer:
+    def _fitted(self, loaded: object) -> PrioritizedReplayBuffer:
         if not isinstance(loaded, ReplayBuffer):
             raise ValueError(
                 f"the file holds SB3's own {type(loaded).__name__}: run replaykit convert on it, "
@@ -232,7 +238,11 @@ def _lowest(values: Iterable[torch.Tensor]) -> torch.Tensor:
 
 
 def _fit_critics(
-    critic: Any, batch: PrioritizedSamples, target: torch.Tensor, scale: float, logs: Logs
+    critic: torch.nn.Module,
+    batch: PrioritizedSamples,
+    target: torch.Tensor,
+    scale: float,
+    logs: Logs,
 ) -> torch.Tensor:
     """One step on the critics' weighted squared errors. Returns their mean absolute error."""
     errors = torch.cat(critic(batch.observations, batch.actions), dim=1) - target

@@ -7,10 +7,12 @@ two axes, numbered `row * n_envs + env`.
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from replaykit.schema.tree import Index, Tree
 
 Read = Callable[[np.ndarray], np.ndarray]
 Write = Callable[[np.ndarray, np.ndarray], None]
@@ -27,7 +29,12 @@ class LazyArray(NDArrayOperatorsMixin):
     """
 
     def __init__(
-        self, name: str, shape: tuple[int, ...], dtype: Any, read: Read, write: Write | None = None
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        read: Read,
+        write: Write | None = None,
     ) -> None:
         self.name, self.shape, self.dtype = name, shape, np.dtype(dtype)
         self.ndim, self.size = len(shape), math.prod(shape)
@@ -43,7 +50,7 @@ class LazyArray(NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         return f"<{self.name}: {self.dtype} of shape {self.shape}, decoded when indexed>"
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Index) -> Tree:
         parts = self._parts(key)
         if not _splits(parts):
             return self._any_index(key)
@@ -54,7 +61,7 @@ class LazyArray(NDArrayOperatorsMixin):
             return values[()]
         return self._guarded(values, slots) if all(map(_is_basic, parts)) else values
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Index, value: Tree) -> None:
         if self._write is None:
             raise ValueError(
                 f"{self.name} cannot be rewritten, because replaykit stores it compressed: "
@@ -66,31 +73,31 @@ class LazyArray(NDArrayOperatorsMixin):
         values[...] = value
         self._write(slots.ravel(), values.ravel())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         values = self._gather(self._all_slots().ravel(), ()).reshape(self.shape)
         values.flags.writeable = bool(copy)
         return values if dtype is None else values.astype(dtype, copy=False)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Tree, **options: Tree) -> Tree:
         return _apply(ufunc, method, inputs, options)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Tree:
         """Methods such as `sum` and `reshape` are those of the whole array, decoded."""
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no {name!r}")
         return getattr(np.asarray(self), name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return np.array, (np.asarray(self),)  # so that a copy does not follow the buffer
 
-    def _parts(self, key: Any) -> tuple[Any, ...]:
+    def _parts(self, key: Index) -> tuple[Index, ...]:
         """The index with `...` and masks spelt out, and a part for each axis."""
         given = key if isinstance(key, tuple) else (key,)
         given = tuple(x if _is_basic(x) else _index_array(x) for x in given)
         missing = self.ndim - sum(map(_axes_taken, given))
         if missing < 0:
             raise IndexError(f"too many indices for {self.name}, which has {self.ndim} axes")
-        parts: list[Any] = []
+        parts: list[Index] = []
         for part in given:
             if part is Ellipsis:
                 parts, missing = parts + [slice(None)] * missing, 0
@@ -103,7 +110,7 @@ class LazyArray(NDArrayOperatorsMixin):
                 parts.append(part)
         return (*parts, *[slice(None)] * missing)
 
-    def _slots(self, row_key: Any, env_key: Any) -> np.ndarray:
+    def _slots(self, row_key: Index, env_key: Index) -> np.ndarray:
         rows, envs = _positions(self.shape[0], row_key), _positions(self.shape[1], env_key)
         if isinstance(row_key, slice) or isinstance(env_key, slice):
             rows = rows.reshape(rows.shape + (1,) * envs.ndim)
@@ -115,8 +122,8 @@ class LazyArray(NDArrayOperatorsMixin):
     def _all_slots(self) -> np.ndarray:
         return np.arange(self.shape[0] * self.shape[1]).reshape(self.shape[:2])
 
-    def _gather(self, slots: np.ndarray, inner: tuple[Any, ...]) -> np.ndarray:
-        """Decoded a chunk at a time, so that one pixel of every frame takes little memory."""
+    def _gather(self, slots: np.ndarray, inner: tuple[Index, ...]) -> np.ndarray:
+        """The values of `slots` at `inner`. Chunks keep one pixel of every frame a small job."""
         part, shape = (slice(None), *inner), self.shape[2:]
         values = np.empty((len(slots), *np.empty((0, *shape))[part].shape[1:]), self.dtype)
         size = max(_CHUNK_BYTES // max(math.prod(shape) * self.itemsize, 8), 1)
@@ -125,8 +132,8 @@ class LazyArray(NDArrayOperatorsMixin):
             values[start : start + size] = self._read(chunk).reshape(len(chunk), *shape)[part]
         return values
 
-    def _any_index(self, key: Any) -> np.ndarray:
-        """The slow way, for unusual indices: NumPy says where each element comes from."""
+    def _any_index(self, key: Index) -> np.ndarray:
+        """The values at an unusual index. NumPy says where each comes from, which is slow."""
         rows, envs, *inner = (
             np.broadcast_to(axis, self.shape)[key] for axis in np.indices(self.shape, sparse=True)
         )
@@ -156,14 +163,14 @@ class _WriteThrough(np.ndarray):
         view.flags.writeable, view.source = False, (values, slots, write)
         return view
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Index) -> Tree:
         if self.source is None:
             return np.asarray(self)[key]
         values, slots, write = self.source
         part = values[key]
         return self.of(part, slots[key], write) if np.may_share_memory(part, values) else part
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Index, value: Tree) -> None:
         if self.source is None:  # a copy, or a reshaped view that is still read-only
             np.asarray(self)[key] = value
             return
@@ -173,14 +180,16 @@ class _WriteThrough(np.ndarray):
         write(np.ravel(slots[key]), np.ravel(changed[key]))
         values[...] = changed
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Tree, **options: Tree) -> Tree:
         return _apply(ufunc, method, inputs, options)
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
 
 
-def _apply(ufunc: Any, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def _apply(
+    ufunc: np.ufunc, method: str, inputs: tuple[Tree, ...], options: dict[str, Tree]
+) -> Tree:
     """Run a ufunc on plain arrays. Where it would write to one of ours, assign the result."""
     targets = inputs[:1] if method == "at" else options.get("out", ())
     copies = tuple(np.array(x) if _is_ours(x) else x for x in targets)
@@ -198,30 +207,30 @@ def _apply(ufunc: Any, method: str, inputs: tuple[Any, ...], options: dict[str, 
     return targets[0] if len(targets) == 1 and method != "at" else result
 
 
-def _is_ours(value: Any) -> bool:
+def _is_ours(value: object) -> bool:
     return isinstance(value, LazyArray | _WriteThrough)
 
 
-def _is_basic(part: Any) -> bool:
+def _is_basic(part: Index) -> bool:
     """Whether NumPy answers this part of an index with a view, and not with a copy."""
     is_integer = isinstance(part, int | np.integer) and not isinstance(part, bool)
     return is_integer or part is None or part is Ellipsis or isinstance(part, slice)
 
 
-def _index_array(part: Any) -> np.ndarray:
+def _index_array(part: Index) -> np.ndarray:
     array = np.asarray(part)
     if array.size and array.dtype.kind not in "biu":
         raise IndexError(f"an index holds integers or booleans, not {array.dtype}")
     return array if array.dtype == np.bool_ else array.astype(np.int64)
 
 
-def _axes_taken(part: Any) -> int:
+def _axes_taken(part: Index) -> int:
     if part is None or part is Ellipsis:
         return 0
     return part.ndim if getattr(part, "dtype", None) == np.bool_ else 1
 
 
-def _splits(parts: tuple[Any, ...]) -> bool:
+def _splits(parts: tuple[Index, ...]) -> bool:
     """Whether the first two parts choose slots, and the others choose within each slot alike."""
     if not all(map(_axes_taken, parts)):
         return False
@@ -231,7 +240,7 @@ def _splits(parts: tuple[Any, ...]) -> bool:
     return not inner or (not has_arrays and all(map(_is_basic, inner)))
 
 
-def _positions(length: int, key: Any) -> np.ndarray:
+def _positions(length: int, key: Index) -> np.ndarray:
     if isinstance(key, slice):
         return np.arange(*key.indices(length))
     positions = key if isinstance(key, np.ndarray) else np.asarray(operator.index(key))

@@ -1,9 +1,7 @@
 """Fitting a recorded buffer to the observations and extras of an SB3 model's buffer."""
 
-from typing import Any
-
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside.reader import Reader
@@ -24,12 +22,12 @@ def fitted(recorded: ReplayBuffer, target: ReplayBuffer) -> ReplayBuffer:
     return copy
 
 
-def _widened(recorded: Any, wanted: Any) -> Any:
-    """`VecNormalize` declares an image float32, though its raw pixels are what is stored."""
+def _widened(recorded: Space, wanted: Space | None) -> Space:
+    """`recorded` with float32 pictures where `wanted` has them, as under `VecNormalize`."""
     if isinstance(recorded, spaces.Dict) and isinstance(wanted, spaces.Dict):
         parts = [(key, _widened(part, wanted.get(key))) for key, part in recorded.items()]
         return spaces.Dict(parts)
-    is_image = isinstance(recorded, spaces.Box) and recorded.dtype == np.uint8
-    if is_image and len(recorded.shape) == 3 and isinstance(wanted, spaces.Box):
+    is_picture = isinstance(recorded, spaces.Box) and recorded.dtype == np.uint8
+    if is_picture and len(recorded.shape or ()) == 3 and isinstance(wanted, spaces.Box):
         return wanted if (wanted.dtype, wanted.shape) == (np.float32, recorded.shape) else recorded
     return recorded

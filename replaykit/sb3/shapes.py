@@ -1,23 +1,24 @@
 """Converting between the shapes that a space gives its values and those that SB3 gives them."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
 
 from replaykit.schema import as_array
-from replaykit.wrappers.infos import row_info
+from replaykit.schema.batch import to_device
+from replaykit.schema.tree import Tree, map_leaves
+from replaykit.wrappers.infos import Info, row_info
 
 TIME_LIMIT = "TimeLimit.truncated"
 
 
-def as_rows(name: str, space: Space, value: Any, count: int) -> Any:
+def as_rows(name: str, space: Space, value: Tree, count: int) -> Tree:
     """`value` as `count` rows of `space`, from the looser shapes that SB3's buffers take.
 
-    Only axes of length one come or go. Any other shape is left for the buffer to refuse.
+    Only axes of length one come or go. Tree other shape is left for the buffer to refuse.
     """
     if isinstance(space, spaces.Dict):
         if not isinstance(value, dict) or value.keys() != space.keys():
@@ -30,47 +31,41 @@ def as_rows(name: str, space: Space, value: Any, count: int) -> Any:
     return array
 
 
-def action_rows(space: Space, action: Any, count: int) -> np.ndarray:
+def action_rows(space: Space, action: Tree, count: int) -> np.ndarray:
     """As `as_rows`; SB3 may also have flattened each action."""
     array, shape = as_rows("action", space, action, count), space.shape or ()
     return array.reshape(count, *shape) if array.shape == (count, math.prod(shape)) else array
 
 
-def info_rows(infos: Any, count: int, keys: Collection[str]) -> Sequence[Mapping[str, Any]]:
+def info_rows(infos: Tree, count: int, keys: list[str] | None) -> Sequence[Info]:
     """An info for each environment, from SB3's list of them or from Gymnasium's dict of arrays.
 
-    Only `keys` are sure to be there. As in SB3, nothing is read that is not needed.
+    Only `keys`, or with None all, are sure to be there. As in SB3, nothing is read that is not needed.
     """
     if isinstance(infos, dict):
         # In SAME_STEP autoreset mode, the info of an episode's last step is under "final_info".
         ended, finals = infos.get("_final_info"), infos.get("final_info")
-        if ended is None or not keys:
+        if ended is None or keys == []:
             return [row_info(infos, row, keys) for row in range(count)]
         return [row_info(finals if ended[row] else infos, row, keys) for row in range(count)]
     given = len(infos) if isinstance(infos, list | tuple | np.ndarray) else None
     if given == count:
         return infos
-    if given == 1 or not keys:
+    if given == 1 or keys == []:
         return [infos[0] if given == 1 else {}] * count
     got = f"infos of type {type(infos).__name__}" if given is None else f"{given} infos"
     raise ValueError(f"got {count} rewards and {got}")
 
 
-def timeouts(infos: Iterable[Mapping[str, Any]]) -> np.ndarray:
+def timeouts(infos: Iterable[Info]) -> np.ndarray:
     """Which environments ran into their time limit, as SB3 marks it."""
     return np.array([bool(info.get(TIME_LIMIT, False)) for info in infos], bool)
 
 
-def obs_tensors(obs: Any, obs_shape: Any, device: torch.device) -> Any:
+def obs_tensors(obs: Tree, obs_shape: Tree, device: torch.device) -> Tree:
     """A batch of observations as SB3 hands it out: a Discrete one has an axis of its own."""
-    if isinstance(obs, dict):
-        return {key: obs_tensors(obs[key], shape, device) for key, shape in obs_shape.items()}
-    return tensor(obs.reshape(len(obs), *obs_shape), device)
-
-
-def tensor(values: Any, device: torch.device) -> torch.Tensor:
-    """An array on `device`. A tensor is there already."""
-    return torch.from_numpy(values).to(device) if isinstance(values, np.ndarray) else values
+    shaped = map_leaves(lambda x, shape: x.reshape(len(x), *shape), obs, obs_shape)
+    return to_device(shaped, device)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -24,8 +24,9 @@ def followers(device, monkeypatch):
     pytest.importorskip("triton", minversion="3.3")
     made, on = [], rk.ReplayBuffer.on
 
-    def follow(buffer, device):
-        made.append(on(buffer, device, resident=True if device.type == "cpu" else None))
+    def follow(buffer, device, resident):
+        is_forced = resident is None and device.type == "cpu"
+        made.append(on(buffer, device, resident=True if is_forced else resident))
         return made[-1]
 
     monkeypatch.setattr(replay, "_DECODING_DEVICES", (device,))
@@ -42,29 +43,40 @@ def trained(kind, env, device, **options):
 
 @pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
 @pytest.mark.parametrize(
-    ("kind", "make", "n_steps", "decodes"),
+    ("kind", "make", "n_steps", "resident"),
     [
         (DQN, h.lake, 1, True),
         (SAC, lambda: VecNormalize(h.pendulum(), norm_obs=False), 3, True),
-        (SAC, h.normalized, 1, False),
+        (SAC, h.normalized, 1, None),
+        (SAC, h.pendulum, 1, None),  # small vectors are quicker on the host
     ],
 )
-def test_the_weights_are_those_of_sb3(kind, make, n_steps, decodes, device, followers):
-    ours, theirs = (
-        trained(kind, make(), device, n_steps=n_steps, replay_buffer_class=buffer_class)
-        for buffer_class in (ReplayBuffer, None)
-    )
+def test_the_weights_are_those_of_sb3(kind, make, n_steps, resident, device, followers):
+    options = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": {"resident": resident}}
+    ours, theirs = (trained(kind, make(), device, n_steps=n_steps, **x) for x in (options, {}))
     h.assert_same(ours.policy.state_dict(), theirs.policy.state_dict())
-    assert [follower.resident for follower in followers] == [True] * decodes
+    assert [follower.resident for follower in followers] == ([True] if resident else [])
     assert len(pickle.loads(pickle.dumps(ours.replay_buffer)).buffer) == 24
 
 
-def test_prioritized_draws_are_those_of_the_host(device, followers, monkeypatch):
-    ours = trained(PrioritizedDQN, h.cartpole(), device)
-    monkeypatch.setattr(replay, "_DECODING_DEVICES", ())
+def test_prioritized_draws_are_those_of_the_host(device, followers):
+    ours = trained(PrioritizedDQN, h.cartpole(), device, replay_buffer_kwargs={"resident": True})
     on_host = trained(PrioritizedDQN, h.cartpole(), device)
     h.assert_same(ours.policy.state_dict(), on_host.policy.state_dict())
     assert len(followers) == 1
+
+
+def test_resident_is_honoured_or_refused(device, followers):
+    space = gym.spaces.Box(0, 255, (1, 16, 16), np.uint8)
+    buffer = ReplayBuffer(3, space, gym.spaces.Discrete(2), device, resident=False)
+    buffer.add(space.sample(), space.sample(), 0, 1.0, False, [{}])
+    pickle.loads(pickle.dumps(buffer)).sample(1)
+    assert [follower.resident for follower in followers] == [False]
+    options = {"replay_buffer_kwargs": {"resident": True}}
+    with pytest.raises(ValueError, match="VecNormalize"):
+        trained(SAC, h.normalized(), device, replay_buffer_class=ReplayBuffer, **options)
+    with pytest.raises(ValueError, match="relabelled"):
+        DQN("MultiInputPolicy", BitFlippingEnv(4), replay_buffer_class=HerReplayBuffer, **options)
 
 
 def test_pictures_edits_and_a_reset(device, followers):

@@ -19,6 +19,7 @@ import replaykit as rk
 from replaykit.flags import check_buffer
 from replaykit.io import convert
 from replaykit.sb3 import ReplayBuffer
+from replaykit.sb3 import model as sb3_model
 from tests.sb3 import helpers as h
 
 
@@ -210,6 +211,23 @@ def test_the_scale_of_actions_is_that_of_whoever_adds_them():
     model.replay_buffer = add(by_hand(), 1.5)
     with pytest.warns(UserWarning, match="merge"):
         model.learn(1)
+
+
+def test_the_call_stack_is_not_searched_step_by_step(monkeypatch):
+    looks, look = [], sb3_model._caller
+    monkeypatch.setattr(sb3_model, "_caller", lambda method: looks.append(method) or look(method))
+    train("dqn", ReplayBuffer)
+    model = SAC("MlpPolicy", "Pendulum-v1", buffer_size=50, replay_buffer_class=ReplayBuffer)
+    model.learn(9)
+    assert looks == ["_setup_model"] * 2
+    model.replay_buffer = by_hand()
+    assert model.learn(9).replay_buffer.buffer.action_scale == "unit"
+    assert looks[2:] == ["_setup_model", "_store_transition"]
+
+
+def test_an_extra_that_is_in_no_info_is_named():
+    with pytest.warns(UserWarning, match="'succes'.*'success'"):
+        add(by_hand(extras={"succes": False}), 0, {"success": np.ones(1, bool)})
 
 
 def test_a_loop_can_start_from_a_recording():

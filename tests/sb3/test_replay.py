@@ -314,6 +314,7 @@ def test_a_version_1_file_opens():
         assert buffer.priorities([0, 1]).tolist() == [3, 4]
 
 
+@pytest.mark.filterwarnings("ignore:the extra 'name'")
 @pytest.mark.parametrize("kind", [rk.ReplayBuffer, rk.PrioritizedReplayBuffer])
 def test_a_recording_is_starting_data(kind, tmp_path):
     recorded = kind(99, extras={"time": 0, "name": "maze"})

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import shutil
 
 import gymnasium as gym
 import numpy as np
@@ -31,8 +32,6 @@ def test_a_folder_gives_the_weights_of_sb3_and_goes_on(tmp_path):
     for model in (ours, theirs):
         model.replay_buffer.rewards[3] = 7
     ours.save(tmp_path / "model")
-    with pytest.raises(OSError, match="already has a writer"):
-        SAC.load(tmp_path / "model")
     assert SAC.load(tmp_path / "model", replay_buffer_kwargs={}).replay_buffer.buffer.path is None
     ours.replay_buffer.buffer.close()
     assert rk.load(folder).action_scale == "unit"
@@ -63,6 +62,69 @@ def test_priorities_and_hindsight_in_a_folder(buffer_class, tmp_path):
         again.learn(8, reset_num_timesteps=False)
 
 
+MODELS = [(DQN, ReplayBuffer), (DQN, HerReplayBuffer), (PrioritizedDQN, None)]
+
+
+def bits():
+    return make_vec_env(lambda: BitFlippingEnv(4), 2)
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(("kind", "buffer_class"), MODELS)
+def test_a_model_plays_without_its_folder_and_finds_it_from_anywhere(
+    kind, buffer_class, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    training = small(kind, bits(), buffer_class, path="replay").learn(16)
+    training.save("model")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    player = kind.load("../model", env := bits())
+    player.set_random_seed(1), player.predict(env.reset()), player.save("again")
+    assert "not open" in repr(player.replay_buffer)
+    with pytest.raises(OSError, match="writer"):
+        player.learn(2)
+    training.replay_buffer.buffer.close()
+    later = kind.load("again", bits()).learn(16, reset_num_timesteps=False)
+    assert len(later.replay_buffer.buffer) == 32 and later._n_updates
+    assert [path.name for path in (tmp_path / "elsewhere").iterdir()] == ["again.zip"]
+
+
+@pytest.mark.parametrize(("kind", "buffer_class"), MODELS)
+def test_a_model_gets_no_other_runs_steps_unless_it_asks(kind, buffer_class, tmp_path):
+    folder, saved = tmp_path / "replay", tmp_path / "model"
+
+    def run(steps, **options):
+        model = small(kind, bits(), buffer_class, path=folder, **options).learn(steps)
+        model.replay_buffer.buffer.close()
+        return model
+
+    def steps_of_loaded(**options):
+        given = {"replay_buffer_kwargs": options} if options else {}
+        with kind.load(saved, bits(), **given).replay_buffer.buffer as buffer:
+            return len(buffer)
+
+    run(8, resume=True).save(saved)  # which is not saved, since it would skip the checks below
+    before = files(folder)
+    with pytest.raises(FileExistsError, match=r'already holds 8 steps.*"resume": True'):
+        run(8)
+    assert files(folder) == before
+    assert len(run(8, resume=True).replay_buffer.buffer) == 16
+
+    shutil.move(folder, tmp_path / "moved")
+    with pytest.raises(FileNotFoundError, match="is missing"):
+        steps_of_loaded()
+    assert not folder.exists() and steps_of_loaded(path=tmp_path / "moved") == 16
+    run(8)
+    with pytest.raises(FileExistsError, match="not this model's"):
+        steps_of_loaded()
+    assert steps_of_loaded(path=folder, resume=True) == 8
+    assert steps_of_loaded(path=tmp_path / "new", resume=False) == 0
+
+
 def test_a_folder_keeps_the_scale_of_its_actions(tmp_path):
     env = h.pendulum(1)
     for count in (1, 2):
@@ -71,7 +133,7 @@ def test_a_folder_keeps_the_scale_of_its_actions(tmp_path):
         assert (len(rb.buffer), rb.buffer.action_scale) == (count, "env")
         rb.buffer.close()
     with pytest.raises(ValueError, match="merge"):
-        small(SAC, env, ReplayBuffer, path=tmp_path / "replay")
+        small(SAC, env, ReplayBuffer, path=tmp_path / "replay", resume=True)
     model = small(SAC, env, ReplayBuffer)
     model.replay_buffer.merge(tmp_path / "replay")
     assert model.replay_buffer.actions[:2].ravel().tolist() == [0.75, 0.75]

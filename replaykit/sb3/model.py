@@ -1,9 +1,18 @@
-"""The settings of a replay adapter that depend on whether a model or a loop is using it."""
+"""What a replay adapter takes from the SB3 model that uses it.
 
+SB3 tells a buffer nothing of its model, yet a model may want n-step returns, and it stores Box
+actions rescaled to [-1, 1] where a hand-written loop stores them as played. So the adapter's
+constructor looks for the model on the call stack. A buffer that no model made may be given to one
+later, and looks at the first step that comes from an SB3 environment.
+"""
+
+import inspect
 import warnings
-from typing import Any
+from types import FrameType
+from typing import NamedTuple
 
 import numpy as np
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside import actions
@@ -11,7 +20,42 @@ from replaykit.buffers.inside.filler import Filler
 from replaykit.schema import integer
 
 
-def n_step_settings(n_steps: int | None, gamma: float | None, model: Any) -> dict[str, Any]:
+class Maker(NamedTuple):
+    """The model that is making a buffer, if any, and whether `load` is making that model."""
+
+    model: OffPolicyAlgorithm | None = None
+    is_loading: bool = False
+
+
+def maker_of(buffer: object) -> Maker:
+    model, frame = _caller("_setup_model")
+    if model is None or model.replay_buffer is not None:
+        return Maker()
+    if not isinstance(buffer, model.replay_buffer_class or ()):
+        return Maker()
+    while frame and not (frame.f_code.co_name == "load" and frame.f_locals.get("model") is model):
+        frame = frame.f_back
+    return Maker(model, is_loading=frame is not None)
+
+
+def adding_model() -> OffPolicyAlgorithm | None:
+    """The model that is storing a step."""
+    return _caller("_store_transition")[0]
+
+
+def _caller(method: str) -> tuple[OffPolicyAlgorithm | None, FrameType | None]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        model = frame.f_locals.get("self") if frame.f_code.co_name == method else None
+        if isinstance(model, OffPolicyAlgorithm):
+            return model, frame
+        frame = frame.f_back
+    return None, None
+
+
+def n_step_settings(
+    n_steps: int | None, gamma: float | None, model: OffPolicyAlgorithm | None
+) -> dict[str, float]:
     """The buffer's `n_step` and `gamma`: those that were given, or else the model's."""
     if n_steps is None:
         n_steps = getattr(model, "n_steps", 1)
@@ -25,7 +69,7 @@ def n_step_settings(n_steps: int | None, gamma: float | None, model: Any) -> dic
     return {"n_step": n_steps, "gamma": getattr(model, "gamma", 0.99) if gamma is None else gamma}
 
 
-def warn_of_other_n_steps(n_steps: int, model: Any) -> None:
+def warn_of_other_n_steps(n_steps: int, model: OffPolicyAlgorithm) -> None:
     if (wanted := getattr(model, "n_steps", 1)) not in (1, n_steps):
         warnings.warn(
             f"the model has n_steps={wanted}, but its buffer has n_steps={n_steps}, which is what "
@@ -34,8 +78,8 @@ def warn_of_other_n_steps(n_steps: int, model: Any) -> None:
         )
 
 
-def warn_of_unused_path(buffer: ReplayBuffer, model: Any) -> None:
-    """`load_replay_buffer` puts a buffer in memory in the place of the one in the folder."""
+def warn_of_unused_path(buffer: ReplayBuffer, model: OffPolicyAlgorithm) -> None:
+    """Warn if `load_replay_buffer` has put a buffer in memory in the place of the folder's."""
     path = model.replay_buffer_kwargs.get("path")
     if path is not None and buffer.path is None:
         warnings.warn(
@@ -62,7 +106,7 @@ class ActionScale:
         self.is_known = has_model or stated is not None
 
     def start(self, buffer: ReplayBuffer) -> None:
-        """`buffer` is new, or is a folder that goes on with the steps that it has."""
+        """Give a new buffer its scale, or check that of a folder which already has steps."""
         if not len(buffer) or not actions.scales(buffer.action_space):
             Filler(buffer).set_action_scale(self._stated or "unit")
             return
@@ -75,6 +119,7 @@ class ActionScale:
             )
 
     def meet_loop(self, buffer: ReplayBuffer) -> None:
+        """A hand-written loop is about to add a step."""
         if self.is_known:
             return
         self.is_known = True
@@ -89,6 +134,7 @@ class ActionScale:
             )
 
     def meet_model(self, buffer: ReplayBuffer) -> None:
+        """A model is about to add a step to a buffer that it did not make."""
         self.is_known = True
         if buffer.action_scale == "unit":
             return
