@@ -167,7 +167,9 @@ class Agent:
 
         It adds to `num_timesteps` and `scores`, and passes each batch to `learn_from`.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define rounds")
+        raise NotImplementedError(
+            f"{type(self).__name__} must define rounds, or inherit them from OffPolicyAgent"
+        )
 
     def schedules(self) -> dict[str, float]:
         """The values that follow the run's progress, other than the learning rate, for `stats`."""

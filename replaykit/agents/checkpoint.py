@@ -52,14 +52,14 @@ def completed(settings: Settings, algorithm: str) -> Settings:
 
 def _with_parts(state: State) -> State:
     """Version 2 saves whatever an agent's `setup` made, and names the agent's own class."""
-    parts = {x: state[x] for x in ("network", "target", "return_spread") if x in state}
+    parts: State = {x: state[x] for x in ("network", "target", "return_spread") if x in state}
     parts["optimizer"] = {"state": state["optimizer"], "changed": []}
-    values = {new: state[old] for old, new in _VALUES_OF_VERSION_1.items() if old in state}
+    renamed = {"owed": "_owed", "collector": "counters"}
+    values = {new: state[old] for old, new in renamed.items() if old in state}
     config = completed(state["config"], state["algorithm"])
     return state | {"parts": parts, "values": values, "config": config, "may_be_subclass": True}
 
 
-_VALUES_OF_VERSION_1 = {"owed": "_owed", "collector": "counters"}
 _FORMAT = Format("agent", 2, (_with_parts,))
 
 

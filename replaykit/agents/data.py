@@ -4,13 +4,13 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from replaykit.buffers import Mixture, Replay, ReplayBuffer, Windows
+from replaykit.buffers import Hindsight, Mixture, Replay, ReplayBuffer, Windows
 from replaykit.buffers.folder.follow import Follower
 from replaykit.buffers.folder.writer import FolderWriter
 from replaykit.buffers.inside.filler import Filler
@@ -28,7 +28,7 @@ Spaces = tuple[gym.Space, gym.Space]
 _log = logging.getLogger("replaykit.agents")
 
 
-class BufferSettings(Protocol):
+class BufferSettings(NamedTuple):
     """What an off-policy agent's config says about its buffer."""
 
     buffer_size: int
@@ -61,11 +61,12 @@ def own_buffer(
         )
     sources = list(buffers_in(given).values())
     if writes_folder(given):
-        _log.warning("The agent fills a copy in memory: its settings do not fit %s.", given.path)
+        place = sources[0].path
+        _log.warning("The agent fills a copy in memory: its settings do not fit %s.", place)
     spec = _in_spaces(sources[0], spaces) if sources else Spec(spaces)
     buffer = new_buffer(config, spec, len(given))
     for source in sources:
-        _copy(source, buffer, clip_rewards=config.clip_rewards)
+        _copy(source, buffer, spaces, clip_rewards=config.clip_rewards)
     return buffer
 
 
@@ -73,7 +74,7 @@ def new_buffer(
     config: BufferSettings, spec: Spec, room: int = 0, path: Path | None = None
 ) -> ReplayBuffer:
     """A buffer as `config` describes it, for at least `room` steps. `path` may hold one already."""
-    options = {"alpha": config.alpha} if config.prioritized else {}
+    options: dict[str, Tree] = {"alpha": config.alpha} if config.prioritized else {}
     return make(
         spec.but(n_step=config.n_step, gamma=config.gamma),
         max(config.buffer_size, room),
@@ -103,7 +104,7 @@ def readable(name: str, replay: Replay, spaces: Spaces, *, exactly: bool) -> Rep
                 f"{name} does not suit the environment, so use replaykit convert --env: {error}"
             ) from None
         copy = make(_in_spaces(replay, spaces), max(len(replay), 1), like=replay)
-        _copy(replay, copy, clip_rewards=False)
+        _copy(replay, copy, spaces, clip_rewards=False)
         return copy
     return replay
 
@@ -128,6 +129,12 @@ class ClippedRewards:
     """The n-step rewards of a replay that holds true rewards, as if each had been clipped."""
 
     def __init__(self, replay: Replay, config: BufferSettings) -> None:
+        for part in replays_in(replay):
+            if isinstance(part, Hindsight | Windows):
+                kind = type(part).__name__
+                raise ValueError(
+                    f"the rewards of a {kind} cannot be clipped: turn clip_rewards off"
+                )
         self.rewards = Windows(replay, {"reward": range(config.n_step)}, pad="zero")
         self.discounts = (config.gamma ** np.arange(config.n_step)).astype(np.float32)
 
@@ -199,8 +206,10 @@ def _in_spaces(buffer: ReplayBuffer, spaces: Spaces) -> Spec:
     return spec.but(spaces=spaces, inferred=(False, False), action_scale="env")
 
 
-def _copy(source: ReplayBuffer, target: ReplayBuffer, *, clip_rewards: bool) -> None:
-    spec, move, spaces = Reader(source).spec, None, Reader(target).spec.spaces
+def _copy(
+    source: ReplayBuffer, target: ReplayBuffer, spaces: Spaces, *, clip_rewards: bool
+) -> None:
+    spec, move = Reader(source).spec, None
     if spec.spaces[0] is not None and not has_shape(spec.spaces[0], spaces[0]):
         spec, move = fitting(spec, spaces[0])  # its channels may lie elsewhere
     spec.check_shapes(spaces, "the environment")

@@ -1,7 +1,7 @@
 """Where an agent's environments come from: an id, an object, or a function that makes them."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
@@ -92,7 +92,8 @@ def copies(maker: Callable[[], gym.Env | VectorEnv], count: int) -> VectorEnv:
     """`count` environments from `maker`, or the vector that it makes."""
     if isinstance(first := call_maker(maker), VectorEnv):
         return first
-    env = SyncVectorEnv([lambda: first, *[maker] * (count - 1)])
+    makers: Any = [lambda: first, *[maker] * (count - 1)]
+    env = SyncVectorEnv(makers)
     if len(_bases(env)) < count:
         raise ValueError(_NOT_NEW)
     return env

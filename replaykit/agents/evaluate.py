@@ -92,8 +92,8 @@ class Evaluation:
             raise ValueError(f"a policy needs Stable-Baselines3's predict, which a {kind} lacks")
         self.episodes = integer("episodes", self.episodes, 1)
         self.max_steps = integer("max_steps", self.max_steps, 1)
-        is_agent = isinstance(policy := self.policy, Agent)
-        self.config = policy.config if is_agent else AgentConfig(threads=torch.get_num_threads())
+        usual = AgentConfig(threads=torch.get_num_threads())
+        self.config = self.policy.config if isinstance(self.policy, Agent) else usual
         if self.epsilon is None:
             self.epsilon = self.config.eval_epsilon
 
@@ -168,7 +168,7 @@ class Evaluation:
         if hasattr(env, "step_wait"):
             from replaykit.agents.swap.env import VecEnvAsVector  # SB3 is slow to import
 
-            return contextlib.nullcontext(VecEnvAsVector(env))
+            return contextlib.nullcontext(VecEnvAsVector(env))  # type: ignore[arg-type]
         return contextlib.closing(copies(env, count))
 
 

@@ -57,6 +57,20 @@ class OffPolicyConfig(AgentConfig):
             values.pop("prioritized", None)
         return values
 
+    def of_buffer(self) -> data.BufferSettings:
+        """The settings that say what kind of buffer the agent needs."""
+        return data.BufferSettings(*(getattr(self, x) for x in data.BufferSettings._fields))
+
+
+def is_offline(config: AgentConfig) -> bool:
+    """Whether an agent with these settings only reads its buffer."""
+    return isinstance(config, OffPolicyConfig) and config.offline
+
+
+def keeps_in_folder(config: AgentConfig) -> bool:
+    """Whether a run with these settings keeps its buffer in files in its folder."""
+    return isinstance(config, OffPolicyConfig) and config.buffer_in_folder
+
 
 class OffPolicyAgent(Agent):
     """The base class of an algorithm that learns from replay.
@@ -76,6 +90,7 @@ class OffPolicyAgent(Agent):
 
     config_class = OffPolicyConfig
     config: OffPolicyConfig
+    _had_demonstrations: bool
 
     def __init__(
         self,
@@ -176,9 +191,9 @@ class OffPolicyAgent(Agent):
             replay = Mixture([replay, demos], shares, seed=seed)
         for place, part in enumerate(borrowed):
             seed = derive_seed(config.seed, self.num_timesteps, 5, place)
-            stack.enter_context(data.read_with(part, config, seed))
+            stack.enter_context(data.read_with(part, config.of_buffer(), seed))
         needs_clipping = config.clip_rewards and bool(borrowed)
-        self._clipped = data.ClippedRewards(replay, config) if needs_clipping else None
+        self._clipped = data.ClippedRewards(replay, config.of_buffer()) if needs_clipping else None
         if self.queues_work or config.resident:
             return replay.on(self.device, resident=config.resident)
         return replay
@@ -203,7 +218,7 @@ class OffPolicyAgent(Agent):
             self.demonstrations = data.readable("demonstrations", demos, spaces, exactly=True)
         if not config.offline:
             extras = {} if demos is None else demos.extras
-            self.buffer = buffer = data.own_buffer(config, spaces, self.buffer, extras)
+            self.buffer = buffer = data.own_buffer(config.of_buffer(), spaces, self.buffer, extras)
             alpha = getattr(buffer, "alpha", config.alpha)
             self.config = config.replace(buffer_size=buffer.capacity, alpha=alpha)
             return

@@ -17,6 +17,8 @@ import torch
 Value = TypeVar("Value")
 Settings = dict[str, Any]  # values by the names of settings; only the config class knows the types
 
+RESERVED = ("version", "algorithm", "data", "unset")  # what else a config.toml holds
+
 _LONGEST_LIST = 100
 # What other libraries call them, where spelling alone would suggest the wrong setting.
 _OTHER_NAMES = {
@@ -66,10 +68,15 @@ class Rule(NamedTuple):
         return value
 
 
-@functools.cache
 def rules_of(config_class: type) -> dict[str, Rule]:
     """The rule of each setting. One that a subclass gives another default keeps its bounds."""
-    hints, declared = typing.get_type_hints(config_class), {}
+    return _rules_of(config_class)
+
+
+@functools.cache
+def _rules_of(config_class: type) -> dict[str, Rule]:
+    hints = typing.get_type_hints(config_class)
+    declared: dict[str, tuple[float, float, bool]] = {}
     for base in reversed(config_class.__mro__):
         if "__dataclass_fields__" in vars(base):
             fields = dataclasses.fields(base)
@@ -80,6 +87,8 @@ def rules_of(config_class: type) -> dict[str, Rule]:
                 "above the class"
             )
     names = [field.name for field in dataclasses.fields(config_class)]
+    if clash := set(names) & set(RESERVED):
+        raise ValueError(f"config.toml needs the name {clash.pop()} itself: rename that setting")
     return {name: Rule(hints[name], *declared.get(name, ())) for name in names}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import tyro
 
 from replaykit._outputs import check_file
-from replaykit.agents.agent import load_agent
+from replaykit.agents.agent import Agent, load_agent
 from replaykit.agents.checkpoint import checkpoint_in
 from replaykit.agents.evaluate import MAX_STEPS, Evaluation, progress_printer
 from replaykit.agents.film import film
@@ -75,8 +75,8 @@ def main(argv: Sequence[str]) -> None:
 def _play(options: Options) -> Evaluation:
     if options.video:
         check_file(options.video, overwrite=options.overwrite, sources=[checkpoint_in(options.run)])
-    own = {"agent": options.agent, "encoder": find_encoder(options.encoder)}
-    agent = load_agent(options.run, options.env, **own, device=options.device)
+    own = {"encoder": find_encoder(options.encoder), "device": options.device}
+    agent: Agent = load_agent(options.run, options.env, agent=options.agent, **own)
     agent.config = agent.config.replace(env_kwargs=agent.config.env_kwargs | options.env_kwargs)
     deterministic = not options.stochastic
     games = Evaluation(

@@ -105,7 +105,11 @@ class _Flags:
         if clash := rules_of(config_class).keys() & Options.__dataclass_fields__.keys():
             raise ValueError(f"--{min(clash)} is a flag of train itself: rename that setting")
         shown = tyro.conf.arg(help="Arguments for the environment, as gym.make takes them.")
-        words = "env_kwargs", Annotated[Keywords, shown], dataclasses.field(default_factory=dict)
+        words: Any = (
+            "env_kwargs",
+            Annotated[Keywords, shown],
+            dataclasses.field(default_factory=dict),
+        )
         # The settings are checked once those of the preset and the file have joined them.
         unchecked = {"__doc__": config_class.__doc__, "__post_init__": lambda _: None}
         self.settings: Any = dataclasses.make_dataclass(
@@ -156,7 +160,9 @@ def _plan(kind: type[Agent], options: Options, flags: Settings) -> list[_Run]:
         own = {"seed": seed} if options.seeds else {}
         # A seed that an interrupted command never reached takes its settings from the first.
         model = (folder if folder in begun else begun[0]).config if begun else options.config
-        if begun:  # a run that resumes has all its settings, and a preset must not add to them
+        if (
+            model and begun
+        ):  # a run that resumes has all its settings, and a preset must not add to them
             config = kind.config_class().replace(**_on_top(read_settings(model, kind), given | own))
         else:
             config = _new_config(kind, options, flags | own)

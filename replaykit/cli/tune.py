@@ -16,6 +16,7 @@ from replaykit._outputs import check_in_folder, remove_all
 from replaykit._ray import LOCAL, connect
 from replaykit.agents.agent import agent_class
 from replaykit.agents.config import AgentConfig, env_from
+from replaykit.agents.off_policy import is_offline
 from replaykit.agents.runs.config_file import read_config, read_settings
 from replaykit.agents.runs.given_data import opened, opened_again
 from replaykit.cli import paths
@@ -150,12 +151,13 @@ def _new(options: Options) -> Study:
     if not settings.get("env"):
         raise ValueError("tune needs an environment: pass --env ID")
     config = kind.config_class.for_env(settings["env"], **settings)
-    file, replays, data = read_config(options.config) if options.config else None, {}, {}
+    file, data = read_config(options.config) if options.config else None, {}
+    replays: dict[str, Any] = {}
     for role, path in data_paths(file, options.buffer, options.demonstrations).items():
         replays[role], data[role] = opened(role, path, fills=False)
         if not len(replays[role]):
             raise ValueError(f"there is no step in {path}")
-    if getattr(config, "offline", False) and "buffer" not in data:
+    if is_offline(config) and "buffer" not in data:
         raise ValueError("an offline search learns from data: pass it as --buffer")
     kind(None, config.replace(device="cpu"), **replays).close()  # do they suit the environment?
     space, trials = _space(options, config), options.trials or 30

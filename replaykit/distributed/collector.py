@@ -1,7 +1,9 @@
 """An Ape-X actor: it plays with a copy of the learner's network, and sends what it sees."""
 
 import os
+from typing import cast
 
+import gymnasium as gym
 import numpy as np
 import torch
 
@@ -43,8 +45,10 @@ class Collector:
         self.player.reset(seed)
         self.rng, architecture = np.random.default_rng(seed), config.architecture()
         encoder = make_encoder(writer.observation_space, architecture, self.encoder)
-        actions = int(writer.action_space.n)
-        self.network = QNetwork(encoder, architecture, actions, config.quantiles, config.dueling)
+        self.actions = cast(gym.spaces.Discrete, writer.action_space)
+        self.network = QNetwork(
+            encoder, architecture, int(self.actions.n), config.quantiles, config.dueling
+        )
         writer.end_episode()
         self.started = True
         return os.getpid()
@@ -63,7 +67,7 @@ class Collector:
         values = self._values(self.player.obs)
         while steps:
             choices = epsilon_greedy(values, np.maximum(epsilon, self.ladder), self.rng)
-            actions = choices + int(self.writer.action_space.start)
+            actions = choices + int(self.actions.start)
             step = self.player.step(actions)
             returns += self.player.returns
             # These environments reset on the next step, so `next_obs` is also what to act on.

@@ -188,7 +188,9 @@ def test_a_long_recorded_episode_is_never_decoded_whole():
         recorded.add(blank, 0, 5.0, blank, False)
     tracemalloc.start()
     try:
-        copy = own_buffer(DQNConfig(clip_rewards=True), (space, spaces.Discrete(2)), recorded, {})
+        copy = own_buffer(
+            DQNConfig(clip_rewards=True).of_buffer(), (space, spaces.Discrete(2)), recorded, {}
+        )
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -7,6 +7,7 @@ from replaykit._files import StrPath
 from replaykit.agents.agent import Agent
 from replaykit.agents.config import AgentConfig
 from replaykit.agents.data import writes_folder
+from replaykit.agents.off_policy import is_offline, keeps_in_folder
 from replaykit.agents.runs.folder import RunFolder
 
 
@@ -34,9 +35,9 @@ class Backend:
 
 def check_plain_data(agent: Agent, backend: str) -> None:
     """For a backend that learns only from a buffer of its own."""
-    if getattr(agent.config, "offline", False):
+    if is_offline(agent.config):
         raise ValueError(f"{backend} cannot learn offline")
     if getattr(agent, "demonstrations", None) is not None:
         raise ValueError(f"{backend} cannot learn from demonstrations")
-    if getattr(agent.config, "buffer_in_folder", False) or writes_folder(agent.buffer):
+    if keeps_in_folder(agent.config) or writes_folder(agent.buffer):
         raise ValueError(f"{backend} keeps no buffer in a folder: turn buffer_in_folder off")

@@ -18,13 +18,13 @@ from replaykit.agents.checkpoint import CHECKPOINT, completed
 from replaykit.agents.config import PROTOCOL, AgentConfig, explicit, protocol_of_id
 from replaykit.agents.runs.given_data import DataName
 from replaykit.agents.runs.metrics import METRICS, is_metrics
-from replaykit.agents.settings import Settings, rules_of
+from replaykit.agents.settings import RESERVED, Settings, rules_of
 from replaykit.snapshot.versions import Format, State
 
 CONFIG = "config.toml"
-RESERVED = ("version", "algorithm", "data", "unset")  # keys that are no settings
 
 _MAX_CHARACTERS = 1 << 16
+_OF_THE_ID = ("sticky_actions", "max_frames")
 
 
 def _complete(table: State) -> State:
@@ -34,7 +34,6 @@ def _complete(table: State) -> State:
     return {name: value for name, value in table.items() if value is not None} | {"unset": unset}
 
 
-_OF_THE_ID = ("sticky_actions", "max_frames")
 _FORMAT = Format("config", 2, (_complete,))
 
 
@@ -79,17 +78,19 @@ def read_config(path: StrPath) -> ConfigFile:
             table = _FORMAT.upgrade(table)
         algorithm, data = table.get("algorithm"), table.get("data", {})
         unset = table.get("unset", [] if of_a_run else None)
+        if not (isinstance(algorithm, str | None) and isinstance(unset, list | None)):
+            raise ValueError("algorithm must be text, and unset a list of settings")
+        if not (isinstance(data, dict) and data.keys() <= {"buffer", "demonstrations"}):
+            raise ValueError("data is a table that a run writes: pass --buffer or --demonstrations")
         settings = {name: value for name, value in table.items() if name not in RESERVED}
         # What only repeats the id's own rules is left to the id, so another --env gets its own.
         stated = AgentConfig(**{x: settings[x] for x in ("env", "env_kwargs") if x in settings})
         for name, value in protocol_of_id(stated.env, stated.env_kwargs).items():
             if settings.get(name) == value and (unset is None or name in unset):
                 del settings[name]
-        if not (isinstance(algorithm, str | None) and isinstance(unset, list | None)):
-            raise ValueError("algorithm must be text, and unset a list of settings")
         settings = dict.fromkeys(map(str, unset or ())) | settings
         given = {role: DataName(**entry) for role, entry in data.items()}
-    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from None
     return ConfigFile(file, algorithm, settings, given, of_a_run)
 
@@ -100,12 +101,13 @@ def read_settings(path: StrPath, kind: type[Agent]) -> Settings:
 
 
 def write_config(
-    kind: type[Agent], config: AgentConfig, path: StrPath, data: Mapping[str, DataName] = {}
+    kind: type[Agent],
+    config: AgentConfig,
+    path: StrPath,
+    data: Mapping[str, DataName] | None = None,
 ) -> None:
     """Write every setting. An Atari run states its whole protocol, also what its id decides."""
     settings = explicit(config)
-    if clash := settings.keys() & RESERVED:
-        raise ValueError(f"config.toml needs the name {clash.pop()} itself: rename that setting")
     if not protocol_of_id(config.env, config.env_kwargs):
         for name in PROTOCOL:
             if settings[name] == getattr(AgentConfig, name):

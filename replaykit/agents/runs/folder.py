@@ -15,7 +15,7 @@ from replaykit.agents.agent import Agent
 from replaykit.agents.checkpoint import CHECKPOINT, read_checkpoint
 from replaykit.agents.config import AgentConfig
 from replaykit.agents.data import new_buffer, writes_folder
-from replaykit.agents.off_policy import OffPolicyAgent
+from replaykit.agents.off_policy import OffPolicyAgent, is_offline, keeps_in_folder
 from replaykit.agents.runs.config_file import CONFIG, read_config, write_config
 from replaykit.agents.runs.given_data import DataName
 from replaykit.agents.runs.metrics import METRICS, Records, is_metrics, plot_curve
@@ -84,14 +84,17 @@ class RunFolder:
             yield
 
     @contextlib.contextmanager
-    def beginning(self, replaced: list[Path]) -> Iterator[None]:
-        """Clear the way for a new run. If the disk has no room for it, it leaves nothing."""
+    def beginning(self, agent: Agent, replaced: list[Path]) -> Iterator[None]:
+        """Clear the way for a new run. One that cannot start, or finds no room, leaves nothing."""
         remove_all(replaced)
         try:
             yield
-        except OSError as error:
-            if error.errno in _NO_ROOM and not (self.checkpoint.exists() or self.holds_steps()):
-                remove_all(self.check_unused(overwrite=True, sources=()))
+        except Exception as error:
+            is_void = not agent.num_timesteps or getattr(error, "errno", None) in _NO_ROOM
+            if is_void and not self.checkpoint.exists():
+                with contextlib.suppress(OSError, ValueError):
+                    if not (agent.num_timesteps and self.holds_steps()):
+                        remove_all(self.check_unused(overwrite=True, sources=()))
             raise
 
     def describe(self, agent: Agent, data: Mapping[str, DataName]) -> None:
@@ -109,7 +112,7 @@ class RunFolder:
 
     def keeps_its_steps(self, config: AgentConfig) -> bool:
         """Whether the run's steps lie elsewhere than in `buffer.pkl`, and need no loading."""
-        return getattr(config, "buffer_in_folder", False) and self.buffer_folder.exists()
+        return keeps_in_folder(config) and self.buffer_folder.exists()
 
     @contextlib.contextmanager
     def keeping(self, agent: Agent) -> Iterator[None]:
@@ -121,7 +124,7 @@ class RunFolder:
             raise ValueError(f"the buffer is in {agent.buffer.path}: turn buffer_in_folder off")
         held = self.holds_steps()
         spec = Reader(load(self.buffer_folder) if held else agent.buffer).spec
-        with new_buffer(agent.config, spec, held, self.buffer_folder) as buffer:
+        with new_buffer(agent.config.of_buffer(), spec, held, self.buffer_folder) as buffer:
             if held < len(agent.buffer):  # a recording that the folder has not taken over yet
                 buffer.clear()
                 transfer(agent.buffer, buffer)
@@ -135,7 +138,7 @@ class RunFolder:
         Two files cannot be replaced at once. So the buffer waits under another name, the
         checkpoint commits both, and `recover` finishes or undoes what a kill left between.
         """
-        buffer = None if getattr(agent.config, "offline", False) else agent.buffer
+        buffer = None if is_offline(agent.config) else agent.buffer
         if writes_folder(buffer):
             agent.buffer.flush()  # it needs no commit: steps from after the checkpoint are true too
             buffer = None

@@ -89,7 +89,7 @@ def is_empty_folder(path: Path) -> bool:
 def reopened(folder: StrPath) -> ReplayBuffer:
     """The buffer in `folder`, open for writing, with the settings that it has."""
     held = load(folder)
-    options = {"alpha": held.alpha, "eps": held.eps} if held.prioritized else {}
+    options = {name: getattr(held, name) for name in ("alpha", "eps") if held.prioritized}
     spec = Reader(held).spec
     return make(spec, held.capacity, prioritized=held.prioritized, path=folder, **options)
 
@@ -125,5 +125,5 @@ def _facts(replay: Replay) -> list[str]:
         return [str(path)]
     probes = replay.column("id")[:: -(-len(replay) // _PROBES)]
     columns = *map(replay.column, ("action", "reward", "terminated")), replay.column("obs", probes)
-    arrays = (np.ascontiguousarray(x) for x in leaves(columns) if isinstance(x, np.ndarray))
-    return [hashlib.sha256(array).hexdigest() for array in arrays]
+    arrays = (x for x in leaves(columns) if isinstance(x, np.ndarray))
+    return [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays]

@@ -9,6 +9,7 @@ import rich.console
 import rich.progress
 
 from replaykit.agents.agent import Agent
+from replaykit.agents.off_policy import is_offline
 from replaykit.agents.player import Scores
 from replaykit.buffers import ReplayBuffer
 
@@ -31,7 +32,7 @@ class Progress:
     @classmethod
     def of(cls, agent: Agent) -> "Progress":
         """Where `agent` stands now."""
-        buffer = None if getattr(agent.config, "offline", False) else agent.buffer
+        buffer = None if is_offline(agent.config) else agent.buffer
         now = cls.measure(agent.num_timesteps, agent.progress, agent.seconds, agent.scores, buffer)
         now.stats.update(agent.stats)
         return now

@@ -11,6 +11,7 @@ import numpy as np
 from replaykit.agents.agent import Agent, says_stop
 from replaykit.agents.evaluate import Evaluation
 from replaykit.agents.interrupts import holding_interrupts
+from replaykit.agents.off_policy import is_offline
 from replaykit.agents.runs.folder import RunFolder
 from replaykit.agents.runs.metrics import Records
 from replaykit.agents.runs.progress import Progress
@@ -33,7 +34,7 @@ class Supervisor:
         self.interrupted = threading.Event()
         self.doubted = False
         self.eval_every = agent.config.eval_every
-        if getattr(agent.config, "offline", False) and agent.environments.can_copy(agent.config):
+        if is_offline(agent.config) and agent.environments.can_copy(agent.config):
             self.eval_every = self.eval_every or agent.config.steps  # it has no other score
 
     def run(self, *, saves_first: bool) -> None:

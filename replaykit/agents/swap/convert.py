@@ -117,8 +117,7 @@ def from_sb3(model: Any, env: AnyEnv | None, kind: Any) -> Any:
         for part in agent.network.encoder.parts:
             if isinstance(part, CNN):
                 part.calibrated.fill_(True)
-    steps = [int(held["step"]) for held in agent.optimizer.state.values()]
-    agent.updates = max(steps, default=0)
+    agent.updates = max((int(held["step"]) for held in agent.optimizer.state.values()), default=0)
     return agent
 
 
