@@ -1,11 +1,19 @@
 """The files of one directory, which is reached either by its name or as the one that was opened."""
 
 import contextlib
+import errno
 import os
+import secrets
+import shutil
 import weakref
 from collections.abc import Callable
 from io import FileIO
 from pathlib import Path
+
+SPARE = ".spare-"
+
+# What a file system answers when it has no such operation, as some shared folders do.
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
 class Directory:
@@ -17,11 +25,13 @@ class Directory:
 
     Attributes:
         guard: Called before each change. It raises if the directory may no longer be changed.
+        spare: The hidden file in which `publish` writes. Remove it when you are done.
     """
 
     def __init__(self, path: Path, pinned: bool = False) -> None:
         self.path = path
         self.guard: Callable[[], None] = lambda: None
+        self.spare = SPARE + secrets.token_hex(6)
         self._prefix = os.path.join(path, "")
         self._descriptor: int | None = None
         if pinned and os.open in os.supports_dir_fd:
@@ -40,13 +50,13 @@ class Directory:
         with self.open(name) as file:
             return file.readall()
 
-    def write(self, name: str, data: bytes, mode: str, sync: bool = False) -> None:
+    def write(self, name: str, data: bytes | memoryview, mode: str, sync: bool = False) -> None:
         with self.open(name, mode) as file:
             rest = memoryview(data)
             while rest:  # a filling disk takes a part before it refuses
                 rest = rest[file.write(rest) :]
             if sync:
-                os.fsync(file.fileno())
+                sync_file(file)
 
     def stat(self, name: str) -> os.stat_result | None:
         """What the system knows of the file, or None if there is none."""
@@ -58,16 +68,27 @@ class Directory:
     def names(self) -> list[str]:
         return os.listdir(self.path if self._descriptor is None else self._descriptor)
 
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.path if self._descriptor is None else self._descriptor).free
+
     def remove(self, name: str) -> None:
         """Delete the file, if there is one."""
         self.guard()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._at(name), dir_fd=self._descriptor)
 
-    def replace(self, source: str, target: str) -> None:
-        self.guard()
-        at = self._descriptor
-        os.replace(self._at(source), self._at(target), src_dir_fd=at, dst_dir_fd=at)
+    def publish(self, name: str, data: bytes | memoryview) -> None:
+        """Put a new file under `name` in one go, once it is on the disk."""
+        try:
+            self.write(self.spare, data, "wb", sync=True)
+            self.guard()
+            at = self._descriptor
+            os.replace(self._at(self.spare), self._at(name), src_dir_fd=at, dst_dir_fd=at)
+        finally:
+            # It takes no disk, yet is there: a copy fails on a file that it has listed in vain.
+            with contextlib.suppress(OSError):
+                self.write(self.spare, b"", "wb")
+        self.sync()
 
     def sync(self) -> None:
         """Make a pinned directory's new names survive a power cut, where the system can."""
@@ -93,3 +114,12 @@ class Directory:
 
     def _opener(self, name: str, flags: int) -> int:
         return os.open(name, flags, 0o666, dir_fd=self._descriptor)
+
+
+def sync_file(file: FileIO) -> None:
+    """Wait until the file is on the disk, where the file system can tell."""
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise

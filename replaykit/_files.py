@@ -12,13 +12,11 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from replaykit._directory import Directory
+from replaykit._directory import Directory, sync_file
 from replaykit._lock import STALE_SECONDS, Lock
 
 StrPath = str | os.PathLike[str]
 
-# What a file system answers when it has no such operation, as some shared folders do.
-_UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 _PIECE = 2**16  # characters
 _TOKEN_BYTES = 6
 
@@ -71,7 +69,8 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
         raise kind(f"cannot write {path}: it is not a regular file")
     with writing(path), made_folder(target.parent), temporary_path(target) as temporary:
         yield temporary
-        _sync_file(temporary)
+        with open(temporary, "rb+", buffering=0) as file:
+            sync_file(file)
         with contextlib.suppress(OSError):  # a new file, or a folder that keeps no modes
             shutil.copymode(target, temporary)
         os.replace(temporary, target)
@@ -112,15 +111,6 @@ def sync_folder(folder: StrPath) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def _sync_file(path: Path) -> None:
-    with open(path, "rb+") as file:
-        try:
-            os.fsync(file.fileno())
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED:
-                raise
 
 
 @contextlib.contextmanager

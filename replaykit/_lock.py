@@ -145,6 +145,8 @@ def _remove_if_dead(directory: Directory, name: str, busy: str, leased: bool) ->
         if os.path.islink(directory.path / name):
             raise FileExistsError(f"{directory.path / name} is a link, and a lock file is needed")
         return
+    if first.record.strip(b"\0") and not first.record.startswith(b'{"host"'):
+        raise FileExistsError(f"{directory.path / name} is in the way: it is not replaykit's lock")
     is_in_doubt = first.is_alive is None and time.time() - first.touched < STALE_SECONDS
     if first.is_alive or (is_in_doubt and first.record and not leased):
         raise BlockingIOError(busy)

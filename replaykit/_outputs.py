@@ -12,6 +12,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from replaykit._directory import SPARE
 from replaykit._files import (
     StrPath,
     atomic_path,
@@ -30,6 +31,8 @@ BUFFER_FILES = (
     ".manifest.json.part-*",
     "signals.bin",
     "edit.bin",
+    "writer.history",
+    f"{SPARE}*",
     f"{WRITER_LOCK}*",
     *(f"{kind}-[0-9]*.bin" for kind in ("log", "rows", "values", "priorities")),
 )

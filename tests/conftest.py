@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 
 import pytest
 
@@ -47,3 +48,14 @@ def pytest_runtest_setup(item):
 def device(pytestconfig):
     """The CPU in `make test`, and the GPU in `make test-gpu`."""
     return "cuda" if pytestconfig.getoption("gpu") else "cpu"
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A folder that is a disk of 3 MB."""
+    (disk := tmp_path / "disk").mkdir()
+    command = ["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", disk]
+    if os.name != "posix" or subprocess.run(command, capture_output=True).returncode:
+        pytest.skip("a small disk cannot be mounted here")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)

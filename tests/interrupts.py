@@ -1,9 +1,14 @@
 """Ctrl-C at seeded moments, delivered as a real signal."""
 
+import gc
+import itertools
 import signal
+import sys
 import time
 
 import numpy as np
+
+STATEFUL = "replaykit.buffers", "replaykit.storage", "replaykit.sampling"
 
 
 class Interrupter:
@@ -38,3 +43,31 @@ class Interrupter:
     def _raise(self, *_):
         if self.armed:
             raise KeyboardInterrupt
+
+
+def interrupted_at(moment, call):
+    """Raise KeyboardInterrupt as the `moment`th function starts or built-in returns, which is
+    where Python raises it. Returns whether `call` got that far.
+
+    Only the calls made by the packages that keep a buffer's state count. An interrupt deeper in
+    other code reaches them at one of those.
+    """
+    count = itertools.count()
+
+    def profile(frame, event, _):
+        caller = frame.f_back if event == "call" else frame
+        is_ours = caller.f_globals.get("__name__", "").startswith(STATEFUL)
+        if event in ("call", "c_return") and is_ours and next(count) == moment:
+            raise KeyboardInterrupt
+
+    try:
+        gc.disable()  # a finalizer would swallow it
+        sys.setprofile(profile)
+        call()
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    return next(count) > moment

@@ -64,6 +64,7 @@ class Buffer(Generic[C]):
         """Write the buffer to a file for `replaykit.load`. If that fails, the old file stays."""
         with self._core.held():
             file.write(path, restore, self._core.state(detached=False))
+            self._core.backing.saved(self._core)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         with self._core.held():

@@ -9,8 +9,8 @@ from typing import IO, Any
 
 from replaykit._files import expanded
 from replaykit.buffers import ReplayBuffer, load
-from replaykit.buffers.folder.manifest import is_buffer as is_buffer_folder
-from replaykit.buffers.follow import buffer_folders
+from replaykit.buffers.folder.listing import buffer_folders
+from replaykit.buffers.folder.listing import is_buffer as is_buffer_folder
 from replaykit.io import minari_ids as minari
 from replaykit.io.containers import hdf5_checks as hdf5
 from replaykit.io.containers import npz

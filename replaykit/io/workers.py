@@ -12,7 +12,7 @@ import torch
 
 from replaykit.buffers import ObjectBuffer, Replay, ReplayBuffer, Unsupported
 from replaykit.buffers.folder.writer import FolderWriter
-from replaykit.buffers.follow import Settings, follow_one
+from replaykit.buffers.followed_one import Settings, follow_one
 from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.sources.device import DeviceReplay
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from replaykit import buffers
+from replaykit._directory import Directory
 from replaykit._files import StrPath, expanded
-from replaykit.buffers.folder import manifest
+from replaykit.buffers.folder import listing, manifest
 from replaykit.sb3.model import Maker
 
 # The attribute in which a model keeps its folder's identity. SB3 saves it with all the others.
@@ -30,7 +31,7 @@ class Folder:
 
     def open(self, make: Callable[[Path], buffers.ReplayBuffer]) -> buffers.ReplayBuffer:
         """The buffer from `make`. A folder that is refused has not been touched."""
-        exists = manifest.is_buffer(self.path)
+        exists = listing.is_buffer(self.path)
         if self.is_deferred:
             advice = (
                 'Load the model with replay_buffer_kwargs={"path": DIR, "resume": True} to go on '
@@ -59,4 +60,4 @@ class Folder:
         model.replay_buffer_kwargs = options
 
     def _current_identity(self) -> str:
-        return manifest.read(self.path)["identity"]
+        return manifest.read(Directory(self.path))["identity"]

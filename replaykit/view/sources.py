@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from replaykit.buffers import ReplayBuffer
-from replaykit.buffers.follow import buffer_folders
+from replaykit.buffers.folder.listing import buffer_folders
 from replaykit.buffers.replay import Replay, buffers_in
 from replaykit.schema import integer
 from replaykit.snapshot.file import is_buffer_file

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import replaykit as rk
+from replaykit._directory import Directory
 from replaykit.buffers.folder import manifest
 from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.transfer import make, transfer
@@ -34,7 +35,10 @@ def in_folders(root):
 
 
 def spoil(rng, folder):
-    state, kind = manifest.read(folder), rng.choice(["segment", "value", "file"], p=[0.5, 0.3, 0.2])
+    state, kind = (
+        manifest.read(Directory(folder)),
+        rng.choice(["segment", "value", "file"], p=[0.5, 0.3, 0.2]),
+    )
     del state["sha256"], state["version"], state["format"]
     files = sorted(folder.glob("*-*.bin" if kind == "segment" else "*"))
     path = files[rng.integers(len(files))]
@@ -49,7 +53,7 @@ def spoil(rng, folder):
             if key == "sums":
                 part[key] = [None] * len(part[key])
     if kind != "file":
-        manifest.write(folder, state)
+        manifest.write(Directory(folder), state)
 
 
 def read(folder, how):

@@ -28,7 +28,7 @@ def stack(ids, later=0):
     return STACKS[(ids // STREAMS + 300 * (ids % STREAMS) + later) % PERIOD]
 
 
-def write(folder, flushed, adding):
+def write(folder, flushed, adding, edits=True):
     """Every field follows from the step's id, but for `state`: 512 copies of any one number."""
     segments.SEGMENT_BYTES = 2**17
     extras, rng = {"state": np.zeros(512, np.int64)}, np.random.default_rng(0)
@@ -38,7 +38,7 @@ def write(folder, flushed, adding):
         values = stack(step), step, 1.0, stack(step, 1), bool(ends(step))
         buffer.add(*values, stream=int(step % STREAMS), priority=step % 7 + 1)
         step, adding.value = step + 1, 1
-        if rng.random() < 0.2:
+        if edits and rng.random() < 0.2:
             ids = step - 1 - rng.integers(min(len(buffer), 400), size=64)
             buffer.update(ids, extras={"state": np.full((64, 512), step)})
         if rng.random() < 0.003:

@@ -1,10 +1,8 @@
 """A buffer in a folder, as its writer and its readers meet it."""
 
 import json
-import os
 import pickle
 import shutil
-import subprocess
 import time
 from pathlib import Path
 
@@ -21,7 +19,8 @@ from tests.buffers.test_concurrency import in_a_child
 from tests.snapshot import test_released_formats as released
 from tests.twin import fill, identical, same_batches
 
-SAMPLE = Path(__file__).parent / "folder-v1"
+SAMPLES = sorted(Path(__file__).parent.glob("folder-v*"))
+SAMPLE = SAMPLES[-1]
 
 
 def add(buffer, *times, **options):
@@ -41,9 +40,10 @@ def disk(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
-def test_version_1_opens_and_goes_on(tmp_path):
-    folder, expected = shutil.copytree(SAMPLE, tmp_path / "copy"), released.transitions()
-    assert same_batches(rk.load(SAMPLE)[:], expected[:])
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
+def test_each_version_opens_and_goes_on(sample, tmp_path):
+    folder, expected = shutil.copytree(sample, tmp_path / "copy"), released.transitions()
+    assert same_batches(rk.load(sample)[:], expected[:])
     with rk.PrioritizedReplayBuffer(32, path=folder, n_step=3) as reopened:
         assert (reopened.observation_space, reopened.metadata) == (
             released.SPACE,
@@ -53,6 +53,7 @@ def test_version_1_opens_and_goes_on(tmp_path):
             released.add(buffer, 40)
         assert same_batches(reopened.sample(50), expected.sample(50))
         assert [len(episode) for episode in reopened.episodes()] == [12, 10, 5, 5]
+    assert same_batches(rk.load(folder)[:], expected[:])
 
 
 def test_steps_edits_and_priorities_show_without_a_flush(tmp_path):
@@ -176,7 +177,7 @@ def test_many_folders_are_one_mixture_that_finds_later_ones(tmp_path):
     assert isinstance(reader, rk.Mixture) and identical(reader.get(first.id).obs, first.obs)
     reader.update_priorities(first.id, [1e-9] * 4)
     assert set(reader.sample(50).reward) == {5, 6}
-    assert len(data := pickle.dumps(reader)) < 500 and len(pickle.loads(data)) == 3
+    assert len(data := pickle.dumps(reader)) < 700 and len(pickle.loads(data)) == 3
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
@@ -245,7 +246,7 @@ def test_reading_rewards_checks_no_segment_of_the_log(tmp_path):
 def test_a_newer_folder_asks_for_an_upgrade(tmp_path):
     rk.ReplayBuffer(9, path=tmp_path).close()
     path = tmp_path / manifest.NAME
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
     with pytest.raises(rk.FormatError, match="upgrade replaykit"):
         rk.follow(tmp_path)
 
@@ -257,15 +258,6 @@ def test_a_reader_notices_that_its_folder_was_replaced(tmp_path):
     add(rk.ReplayBuffer(9, path=tmp_path / "a"), 5).close()
     with pytest.raises(rk.FormatError, match="another buffer"):
         eventually(lambda: len(reader) == 0)
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    command = ["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", tmp_path]
-    if os.name != "posix" or subprocess.run(command, capture_output=True).returncode:
-        pytest.skip("a small disk cannot be mounted here")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 def test_a_full_disk_is_an_error_from_add_and_the_folder_goes_on(small_disk):

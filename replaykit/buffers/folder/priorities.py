@@ -1,13 +1,14 @@
 """A folder's priorities: for each file of rows, one of as many float64 values."""
 
-from pathlib import Path
-from typing import Any
+import contextlib
 
 import numpy as np
 
+from replaykit._directory import Directory
 from replaykit.sampling import PrioritizedSampler
+from replaykit.snapshot.versions import State
 from replaykit.storage.mapped.rows import sizes_by_file
-from replaykit.storage.mapped.segments import Job, Series
+from replaykit.storage.mapped.segments import Entry, Job, Series
 from replaykit.storage.ring import Ring
 
 
@@ -16,8 +17,8 @@ class SavedPriorities:
 
     retired = False
 
-    def __init__(self, folder: Path, shift: int, writable: bool) -> None:
-        self.series, self._shift = Series(folder, "priorities", writable), shift
+    def __init__(self, directory: Directory, shift: int, writable: bool) -> None:
+        self.series, self._shift = Series(directory, "priorities", writable), shift
         self._written = 0  # ids below this have a value in their file
         self._changed: list[np.ndarray] = []
 
@@ -25,9 +26,12 @@ class SavedPriorities:
     def has_changes(self) -> bool:
         return bool(self._changed)
 
-    def read(self, entries: Any, stored: Ring, first: int) -> np.ndarray:
-        """The priorities that a manifest lists, from the id `first` on."""
-        self.series.adopt(entries)
+    def read(self, saved: State, stored: Ring, first: int) -> np.ndarray:
+        """A manifest's priorities from the id `first` on. If its "files" are None, as in a copy of
+        a live folder, they are read as far as they are there."""
+        if saved["files"] is None:
+            return self._read_unlisted(stored, first, saved["largest"] or 1.0)
+        self.series = self.series.adopted(saved["files"])
         listed = {k: segment.listed.size for k, segment in self.series.segments.items()}
         if list(listed.items()) != list(sizes_by_file(stored, self._shift, 8).items()):
             raise ValueError("its segments of priorities do not match its steps")
@@ -41,7 +45,21 @@ class SavedPriorities:
         self._written = stored.end
         return np.concatenate(parts)
 
-    def draft(self, sampler: PrioritizedSampler, ring: Ring, jobs: list[Job], closing: bool) -> Any:
+    def _read_unlisted(self, stored: Ring, first: int, largest: float) -> np.ndarray:
+        """A step whose priority is not in the files counts as new."""
+        parts = [np.zeros(0)]
+        for number, size in sizes_by_file(stored, self._shift, 8).items():
+            data = b""
+            with contextlib.suppress(FileNotFoundError):
+                data = self.series.directory.read(self.series.new(number).name)
+            written = np.trim_zeros(np.frombuffer(data, "<f8", len(data) // 8), "b")[: size // 8]
+            values = np.append(written, np.full(size // 8 - len(written), largest))
+            parts.append(values[max(first - (number << self._shift), 0) :])
+        return np.concatenate(parts)
+
+    def draft(
+        self, sampler: PrioritizedSampler, ring: Ring, jobs: list[Job], closing: bool
+    ) -> list[Entry]:
         """Write what is new, and return the manifest's entries. It never waits for a device."""
         window, shift = ring.window(), self._shift
         sampler.settle(window)

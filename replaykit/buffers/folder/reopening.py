@@ -1,37 +1,44 @@
 """Reopening a folder to write: which settings come from the folder, and which must match it."""
 
 import dataclasses
-from pathlib import Path
 
+from replaykit._directory import Directory
 from replaykit.buffers.folder import manifest
 from replaykit.buffers.folder import open as opening
 from replaykit.buffers.folder.priorities import SavedPriorities
 from replaykit.buffers.inside.core import stored_ring
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.transition_core import TransitionCore
+from replaykit.snapshot.errors import FormatError
 from replaykit.snapshot.plain import expect
 from replaykit.snapshot.versions import State
-from replaykit.storage.mapped.edits import Signals
+from replaykit.storage.mapped import history
+from replaykit.storage.mapped.edits import SIGNALS, Signals
 
 
 def go_on(
-    given: TransitionCore, folder: Path, state: State, seed: int | None, states_extras: bool
+    given: TransitionCore, directory: Directory, state: State, seed: int | None, states_extras: bool
 ) -> tuple[TransitionCore, Signals, SavedPriorities | None]:
     """A core with the folder's steps, and with the settings for sampling that `given` has."""
-    with manifest.blamed(folder):
+    with manifest.blamed(directory):
         saved, count = Spec.unpack(state["spec"]).checked(), len(stored_ring(state))
         expect("its identity", state["identity"], str)
         has_priorities, saved_seed = state["priorities"] is not None, state["seed"]
     try:
         _check_agrees(given, saved, count, has_priorities, states_extras)
     except ValueError as error:
-        raise ValueError(f"cannot go on with {folder}: {error}") from None
-    own, signals = given.spec, Signals(folder, writable=True)
+        raise ValueError(f"cannot go on with {directory.path}: {error}") from None
+    if directory.stat(SIGNALS) is None:
+        raise FormatError(f"{directory.path / SIGNALS} is missing")
+    own, signals = given.spec, Signals(directory, writable=True)
     obs, action = (a if b is None else b for a, b in zip(saved.spaces, own.spaces, strict=True))
     spec = dataclasses.replace(saved, spaces=(obs, action), n_step=own.n_step, gamma=own.gamma)
-    with manifest.blamed(folder):
+    with manifest.blamed(directory):
         core = TransitionCore(opening.ring_of(state, given.ring.capacity), spec, given.sampler)
-        opening.attach(core, state, signals)
+        opening.attach(core, state, signals, core.ring)
+        if core.store and history.is_unclosed(directory):
+            opening.folder_store(core).renew_open_files()
+            opening.attach(core, state, signals, core.ring)
         if seed in (None, saved_seed):
             core.restore_generator(state)
         if not has_priorities:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import multiprocessing.util
 import os
 import threading
@@ -9,30 +10,54 @@ import time
 import uuid
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, cast
 
-from replaykit._files import StrPath, expanded, locked, sync_folder
+from replaykit._files import StrPath, expanded, made_folder, sync_folder, writing
 from replaykit.buffers.folder import manifest
+from replaykit.buffers.folder.claim import Claim, check_path
+from replaykit.buffers.folder.open import folder_store, read_state
 from replaykit.buffers.folder.priorities import SavedPriorities
 from replaykit.buffers.folder.reopening import go_on
 from replaykit.buffers.inside.backing import Backing
+from replaykit.buffers.inside.core import Core
 from replaykit.buffers.inside.transition_core import TransitionCore
-from replaykit.snapshot.errors import FormatError
-from replaykit.storage.mapped.edits import LOCK, PUBLISHED, Signals
-from replaykit.storage.mapped.segments import Job, segment_files
+from replaykit.snapshot.versions import State
+from replaykit.storage.mapped import history
+from replaykit.storage.mapped.edits import PUBLISHED, SIGNALS, Signals
+from replaykit.storage.mapped.segments import KINDS, Job, file_name, segments_among
 from replaykit.storage.mapped.store import FolderStore
 from replaykit.storage.plan import Plan
 from replaykit.storage.ring import Ring
 
 _PERIOD = 0.25  # seconds
-_OPEN: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_OPEN: "weakref.WeakSet[Core]" = weakref.WeakSet()
+
+_log = logging.getLogger("replaykit")
+
+
+class _Draft(NamedTuple):
+    """A publication, as far as it needs the buffer's lock."""
+
+    state: State  # the manifest, once the jobs have run
+    jobs: list[Job]
+    signature: object
 
 
 def open_to_write(
     given: TransitionCore, path: StrPath, seed: int | None, states_extras: bool
 ) -> TransitionCore:
     """A core that writes to the folder at `path`, and has the settings of the empty one `given`."""
-    return FolderWriter(path, seed).open(given, states_extras)
+    if not os.fspath(path).strip():  # it would stand for the current folder
+        raise FileNotFoundError("path is empty")
+    check_path(folder := Path(os.path.abspath(expanded(path))))
+    with made_folder(folder), contextlib.ExitStack() as undo:
+        claim = Claim(folder)
+        undo.callback(claim.release)
+        if claim.is_new:
+            undo.callback(_remove_start, claim)
+        core = FolderWriter(claim, seed).open(given, states_extras)
+        undo.pop_all()
+    return core
 
 
 class FolderWriter(Backing):
@@ -43,37 +68,61 @@ class FolderWriter(Backing):
 
     path: Path
 
-    def __init__(self, path: StrPath, seed: int | None) -> None:
-        super().__init__(Path(os.path.abspath(expanded(path))))
+    def __init__(self, claim: Claim, seed: int | None) -> None:
+        super().__init__(claim.directory.path)
+        self._claim, self._directory = claim, claim.directory
+        self._history = history.History(claim.directory)
         self._identity, self._pid = uuid.uuid4().hex, os.getpid()
         self._seed = None if seed is None else int(seed)
         self._publishing = threading.RLock()  # a signal's handler may close during a flush
         self._stopped = threading.Event()
         self._looked = time.monotonic()  # when a publication last ended, or the thread had its turn
         self._started: float | None = None  # when the publication under way began
-        self._published: Any = None  # the `_signature` of the last one
-        self._oldest: dict[str, int] = {}  # of each kind of segment, as last published
+        self._published: object = None  # the `_signature` of the last one
+        self._listed: set[tuple[str, int]] = set()  # the segments that it listed
         self._priorities: SavedPriorities | None = None
+        self._store: FolderStore | None = None
+        self._loss = ""  # how the folder has stopped being ours, if it has
         self._is_open = self._has_failed = False
 
-    def open(self, given: TransitionCore, states_extras: bool) -> TransitionCore:
-        with contextlib.ExitStack() as held:
-            self._claim(held)
-            core = self._open(given, states_extras)
-            # A worker that `multiprocessing` has forked ends without running `atexit`.
-            held.callback(multiprocessing.util.Finalize(None, _flush_all, exitpriority=0).cancel)
-            self._held = held.pop_all()
-        self._is_open = True
-        _OPEN.add(core)
+    def open(self, core: TransitionCore, states_extras: bool) -> TransitionCore:
+        if self._claim.is_new:
+            self._signals, core.store = Signals(self._directory, writable=True), None
+            sync_folder(self.path.parent)
+        else:
+            state = read_state(self._directory)
+            core, self._signals, self._priorities = go_on(
+                core, self._directory, state, self._seed, states_extras
+            )
+            self._identity = state["identity"]
+            self._seed = state["seed"] if self._seed is None else self._seed
+        if core.store:
+            self._keep(folder_store(core)).recover()
+        core.backing = self
+        core.bind()  # planned again, since the extras and frames may now be the folder's
+        self._commit(self._draft(core, waiting=True), sweeping=True)
+        self._claim.remove_leftovers()
         threading.Thread(
             target=self._keep_publishing, args=[weakref.ref(core)], name="replaykit", daemon=True
         ).start()
+        # A worker that `multiprocessing` has forked ends without running `atexit`.
+        self._at_exit = multiprocessing.util.Finalize(None, _flush_all, exitpriority=0)
+        self._is_open = True
+        _OPEN.add(core)
         return core
 
+    @property
+    def is_writing(self) -> bool:
+        """Whether this process has the folder open, and it is still ours."""
+        return self._claim.is_held()
+
+    def hold(self, lock: threading.RLock) -> threading.RLock:
+        if self._store:
+            self._store.check_sizes()
+        return lock
+
     def new_store(self, plan: Plan, ring: Ring) -> FolderStore:
-        store = FolderStore(plan, ring, self._signals)
-        store.throttle = self._throttle
-        return store
+        return self._keep(FolderStore(plan, ring, self._signals))
 
     def check_writable(self) -> None:
         if self._pid != os.getpid():
@@ -83,108 +132,45 @@ class FolderWriter(Backing):
             )
         self._check_open()
 
-    def before_write(self, core: Any) -> None:
+    def before_write(self, core: Core) -> None:
         self.check_writable()
         # A long copy holds the buffer's lock throughout, and so keeps the thread from publishing.
         if self._has_failed or time.monotonic() - self._looked > 2 * _PERIOD:
             self.flush(core)
             self.wants_notice = False
 
-    def flush(self, core: Any) -> None:
-        if self._pid == os.getpid() and not self._stopped.is_set():
-            self._publish(core)
+    def flush(self, core: Core) -> None:
+        if self._loss:
+            self._check_open()
+        self._publish(core, closing=False)
 
-    def close(self, core: Any) -> None:
-        if self._pid != os.getpid():
+    def close(self, core: Core) -> None:
+        self._publish(core, closing=True)
+
+    def dropped(self, core: Core) -> None:
+        if not self._is_open:
             return
-        with core.lock:
-            if self._stopped.is_set():
-                return
-            self._publish(core, closing=True)
-            self.wants_notice = True
-            self._stopped.set()
-            with self._held:
-                if core.store:
-                    core.store.shrink()
-                if self._priorities:
-                    self._priorities.series.shrink()
-                    self._priorities.retired = True
-
-    def dropped(self, core: Any) -> None:
-        if self._is_open:
+        try:
             self.close(core)
+        except OSError as error:
+            if not self._loss:
+                raise
+            # A temporary folder is often deleted before its buffer is dropped.
+            if self.path.exists():
+                _log.warning("%s", error)
 
     def forked(self) -> None:
         self.wants_notice = True
         if self._priorities:  # a child publishes nothing, so its changes must not pile up here
             self._priorities.retired = True
 
-    def _keep_publishing(self, reference: "weakref.ref[Any]") -> None:
-        due = time.monotonic() + _PERIOD
-        while not self._stopped.wait(max(due - time.monotonic(), _PERIOD / 50)):
-            due, core = time.monotonic() + _PERIOD, reference()
-            if core is None:
-                return
-            self._publish_if_changed(core)
-            del core
-
-    def _publish_if_changed(self, core: Any) -> None:
-        """Adding and sampling go on while this waits for the disk."""
-        try:
-            with contextlib.ExitStack() as held:
-                with core.lock:
-                    self._looked = time.monotonic()
-                    if self._stopped.is_set() or self._signature(core) == self._published:
-                        return
-                    held.enter_context(self._publishing)
-                    held.callback(setattr, self, "_started", None)
-                    self._started = time.monotonic()
-                    prepared = self._prepare(core, waiting=False, closing=False)
-                self._commit(*prepared)
-        except Exception:  # the next write tries again, where the error reaches someone
-            with core.lock:
-                self._has_failed = self.wants_notice = True
-
-    def _claim(self, held: contextlib.ExitStack) -> None:
-        if self.path.exists() and not self.path.is_dir():
-            raise NotADirectoryError(
-                f"path={self.path} is a file: path= takes a folder, and load opens a file"
-            )
-        self.path.mkdir(parents=True, exist_ok=True)
-        busy = (
-            f"{self.path} already has a writer: close that buffer, give each writer a folder of "
-            "its own, or read this one with replaykit.follow"
-        )
-        # A reader that repairs an edit, or a buffer that was just dropped, lets go in a moment.
-        for patience in (0.05, 0.1, 0.2):
-            with contextlib.suppress(BlockingIOError):
-                held.enter_context(locked(self.path / LOCK, busy))
-                return
-            time.sleep(patience)
-        held.enter_context(locked(self.path / LOCK, busy))
-
-    def _open(self, core: Any, states_extras: bool) -> TransitionCore:
-        if (self.path / manifest.NAME).exists():
-            state = manifest.read(self.path)
-            core, self._signals, self._priorities = go_on(
-                core, self.path, state, self._seed, states_extras
-            )
-            self._identity = state["identity"]
-            self._seed = state["seed"] if self._seed is None else self._seed
-        elif segment_files(self.path):
-            raise FormatError(f"{self.path / manifest.NAME} is missing")
-        else:
-            self._signals, core.store = Signals(self.path, writable=True), None
-            sync_folder(self.path.parent)
-        if core.store:
-            core.store.throttle = self._throttle
-            core.store.recover()
-        core.backing = self
-        core.bind()  # planned again, since the extras and frames may now be the folder's
-        self._publish(core, sweeping=True)
-        return core
+    def _keep(self, store: FolderStore) -> FolderStore:
+        self._store, store.throttle = store, self._throttle
+        return store
 
     def _check_open(self) -> None:
+        if self._loss:
+            raise OSError(self._loss)
         if self._stopped.is_set():
             raise ValueError(f"the buffer in {self.path} is closed: open it again to go on")
 
@@ -195,28 +181,87 @@ class FolderWriter(Backing):
             with self._publishing:
                 pass
 
-    def _publish(self, core: Any, closing: bool = False, sweeping: bool = False) -> None:
+    # Publishing
+
+    def _keep_publishing(self, reference: "weakref.ref[TransitionCore]") -> None:
+        due = time.monotonic() + _PERIOD
+        while not self._stopped.wait(max(due - time.monotonic(), _PERIOD / 50)):
+            due, core = time.monotonic() + _PERIOD, reference()
+            if core is None:
+                return
+            try:
+                self._publish_if_changed(core)
+                needs_attention = self._directory.is_displaced()
+            except Exception:
+                needs_attention = True
+            if needs_attention:  # the next write tries again, where the error reaches someone
+                with core.lock:
+                    self._has_failed = self.wants_notice = True
+            del core
+
+    def _publish_if_changed(self, core: TransitionCore) -> None:
+        """Adding and sampling go on while this waits for the disk."""
+        with contextlib.ExitStack() as held:
+            with core.held():
+                self._looked = time.monotonic()
+                self._claim.check()
+                if self._signature(core) == self._published:
+                    return
+                held.enter_context(self._publishing)
+                held.callback(setattr, self, "_started", None)
+                self._started = time.monotonic()
+                draft = self._draft(core, waiting=False)
+            self._commit(draft)
+
+    def _publish(self, core: Core, closing: bool) -> None:
+        if self._pid != os.getpid():
+            return
         with core.lock, self._publishing:
-            self._commit(*self._prepare(core, waiting=True, closing=closing), sweeping or closing)
+            if self._stopped.is_set():
+                return
+            is_displaced = self._directory.is_displaced()
+            closing = closing or is_displaced
+            try:
+                draft = self._draft(cast(TransitionCore, core), waiting=True, closing=closing)
+                self._commit(draft, sweeping=closing)
+                if closing:
+                    self._finish()
+            except OSError:
+                if self._claim.is_held():
+                    raise
+                if not self._stopped.is_set():  # as it is if a signal's handler has closed it
+                    self._stop(self._claim.loss)
+            else:
+                if is_displaced:  # whoever goes by the name would get other steps than ours
+                    self._loss = (
+                        f"{self.path} is no longer this buffer's folder, which was moved and has "
+                        "now been closed with all its steps: open it again under its new name"
+                    )
+            if self._loss:
+                raise OSError(self._loss)
 
-    def _prepare(self, core: Any, waiting: bool, closing: bool) -> tuple[Any, list[Job], Any]:
-        """The part of a publication that needs the buffer's lock.
+    def _finish(self) -> None:
+        """Leave the folder closed, after the last publication."""
+        self.wants_notice = True
+        self._stopped.set()  # first, since a write after the files have shrunk would be fatal
+        try:
+            if self._store:
+                self._store.shrink()
+            if self._priorities:
+                self._priorities.series.shrink()
+            self._directory.remove(history.NAME)
+        finally:
+            self._stop()
 
-        Only if `waiting` does it wait for a device to report its priorities.
-        """
-        jobs: list[Job] = []
-        self._published = None
-        return self._draft(core, jobs, waiting, closing), jobs, self._signature(core)
+    def _stop(self, loss: str = "") -> None:
+        self.wants_notice, self._loss = True, loss
+        self._stopped.set()
+        if self._priorities:
+            self._priorities.retired = True
+        self._at_exit.cancel()
+        self._claim.release()
 
-    def _commit(self, state: Any, jobs: list[Job], signature: Any, sweeping: bool = False) -> None:
-        for job in jobs:
-            job()
-        manifest.write(self.path, state)
-        self._published, self._has_failed, self._looked = signature, False, time.monotonic()
-        self._signals.raiser(PUBLISHED)()
-        self._sweep(state, everything=sweeping)
-
-    def _signature(self, core: Any) -> Any:
+    def _signature(self, core: TransitionCore) -> object:
         """It differs whenever there is something to publish."""
         store, spec = core.store, core.spec
         return (
@@ -225,18 +270,24 @@ class FolderWriter(Backing):
             repr((spec.metadata, spec.n_step, spec.gamma, spec.action_scale, spec.inferred)),
         )
 
-    def _draft(self, core: Any, jobs: list[Job], waiting: bool, closing: bool) -> dict[str, Any]:
-        store, ring = core.store, core.ring
-        priorities: dict[str, Any] | None = None
+    def _draft(self, core: TransitionCore, waiting: bool, closing: bool = False) -> _Draft:
+        """Only if `waiting` does it wait for a device to report its priorities."""
+        self._claim.check()
+        store, ring = folder_store(core) if core.store else None, core.ring
+        if store:
+            store.check_sizes(at_once=True)
+        self._published = None
+        jobs: list[Job] = []
+        priorities: State | None = None
         if core.prioritized:
-            sampler = core.sampler
             priorities = core.schedule(waiting) | {"files": []}
-            if store:
-                saved = self._priorities or SavedPriorities(self.path, store.rows.shift, True)
-                if saved not in sampler.followers:
-                    self._priorities, sampler.followers = saved, [*sampler.followers, saved]
-                priorities["files"] = saved.draft(sampler, ring, jobs, closing)
-        return {
+        if priorities and store:
+            sampler = core.ranking
+            saved = self._priorities or SavedPriorities(self._directory, store.rows.shift, True)
+            if saved not in sampler.followers:
+                self._priorities, sampler.followers = saved, [*sampler.followers, saved]
+            priorities["files"] = saved.draft(sampler, ring, jobs, closing)
+        state = {
             "identity": self._identity,
             "capacity": ring.capacity,
             "window": ring.window(),
@@ -247,32 +298,50 @@ class FolderWriter(Backing):
             "priorities": priorities,
             "store": store.draft(jobs, closing) if store else None,
         }
+        return _Draft(state, jobs, self._signature(core))
 
-    def _sweep(self, state: dict[str, Any], everything: bool) -> None:
+    def _commit(self, draft: _Draft, sweeping: bool = False) -> None:
+        with writing(self.path):
+            for job in draft.jobs:
+                job()
+        manifest.write(self._directory, state := draft.state)
+        self._signals.raiser(PUBLISHED)()
+        self._history.note(history.Moment.of(sum(state["window"][:2]), state["store"]))
+        self._published, self._has_failed, self._looked = draft.signature, False, time.monotonic()
+        self._sweep(state, everything=sweeping)
+
+    def _sweep(self, state: State, everything: bool) -> None:
         """Delete evicted segments; with `everything`, also those that hold nothing published."""
         if not (store := state["store"]):
             return
-        listed = store | {"priorities": (state["priorities"] or {}).get("files", [])}
-        oldest = dict.fromkeys(
-            ("rows", "values", "priorities"), state["window"][0] >> store["row_shift"]
-        )
-        oldest["log"] = store["first_block"]
-        if everything or oldest != self._oldest:
-            kept = {(kind, entry["number"]) for kind in oldest for entry in listed[kind]}
-            for kind, number, path in segment_files(self.path):
-                if number < oldest[kind] or (everything and (kind, number) not in kept):
+        entries = store | {"priorities": (state["priorities"] or {}).get("files", [])}
+        listed = {(kind, entry["number"]) for kind in KINDS for entry in entries[kind]}
+        if everything or listed != self._listed:
+            # Files from these numbers on may be filling up for the next publication.
+            unused = dict.fromkeys(KINDS, state["window"][0] >> store["row_shift"])
+            unused |= {"log": store["first_block"], "values": store["next_values"]}
+            for kind, number in set(segments_among(self._directory.names())) - listed:
+                if everything or number < unused[kind]:
                     with contextlib.suppress(OSError):  # Windows keeps what a reader has mapped
-                        path.unlink()
-            self._oldest = oldest
+                        self._directory.remove(file_name(kind, number))
+            self._listed = listed
+
+
+def _remove_start(claim: Claim) -> None:
+    """Take back a new buffer that could not be opened."""
+    for name in (manifest.NAME, history.NAME, SIGNALS):
+        with contextlib.suppress(OSError):
+            claim.directory.remove(name)
 
 
 def _flush_all() -> None:
     for core in list(_OPEN):
-        core.backing.flush(core)
+        if cast(FolderWriter, core.backing).is_writing:
+            core.backing.flush(core)
 
 
 @atexit.register
 def _close_all() -> None:
     with contextlib.ExitStack() as closing:  # one that fails does not keep the others open
         for core in list(_OPEN):
-            closing.callback(core.backing.close, core)
+            closing.callback(core.backing.dropped, core)

@@ -2,7 +2,6 @@
 
 import threading
 import warnings
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,8 +29,8 @@ class Backing:
         self.path = path
         self.wants_notice = False  # while this is false, `add` may skip `before_write`
 
-    def hold(self, lock: threading.RLock) -> AbstractContextManager[object]:
-        """What to enter before reading: `lock`, and whatever keeps the steps still and current."""
+    def hold(self, lock: threading.RLock) -> threading.RLock:
+        """Get the steps ready to be read, and return `lock`, which keeps them still."""
         return lock
 
     def new_store(self, plan: Plan, ring: Ring) -> Store:
@@ -52,6 +51,9 @@ class Backing:
                 RuntimeWarning,
                 stacklevel=5,
             )
+
+    def saved(self, core: "Core") -> None:
+        """Note that the buffer, as it is now, has been saved to a file."""
 
     def flush(self, core: "Core") -> None:
         """Put on the disk what is not there yet."""

@@ -62,18 +62,7 @@ class Core:
 
     def ids_at(self, index: int | slice) -> np.ndarray:
         """The ids at an integer index or a slice, 0 being the oldest item."""
-        try:
-            chosen = range(self.ring.first, self.ring.end)[index]
-        except IndexError:
-            raise IndexError(f"index {index} is outside a buffer of {len(self.ring)}") from None
-        except TypeError:
-            raise TypeError(
-                f"a buffer index is an integer or a slice, not {type(index).__name__}; "
-                "get(ids) reads chosen ids"
-            ) from None
-        if isinstance(chosen, int):
-            return np.array([chosen], np.int64)
-        return np.arange(chosen.start, chosen.stop, chosen.step, dtype=np.int64)
+        return ids_at(range(self.ring.first, self.ring.end), index)
 
     # Drawing
 
@@ -237,6 +226,22 @@ def stored_ring(state: State) -> Ring:
     count = integer("the length", count, 0, size)
     head = integer("the oldest slot", head, 0, size - 1 if count == size else 0)
     return Ring(size, integer("the first id", first, 0, MAX_ID), count, head)
+
+
+def ids_at(ids: range, index: int | slice) -> np.ndarray:
+    """Those of `ids` at an integer index or a slice."""
+    try:
+        chosen = ids[index]
+    except IndexError:
+        raise IndexError(f"index {index} is outside a buffer of {len(ids)}") from None
+    except TypeError:
+        raise TypeError(
+            f"a buffer index is an integer or a slice, not {type(index).__name__}; "
+            "get(ids) reads chosen ids"
+        ) from None
+    if isinstance(chosen, int):
+        return np.array([chosen], np.int64)
+    return np.arange(chosen.start, chosen.stop, chosen.step, dtype=np.int64)
 
 
 def check_stored(window: Window, ids: np.ndarray, offset: int = 0) -> None:

@@ -32,9 +32,10 @@ def register(core: "Core") -> None:
 @contextlib.contextmanager
 def holding(sources: Sequence["Core | Source"]) -> Iterator[None]:
     """`held()` of all `sources`, in a way that cannot deadlock."""
+    holds = [source.held() for source in sources]  # a follower catches up only while it is free
     with _locked([source.lock for source in sources]), contextlib.ExitStack() as held:
-        for source in sources:
-            if (hold := source.held()) is not source.lock:
+        for source, hold in zip(sources, holds, strict=True):
+            if hold is not source.lock:
                 held.enter_context(hold)
         yield
 

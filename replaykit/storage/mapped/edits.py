@@ -10,43 +10,54 @@ import functools
 import time
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from replaykit._atomic import together
-from replaykit._files import locked
+from replaykit._directory import Directory
+from replaykit._files import writing
 from replaykit._jit import INT, INTS, kernel
 from replaykit._jit.memory import fence
+from replaykit._lock import Lock
+from replaykit._outputs import WRITER_LOCK
+from replaykit.snapshot.errors import FormatError
 from replaykit.storage.mapped.rows import FolderRows
 from replaykit.storage.mapped.segments import MappedFile, file_name
 from replaykit.storage.write.edit import REMEMBERED, Edits
 
-LOCK = "writer.lock"
+SIGNALS = "signals.bin"
+LAST_EDIT = "edit.bin"
 PUBLISHED, SEQUENCE, JOURNAL = range(3)  # the journal is as in `Edits`
-_BYTES = 8 * (JOURNAL + 1)
+SIGNALS_BYTES = 8 * (JOURNAL + 1)
 _PATIENCE = 0.05  # seconds, after which a reader asks whether the writer is still alive
 
 
 class Signals(MappedFile):
-    def __init__(self, folder: Path, writable: bool) -> None:
-        super().__init__(folder / "signals.bin", writable)
+    """The shared counters. Their file is never replaced, so it also identifies the directory."""
+
+    def __init__(self, directory: Directory, writable: bool) -> None:
+        super().__init__(directory, SIGNALS, writable)
         if writable:
-            self.reserve(_BYTES)
-        self.map(_BYTES)
-        self._counters = self.array[:_BYTES].view(np.int64)
+            self.reserve(SIGNALS_BYTES)
+        self.map(SIGNALS_BYTES)
+        self._counters = self.array[:SIGNALS_BYTES].view(np.int64)
         self.cells = self._counters.data  # reads as plain ints
+
+    def check_named(self) -> None:
+        if not self.is_named():
+            raise FormatError(f"{self.directory.path} has been moved, deleted or replaced")
 
     def raiser(self, cell: int) -> Callable[[], None]:
         return functools.partial(_raise.run, self._counters, cell)
 
 
 class FolderEdits(Edits):
+    """Edits that other processes see whole or not at all."""
+
     def __init__(self, signals: Signals, rows: FolderRows) -> None:
-        super().__init__(signals.array[8 * JOURNAL : _BYTES].view(np.int64))
-        self._signals, self._rows = signals, rows
-        self._last = signals.path.with_name("edit.bin")
+        super().__init__(signals.array[8 * JOURNAL : SIGNALS_BYTES].view(np.int64))
+        self._signals, self._directory, self.rows = signals, signals.directory, rows
 
     def since(self, count: int) -> np.ndarray | None:
         if count == self.count:
@@ -71,36 +82,44 @@ class FolderEdits(Edits):
         return steady
 
     def apply(
-        self, ring: np.ndarray, ids: np.ndarray, spans: np.ndarray, values: np.ndarray, also: Any
+        self,
+        ring: np.ndarray,
+        ids: np.ndarray,
+        spans: np.ndarray,
+        values: np.ndarray,
+        also: Callable[[], None],
     ) -> None:
         """Rewrite the rows, then call `also`, with no interrupt in between."""
         self._prepare(ids)
         numbers = np.concatenate([[len(ids), len(spans)], ids, spans.ravel()]).astype("<i8")
         body = numbers.tobytes() + values.tobytes()
         header = np.array([zlib.crc32(body), len(body)], "<i8").tobytes()
-        with open(self._last, "r+b") as file:  # emptying it first would wait for the disk
-            file.write(header + body)
+        with writing(self._directory.path / LAST_EDIT):
+            # Emptying the file first would wait for the disk.
+            self._directory.write(LAST_EDIT, header + body, "r+b")
         flip = self._signals.raiser(SEQUENCE)
-        together(flip, self.rewriter(ring, self._rows.table, ids, spans, values), flip, also)
+        together(flip, self.rewriter(ring, self.rows.table, ids, spans, values), flip, also)
 
     def finish(self) -> None:
         """Complete the edit of a killed writer. The caller holds the writer's lock."""
         if not self._signals.cells[SEQUENCE] & 1:
             return
         with contextlib.suppress(FileNotFoundError, ValueError):  # lost in a power cut
-            self._redo(self._last.read_bytes())
-        signals = Signals(self._last.parent, writable=True)
-        signals.array[8 * JOURNAL : _BYTES].view(np.int64)[0] += REMEMBERED + 1  # "all changed"
+            self._redo(self._directory.read(LAST_EDIT))
+        signals = Signals(self._directory, writable=True)
+        signals.array[8 * JOURNAL : SIGNALS_BYTES].view(np.int64)[0] += (
+            REMEMBERED + 1
+        )  # "all changed"
         signals.raiser(SEQUENCE)()
 
     def _prepare(self, ids: np.ndarray) -> None:
         """Before a file's first edit, make it known on disk that its checksum no longer holds."""
         if len(self.journal) == 1:
-            self._signals.reserve(_BYTES + 8 * REMEMBERED)
-            self._last.touch()
+            self._signals.reserve(SIGNALS_BYTES + 8 * REMEMBERED)
+            self._directory.open(LAST_EDIT, "ab").close()
             self._widen()
         segments = [
-            self._rows.series.segments[k] for k in np.unique(ids >> self._rows.shift).tolist()
+            self.rows.series.segments[k] for k in np.unique(ids >> self.rows.shift).tolist()
         ]
         if not all(segment.is_edited for segment in segments):
             self.journal[0] += 1
@@ -110,7 +129,8 @@ class FolderEdits(Edits):
 
     def _widen(self) -> None:
         if len(self.journal) == 1:
-            self._signals.map(size := _BYTES + 8 * REMEMBERED)
+            self._signals.check_named()
+            self._signals.map(size := SIGNALS_BYTES + 8 * REMEMBERED)
             self.journal = self._signals.array[8 * JOURNAL : size].view(np.int64)
 
     def _await(self, seen: int) -> None:
@@ -118,8 +138,13 @@ class FolderEdits(Edits):
         while self._signals.cells[SEQUENCE] == seen:
             time.sleep(0 if time.monotonic() - start < _PATIENCE else _PATIENCE)
             if time.monotonic() - start > _PATIENCE:
-                with contextlib.suppress(BlockingIOError), locked(self._last.with_name(LOCK), ""):
-                    self.finish()
+                self._signals.check_named()
+                with contextlib.suppress(BlockingIOError):
+                    lock = Lock(self._directory, WRITER_LOCK, "its writer is alive")
+                    try:
+                        self.finish()
+                    finally:
+                        lock.release()
 
     def _redo(self, data: bytes) -> None:
         checksum, size = np.frombuffer(data, "<i8", 2)
@@ -129,11 +154,11 @@ class FolderEdits(Edits):
         numbers = np.frombuffer(body, "<i8", 2 + count + 2 * width).tolist()
         ids, spans, at = numbers[2 : 2 + count], numbers[2 + count :], 8 * len(numbers)
         for offset, size in zip(spans[::2], spans[1::2], strict=True):
-            for number, start in map(self._rows.locate, ids):
-                path = self._last.with_name(file_name("rows", number))
-                value = body[at : (at := at + size)]
-                if path.exists() and 0 <= start + offset <= path.stat().st_size - size:
-                    with open(path, "r+b") as file:
+            for number, start in map(self.rows.locate, ids):
+                name, value = file_name("rows", number), body[at : (at := at + size)]
+                found = self._directory.stat(name)
+                if found and 0 <= start + offset <= found.st_size - size:
+                    with self._directory.open(name, "r+b") as file:
                         file.seek(start + offset)
                         file.write(value)
 

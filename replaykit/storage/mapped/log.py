@@ -1,16 +1,16 @@
 """The log in a folder: one file for each block."""
 
-from typing import Any
-
 from replaykit.schema import integer
 from replaykit.storage.log import blocks as b
-from replaykit.storage.mapped.segments import Job, Series
+from replaykit.storage.mapped.segments import Entry, Job, Series
 from replaykit.storage.ring import MAX_ID
 
 _STRIDE = 2**22  # the writer comes back for room this often, and so can be made to wait
 
 
 class FolderLog(b.Log):
+    """A log whose blocks are mapped files."""
+
     def __init__(self, shift: int, oldest: int, series: Series, pins: dict[int, int]) -> None:
         """`series` has adopted the blocks from `oldest` on, and `pins` has a step for each."""
         super().__init__(shift, oldest)
@@ -46,7 +46,7 @@ class FolderLog(b.Log):
         """Write on in a new block, so that all those so far can be freed."""
         self.table[b.TAIL] = self.table[b.END] << self.shift
 
-    def draft(self, jobs: list[Job], closing: bool) -> list[dict[str, Any]]:
+    def draft(self, jobs: list[Job], closing: bool) -> list[Entry]:
         numbers = range(self.oldest, min((self.tail >> self.shift) + 1, self.table[b.END]))
         sizes = {number: self._cell(number, b.USED) for number in numbers}
         entries = self.series.draft(sizes, jobs, closing)
@@ -58,5 +58,5 @@ class FolderLog(b.Log):
         return int(self.table[b.entry_of(self.table, number) + cell])
 
 
-def listed_pins(entries: Any) -> dict[int, int]:
+def listed_pins(entries: list[Entry]) -> dict[int, int]:
     return {entry["number"]: integer("a pin", entry["pin"], -1, MAX_ID) for entry in entries}

@@ -1,13 +1,13 @@
 """The rows in a folder. File k holds the 2**shift ids from k << shift on, so none is reused."""
 
-from pathlib import Path
-from typing import Any
+import copy
 
 import numpy as np
 
 from replaykit._atomic import forget, lazy
+from replaykit._directory import Directory
 from replaykit.storage import rows as r
-from replaykit.storage.mapped.segments import Series
+from replaykit.storage.mapped.segments import Entry, Series
 from replaykit.storage.plan import Plan
 from replaykit.storage.ring import Ring
 
@@ -19,10 +19,12 @@ def sizes_by_file(ring: Ring, shift: int, record: int) -> dict[int, int]:
 
 
 class FolderRows(r.Rows):
-    def __init__(self, plan: Plan, shift: int, folder: Path, writable: bool) -> None:
+    """Rows in mapped files."""
+
+    def __init__(self, plan: Plan, shift: int, directory: Directory, writable: bool) -> None:
         super().__init__(plan.row_bytes)
         self.shift = shift
-        self.series = Series(folder, "rows", writable, masks=_masks(plan))
+        self.series = Series(directory, "rows", writable, masks=_masks(plan))
 
     @property
     def nbytes(self) -> int:
@@ -42,14 +44,17 @@ class FolderRows(r.Rows):
             table[r.ROOM] = (number << self.shift) + rows
         return table
 
-    def adopt(self, entries: Any, ring: Ring) -> None:
-        forget(self, "table")
-        self.series.adopt(entries)
-        listed = {number: segment.listed.size for number, segment in self.series.segments.items()}
+    def adopted(self, entries: list[Entry], ring: Ring) -> "FolderRows":
+        """The rows that a manifest lists. These stay as they are."""
+        rows = copy.copy(self)
+        forget(rows, "table")
+        rows.series = self.series.adopted(entries)
+        listed = {number: segment.listed.size for number, segment in rows.series.segments.items()}
         if ring.end - ring.first > len(listed) << self.shift or list(listed.items()) != list(
             self.sizes(ring).items()
         ):
             raise ValueError("its segments of rows do not hold its steps")
+        return rows
 
     def sizes(self, ring: Ring) -> dict[int, int]:
         return sizes_by_file(ring, self.shift, self._row_bytes)
@@ -72,15 +77,20 @@ class FolderRows(r.Rows):
         """The number of a step's file, and where in it the row starts."""
         return step >> self.shift, step % (1 << self.shift) * self._row_bytes
 
-    def touch(self, ids: Any) -> None:
+    def row(self, step: int) -> np.ndarray:
+        """A view of one row's bytes."""
+        number, at = self.locate(step)
+        return self.series.segments[number].array[at : at + self._row_bytes]
+
+    def touch(self, ids: list[int]) -> None:
         """Note that these rows may be changed in place, so that their files are synced again."""
         for number in {step >> self.shift for step in ids} & self.series.segments.keys():
             self.series.segments[number].writes += 1
 
     def unlink_ahead(self, ids: list[int]) -> None:
         """A killed writer may have linked these last steps to steps that it never published."""
-        for number, at in map(self.locate, ids):
-            self.series.segments[number].array[at + r.AHEAD : at + r.AHEAD + 4] = 0
+        for step in ids:
+            self.row(step)[r.AHEAD : r.AHEAD + 4] = 0
         self.touch(ids)
 
 

@@ -1,17 +1,21 @@
 """The files of a folder. Each is mapped into memory, grows at its end, and has checksums."""
 
 import contextlib
+import copy
 import errno
 import os
-import shutil
+import stat
 import sys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaykit._directory import Directory, sync_file
+from replaykit._files import writing
 from replaykit.schema import integer
 from replaykit.snapshot.errors import FormatError
 from replaykit.storage.mapped.mapping import map_file
@@ -24,6 +28,7 @@ _HEADROOM = 2**20  # left free, so that the manifest can still be written when t
 _PIECE = 2**20
 
 Job = Callable[[], None]
+Entry = dict[str, Any]  # what a manifest says of one segment: "number", "size", "sums" and more
 
 
 class Extent(NamedTuple):
@@ -34,54 +39,89 @@ class Extent(NamedTuple):
 
 
 class MappedFile:
-    """`array` is another object after each growth, while earlier ones stay valid."""
+    """A file as bytes in memory. `array` is another object after each growth, while earlier ones
+    stay valid."""
 
-    def __init__(self, path: Path, writable: bool) -> None:
-        self.path, self.writable = path, writable
+    def __init__(self, directory: Directory, name: str, writable: bool) -> None:
+        self.directory, self.name, self.writable = directory, name, writable
         self.array = np.zeros(0, np.uint8)
+        self.inode = 0  # of the mapped file. No other file can get it while the mapping lasts.
+        self._needed = 0  # the bytes that may be touched
+
+    @property
+    def path(self) -> Path:
+        return self.directory.path / self.name
 
     def damaged(self, how: str) -> FormatError:
         return FormatError(f"{self.path} is damaged: {how}")
 
+    def is_named(self) -> bool:
+        """Whether the name still leads to the file that is mapped."""
+        found = self.directory.stat(self.name)
+        return found is not None and found.st_ino == self.inode
+
     def map(self, size: int) -> None:
-        """See at least `size` bytes, which the file must have."""
-        if size <= self.array.size:
-            return
-        if not self.path.is_file():
+        """See at least `size` bytes of the file that has the name now, which must have so many."""
+        found = self.directory.stat(self.name)
+        if not (found and stat.S_ISREG(found.st_mode)):
             raise FormatError(f"{self.path} is missing")
-        with open(self.path, "r+b" if self.writable else "rb") as file:
-            if os.fstat(file.fileno()).st_size < size:
-                raise self.damaged("it is cut short")
-            self.array = np.frombuffer(map_file(file, self.writable), np.uint8)
+        if found.st_size < size:
+            raise self.damaged("it is cut short")
+        if found.st_size and (size > self.array.size or found.st_ino != self.inode):
+            with self.directory.open(self.name, "r+b" if self.writable else "rb") as file:
+                array = np.frombuffer(map_file(file, self.writable), np.uint8)
+                if array.size < size:
+                    raise self.damaged("it is cut short")
+                self.array, self.inode = array, os.fstat(file.fileno()).st_ino
+        self._needed = self.array.size if self.writable else size
+
+    def check_size(self) -> None:
+        """Raise if the mapped file has been cut short, since touching the lost part is fatal."""
+        found = self.directory.stat(self.name)
+        if found and found.st_ino == self.inode and found.st_size < self._needed:
+            raise self.damaged("it is cut short")
 
     def reserve(self, size: int, wanted: int = 0) -> None:
         """Get disk for `size` bytes, or `wanted`. A mapped write to a full disk would be fatal."""
         have = self.array.size
         if size <= have:
             return
-        try:
-            free = shutil.disk_usage(self.path.parent).free - _HEADROOM
+        with writing(self.path):
+            free = self.directory.free_bytes() - _HEADROOM
             if size - have > free:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             size = max(size, min(wanted, have + free // 4))
-            self.path.touch()
+            self.directory.open(self.name, "ab").close()
             # Not for appending: where the file system cannot reserve, glibc reads and writes.
-            with open(self.path, "r+b") as file:
+            with self.directory.open(self.name, "r+b") as file:
                 _allocate(file, size)
             self.map(size)
-        except OSError as error:
-            raise OSError(error.errno, f"cannot write {self.path}: {error.strerror}") from None
 
     def sync(self) -> None:
         if sys.platform != "linux" and self.array.size:  # there, fsync covers mapped writes too
             self.array.base.obj.flush()  # type: ignore[union-attr]
-        with open(self.path, "r+b") as file:
-            os.fsync(file.fileno())
+        with self.directory.open(self.name, "r+b") as file:
+            sync_file(file)
+
+    def shrink(self, size: int) -> None:
+        """Give back the disk after the first `size` bytes. Nothing is written after this."""
+        if self.array.size > size:
+            self._needed = size
+            # Windows does not shorten a mapped file.
+            with contextlib.suppress(OSError), self.directory.open(self.name, "r+b") as file:
+                file.truncate(size)
+
+    def renew(self, size: int) -> None:
+        """Give the name to a copy of the first `size` bytes, which no earlier writer has mapped."""
+        with writing(self.path):
+            self.directory.publish(self.name, self.array[:size].data)
 
 
 class Segment(MappedFile):
-    def __init__(self, path: Path, writable: bool, sums: int) -> None:
-        super().__init__(path, writable)
+    """One numbered file, and what is known of its checksums."""
+
+    def __init__(self, directory: Directory, name: str, writable: bool, sums: int) -> None:
+        super().__init__(directory, name, writable)
         # What the manifest that was read says, how far that is checked, and what was last written.
         self.listed = self.verified = self.summed = Extent(0, (0,) * sums)
         self.is_edited = False  # bytes that were summed have been rewritten since
@@ -96,37 +136,46 @@ class Series:
     """
 
     def __init__(
-        self, folder: Path, kind: str, writable: bool, pad: int = 0, masks: Sequence[Any] = (None,)
+        self,
+        directory: Directory,
+        kind: str,
+        writable: bool,
+        pad: int = 0,
+        masks: Sequence[np.ndarray | None] = (None,),
     ) -> None:
-        self.folder, self.kind, self.writable = folder, kind, writable
+        self.directory, self.kind, self.writable, self.pad = directory, kind, writable, pad
         self.segments: dict[int, Segment] = {}
-        self._pad, self._masks = pad, masks
+        self._masks = masks
 
-    def adopt(self, entries: Any) -> None:
-        """Map what a manifest lists, and let go of the rest. Nothing is read yet."""
-        listed = {}
+    def adopted(self, entries: list[Entry]) -> "Series":
+        """A series of what a manifest lists, mapped but not yet read. This one stays as it is."""
+        series = copy.copy(self)
+        series.segments = {}
         for entry in entries:
             number = integer("a segment's number", entry["number"], 0, 2**62)
-            segment = listed[number] = self.segments.get(number) or self._new(number)
+            if number in series.segments:
+                raise ValueError(f"it lists {file_name(self.kind, number)} twice")
+            segment = copy.copy(self.segments.get(number) or self.new(number))
+            series.segments[number] = segment
             size = integer("a segment's size", entry["size"], segment.listed.size, 2**50)
             sums = [None if x is None else integer("a sum", x, 0, 2**32 - 1) for x in entry["sums"]]
             if len(sums) != len(self._masks):
-                raise ValueError(f"{segment.path.name} has {len(sums)} sums")
-            segment.map(size + self._pad)
+                raise ValueError(f"{segment.name} has {len(sums)} sums")
+            segment.map(size + self.pad)
             segment.listed = segment.summed = Extent(size, tuple(sums))
             segment.is_edited = sums[-1] is None
-        self.segments = listed
+        return series
 
     def reserve(self, number: int, size: int, limit: int) -> Segment:
         """The segment with room for `size` bytes. Files double up to `limit`."""
         if number not in self.segments:
-            segment, before = self._new(number), self.segments.get(number - 1)
-            segment.path.unlink(missing_ok=True)  # left by a killed writer, and never published
+            segment, before = self.new(number), self.segments.get(number - 1)
+            self.directory.remove(segment.name)  # left by a killed writer, and never published
             wanted = before.array.size if before else _SMALLEST
         else:
             segment = self.segments[number]
             wanted = max(2 * segment.array.size, _SMALLEST)
-        segment.reserve(max(size, self._pad, 1), min(wanted, limit))
+        segment.reserve(max(size, self.pad, 1), min(wanted, limit))
         self.segments[number] = segment
         return segment
 
@@ -140,7 +189,8 @@ class Series:
         listed = segment.listed
         if segment.verified.size == listed.size:
             return
-        found = self._sum(segment.array, segment.verified, listed.size)
+        segment.check_size()
+        found = self.sum(segment.array, segment.verified, listed.size)
         if segment.is_edited or not is_unedited():
             found = Extent(found.size, (*found.sums[:-1], None))
         pairs = zip(found.sums, listed.sums, strict=True)
@@ -156,7 +206,7 @@ class Series:
                     segment.verified.size, (*segment.verified.sums[:-1], None)
                 )
 
-    def draft(self, sizes: dict[int, int], jobs: list[Job], closing: bool) -> list[dict[str, Any]]:
+    def draft(self, sizes: dict[int, int], jobs: list[Job], closing: bool) -> list[Entry]:
         """The manifest's entries. `jobs`, which need no lock, sync the files and add their sums."""
         entries = []
         for number, size in sizes.items():
@@ -167,21 +217,20 @@ class Series:
     def shrink(self) -> None:
         """Give back the disk that was reserved and not used. Nothing is written after this."""
         for segment in self.segments.values():
-            if segment.array.size > segment.summed.size + self._pad:
-                with contextlib.suppress(OSError):  # Windows does not shorten a mapped file
-                    os.truncate(segment.path, segment.summed.size + self._pad)
+            segment.shrink(segment.summed.size + self.pad)
 
-    def _new(self, number: int) -> Segment:
-        path = self.folder / file_name(self.kind, number)
-        return Segment(path, self.writable, len(self._masks))
+    def new(self, number: int) -> Segment:
+        """A segment of this kind, which is not mapped or listed yet."""
+        name = file_name(self.kind, number)
+        return Segment(self.directory, name, self.writable, len(self._masks))
 
-    def _completer(self, segment: Segment, entry: dict[str, Any], closing: bool) -> Job:
+    def _completer(self, segment: Segment, entry: Entry, closing: bool) -> Job:
         array, writes, is_edited = segment.array, segment.writes, segment.is_edited
 
         def complete() -> None:
             start = segment.summed
             if is_edited and closing:  # no edit can follow, so the last sum is taken afresh
-                again = self._sum(
+                again = self.sum(
                     array, Extent(0, (None,) * (len(start.sums) - 1) + (0,)), start.size
                 )
                 start = Extent(start.size, (*start.sums[:-1], again.sums[-1]))
@@ -189,12 +238,13 @@ class Series:
                 start = Extent(start.size, (*start.sums[:-1], None))
             if entry["size"] > start.size or writes > segment.synced:
                 segment.sync()
-            segment.summed, segment.synced = self._sum(array, start, entry["size"]), writes
+            segment.summed, segment.synced = self.sum(array, start, entry["size"]), writes
             entry["sums"] = list(segment.summed.sums)
 
         return complete
 
-    def _sum(self, array: np.ndarray, start: Extent, size: int) -> Extent:
+    def sum(self, array: np.ndarray, start: Extent, size: int) -> Extent:
+        """Carry the sums on from `start` to `size`."""
         sums = list(start.sums)
         record = 1 if self._masks[0] is None else len(self._masks[0])
         step = max(_PIECE // record, 1) * record
@@ -211,17 +261,17 @@ def file_name(kind: str, number: int) -> str:
     return f"{kind}-{number:06d}.bin"
 
 
-def segment_files(folder: Path) -> list[tuple[str, int, Path]]:
-    """(kind, number, path) of each segment that lies in the folder."""
+def segments_among(names: Iterable[str]) -> list[tuple[str, int]]:
+    """The kind and number of each name that is a segment's."""
     found = []
-    for path in folder.glob("*-*.bin"):
-        kind, _, digits = path.stem.partition("-")
-        if kind in KINDS and digits.isdecimal() and path.name == file_name(kind, int(digits)):
-            found.append((kind, int(digits), path))
+    for name in names:
+        kind, _, digits = name.removesuffix(".bin").partition("-")
+        if kind in KINDS and digits.isdecimal() and name == file_name(kind, int(digits)):
+            found.append((kind, int(digits)))
     return found
 
 
-def _allocate(file: Any, size: int) -> None:
+def _allocate(file: FileIO, size: int) -> None:
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(file.fileno(), 0, size)
     else:

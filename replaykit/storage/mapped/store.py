@@ -1,6 +1,9 @@
 """A store in a folder: what it takes from a manifest, and what it puts into one."""
 
+import copy
 import functools
+import struct
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +11,7 @@ import numpy as np
 
 from replaykit._jit.memory import PAD
 from replaykit.schema import integer
+from replaykit.snapshot.versions import State
 from replaykit.storage import rows as r
 from replaykit.storage.changes import Changes, Mark
 from replaykit.storage.episodes import links
@@ -28,33 +32,46 @@ _MAX_ROW_SHIFT = 24
 
 
 class FolderStore(Store):
-    """`saved` is the manifest's "store", or None for a new one. `adopt` then takes its segments."""
+    """A store in mapped files.
+
+    `saved` is the manifest's "store", or None for a new one. `adopt` then takes its segments.
+    """
 
     log: FolderLog
     rows: FolderRows
     edits: FolderEdits
     is_checked_lazily = True
 
-    def __init__(self, plan: Plan, ring: Ring, signals: Signals, saved: Any = None) -> None:
-        self.folder, writable = signals.path.parent, signals.writable
-        block_shift, row_shift = _shifts(plan, saved)
-        log = FolderLog(block_shift, 0, Series(self.folder, "log", writable, PAD), {})
-        super().__init__(plan, ring, log, FolderRows(plan, row_shift, self.folder, writable))
+    def __init__(
+        self, plan: Plan, ring: Ring, signals: Signals, saved: State | None = None
+    ) -> None:
+        self.directory, writable = signals.directory, signals.writable
+        block_shift, row_shift = shifts(plan, saved)
+        log = FolderLog(block_shift, 0, Series(self.directory, "log", writable, PAD), {})
+        super().__init__(plan, ring, log, FolderRows(plan, row_shift, self.directory, writable))
         self.edits, self._checks = FolderEdits(signals, self.rows), Checks(row_shift)
+        self._signals = signals
         if writable:
             self.edits.finish()
         self.reader = Reader(plan, self.edits.guarded)
         self._values: FolderValues | None = None
         if self.blobs:
-            self._values = FolderValues(len(plan.blobs), row_shift, self.folder, writable)
+            self._values = FolderValues(len(plan.blobs), ring, self.directory, writable)
             self.blobs.steps = self._values
         self.throttle: Callable[[], None] = lambda: None  # called now and then by a writer
-        self._adopted = 0  # ids below this are known to `_checks`
         self._linkable: list[int] = []  # the published steps that a new one may be linked to
+        self._sizes_due = 0.0
 
-    def adopt(self, saved: Any, stored: Ring) -> None:
-        """Map the segments of the steps in `stored`, whose newest are those of our own ring."""
-        ring, series, shift = self.ring, self.log.series, self.log.shift
+    @property
+    def series(self) -> list[Series]:
+        return [part.series for part in (self.log, self.rows, self._values) if part is not None]
+
+    def adopt(self, saved: State, stored: Ring, ring: Ring) -> None:
+        """Map the segments of the steps in `stored`, and take on `ring`, which has their newest.
+
+        It is all or nothing, so the store can still be read after an error or an interrupt.
+        """
+        shift = self.log.shift
         oldest = integer(
             "the first block", saved["first_block"], 0, (MAX_POSITION >> shift) - 2**20
         )
@@ -64,18 +81,38 @@ class FolderStore(Store):
                 raise ValueError(f"it has dropped a segment that step {step} needs")
             if number in pins:
                 pins[number] = max(pins[number], step)
-        series.adopt(saved["log"])
-        self.log = FolderLog(shift, oldest, series, pins)
-        self.rows.adopt(saved["rows"], stored)
-        if self._values is not None:
-            self._values.adopt(saved["values"])
+        log = FolderLog(shift, oldest, self.log.series.adopted(saved["log"]), pins)
+        rows, values = self.rows.adopted(saved["rows"], stored), self._values
+        if values is not None:
+            values = values.adopted(saved["values"], saved["next_values"], ring.end)
+        if not self._signals.writable:
+            self._signals.check_named()  # or the files that were mapped may be another buffer's
         edits = integer("the count of edits", saved["edits"], 0, MAX_ID)
         if edits != self._checks.edits:
-            self.rows.series.distrust_edits()
-        self._checks.edits = edits
-        self._checks.add(self._adopted, ring)
-        self._adopted = ring.end
-        self._adopt_open_steps([integer("an id", x, 0, ring.end - 1) for x in saved["open_steps"]])
+            rows.series.distrust_edits()
+        listed = [integer("an id", x, 0, ring.end - 1) for x in saved["open_steps"]]
+        linkable = [step for step in listed if step >= ring.first]
+        by_stream, dormant = _open_streams(rows, linkable)
+        checks, blobs = self._checks.extended(ring, by_stream, edits), copy.copy(self.blobs)
+        if blobs and values is not None:
+            blobs.steps = values
+        (
+            self.log, self.rows, self.edits.rows, self._values, self.blobs,
+            self._checks, self._linkable, self.streams.dormant, self.ring.state[:],
+        ) = log, rows, rows, values, blobs, checks, linkable, dormant, ring.state  # fmt: skip
+
+    def renew_open_files(self) -> None:
+        """Replace the files that adding writes to by copies, and then call `adopt` again.
+
+        A writer that never closed the folder may only be suspended. If it wakes, it writes to its
+        own mappings for a moment before it learns that the folder is no longer its own.
+        """
+        linked = {step >> self.rows.shift for step in self._linkable}
+        for series in self.series:
+            last = max(series.segments, default=None)
+            for number, segment in series.segments.items():
+                if number == last or (series is self.rows.series and number in linked):
+                    segment.renew(segment.listed.size + series.pad)
 
     def recover(self) -> None:
         """Undo what a killed writer left half done. Only the writer calls this."""
@@ -84,7 +121,7 @@ class FolderStore(Store):
             for segment in self.rows.series.segments.values():
                 segment.is_edited = True
 
-    def draft(self, jobs: list[Job], closing: bool) -> dict[str, Any]:
+    def draft(self, jobs: list[Job], closing: bool) -> State:
         """The manifest's "store" for the steps as they are now, once `jobs` have run."""
         ring = self.ring
         self._unbind()
@@ -99,7 +136,8 @@ class FolderStore(Store):
             "first_block": self.log.oldest,
             "log": self.log.draft(jobs, closing),
             "rows": self.rows.series.draft(self.rows.sizes(ring), jobs, closing),
-            "values": [] if self._values is None else self._values.draft(ring, jobs, closing),
+            "values": [] if self._values is None else self._values.draft(jobs, closing),
+            "next_values": 0 if self._values is None else self._values.next_number,
             "open_steps": self._linkable,
             "edits": self.edits.count,
         }
@@ -107,11 +145,20 @@ class FolderStore(Store):
     def shrink(self) -> None:
         """Give back the disk that was not used. Writing there would now kill the process."""
         self.log.table[ROOM] = -1  # so an add that is under way comes to `throttle` first
-        for part in (self.log, self.rows, self._values):
-            if part is not None:
-                part.series.shrink()
+        for series in self.series:
+            series.shrink()
 
     # Reading, after the checks
+
+    def check_sizes(self, at_once: bool = False) -> None:
+        """Raise if a file has been cut short. Unless `at_once`, it looks only a few times a second,
+        and with very many files so seldom that it takes a hundredth of the time."""
+        if at_once or time.monotonic() > self._sizes_due:
+            start = time.thread_time()
+            for series in self.series:
+                for segment in list(series.segments.values()):
+                    segment.check_size()
+            self._sizes_due = time.monotonic() + max(0.25, 100 * (time.thread_time() - start))
 
     def check_rows(self, ids: np.ndarray | None) -> None:
         self._checks.of_rows(self, ids)
@@ -171,21 +218,18 @@ class FolderStore(Store):
         self.throttle()
         super()._make_room(count)
 
-    def _adopt_open_steps(self, ids: list[int]) -> None:
-        live = np.array([step for step in ids if step >= self.ring.first], np.int64)
-        # Unchecked, but a wrong stream or flag can do no more than end an episode.
-        streams = self.reader.from_rows(self, live, r.STREAM, np.dtype("<u2"), ())
-        flags = self.reader.from_rows(self, live, r.FLAGS, np.dtype("u1"), ())
-        by_stream = np.full(int(streams.max(initial=0)) + 1, -1, np.int64)
-        by_stream[streams] = live
-        is_open = flags & (r.TERMINATED | r.TRUNCATED) == 0
-        self._checks.open_steps, self._linkable = by_stream, live.tolist()
-        self.streams.dormant = dict(
-            zip(streams[is_open].tolist(), live[is_open].tolist(), strict=True)
-        )
+
+def _open_streams(rows: FolderRows, ids: list[int]) -> tuple[np.ndarray, dict[int, int]]:
+    """The steps `ids` by stream: as an array with -1 for none, and those not ended as a dict."""
+    # Unchecked, but a wrong stream or flag can do no more than end an episode.
+    found = [(*struct.unpack_from("<HB", rows.row(step).data, r.STREAM), step) for step in ids]
+    by_stream = np.full(max(found, default=[0])[0] + 1, -1, np.int64)
+    by_stream[[stream for stream, _, _ in found]] = ids
+    ended = r.TERMINATED | r.TRUNCATED
+    return by_stream, {stream: step for stream, flags, step in found if not flags & ended}
 
 
-def _shifts(plan: Plan, saved: Any) -> tuple[int, int]:
+def shifts(plan: Plan, saved: State | None) -> tuple[int, int]:
     """A file of the log has 2**first bytes, and a file of rows has 2**second rows."""
     if saved is None:
         size = segments.SEGMENT_BYTES

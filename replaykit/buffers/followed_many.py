@@ -1,0 +1,364 @@
+"""What `follow` gives for a folder that has buffers under it."""
+
+import dataclasses
+import os
+import pickle
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, NoReturn, Self, SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from replaykit._files import StrPath
+from replaykit.buffers.folder import listing
+from replaykit.buffers.folder.follow import PERIOD, only_follows
+from replaykit.buffers.followed_one import FollowedBuffer, Settings, follow_one, own_sampler
+from replaykit.buffers.inside import gathering, locks, transfer
+from replaykit.buffers.inside.core import ids_at
+from replaykit.buffers.inside.members import ID_BITS, Members, Part, joined
+from replaykit.buffers.inside.reader import Reader
+from replaykit.buffers.inside.spec import MAX_CAPACITY, Codec, Spec
+from replaykit.buffers.inside.transition_core import TransitionCore
+from replaykit.buffers.replay import Replay
+from replaykit.buffers.sources.mixture import Mixture, check_shares
+from replaykit.buffers.summaries import Episodes, RewardCounts
+from replaykit.buffers.transitions import ReplayBuffer
+from replaykit.sampling import PrioritizedSampler
+from replaykit.sampling.generator import Seeded
+from replaykit.schema.batch import Batch
+from replaykit.schema.tree import Tree
+from replaykit.snapshot.errors import FormatError
+
+_NO_SPACES = Spec((None, None))
+
+
+class _Known(NamedTuple):
+    """A member as a pickle holds it."""
+
+    number: int
+    path: Path
+    identity: str
+    settings: Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class _Roll:
+    """The members at one moment. No number is given out twice, so old ids never name new steps."""
+
+    buffers: dict[int, FollowedBuffer]  # by the number in their ids
+    issued: int = 0
+    shares: dict[int, float] | None = None
+
+
+class FollowedFolders(Mixture):
+    """The buffers under a folder, as one. They join as they are found, and leave when deleted.
+
+    It has the calls of a followed buffer, which go through the members in turn.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        settings: Settings,
+        known: Sequence[_Known] = (),
+        issued: int = 0,
+        shares: dict[int, float] | None = None,
+    ) -> None:
+        self._path, self._settings = path, settings
+        self._random, self._seeds = Seeded(settings.seed), Seeded(settings.seed)
+        self._due = 0.0
+        self._locks: dict[int, threading.RLock] = {}  # by process, since a fork may copy one held
+        self._joined: tuple[_Roll, Members] | None = None
+        self._unbound: list[TransitionCore] = []  # the members that had no spaces then
+        buffers = {}
+        for member in known:
+            buffer = _follow_member(member.path, member.settings)
+            if buffer is not None and buffer.follower.state["identity"] == member.identity:
+                buffers[member.number] = buffer
+        self._roll = _Roll(buffers, issued, shares)
+        self.members()
+
+    # Its members
+
+    @property
+    def path(self) -> Path:
+        """The folder that is followed."""
+        return self._path
+
+    @property
+    def wrapped(self) -> tuple[FollowedBuffer, ...]:
+        return tuple(self._look().buffers.values())
+
+    @wrapped.setter
+    def wrapped(self, replays: Sequence[Replay]) -> None:
+        raise AttributeError("a followed folder finds its buffers by itself")
+
+    @property
+    def shares(self) -> tuple[float, ...] | None:
+        """Each buffer's fraction of a batch. If one leaves, the others keep their proportions."""
+        return self._shares_of(self._roll)
+
+    @shares.setter
+    def shares(self, values: ArrayLike | None) -> None:
+        with self._looking:
+            buffers, shares = self._roll.buffers, None
+            if values is not None:
+                shares = dict(zip(buffers, check_shares(values, len(buffers)), strict=True))
+            self._roll = dataclasses.replace(self._roll, shares=shares)
+
+    def members(self) -> Members:
+        roll, cached = self._look(), self._joined
+        # Only a member that has no spaces yet can change what it is made of.
+        if cached and cached[0] is roll and not self._has_been_bound():
+            return cached[1]
+        inner = [buffer.members() for buffer in roll.buffers.values()]
+        names = [str(buffer.path) for buffer in roll.buffers.values()]
+        members = joined(inner, self._shares_of(roll), self._random, names, list(roll.buffers))
+        members.gone = frozenset(range(roll.issued)).difference(roll.buffers)
+        self._unbound = [part.core for part in members.parts if not part.is_bound]
+        self._joined = roll, members
+        return members
+
+    def _has_been_bound(self) -> bool:
+        for core in self._unbound:
+            with core.held():
+                if core.store:
+                    return True
+        return False
+
+    def _shares_of(self, roll: _Roll) -> tuple[float, ...] | None:
+        if roll.shares is None:
+            return None
+        shares = [roll.shares[number] for number in roll.buffers]
+        if not any(shares):
+            raise ValueError(f"each buffer with a share has left {self._path}: set shares anew")
+        return tuple(share / sum(shares) for share in shares)
+
+    def _look(self) -> _Roll:
+        """The members, after a look for those that have come and gone, if one is due."""
+        if time.monotonic() > self._due or not self._roll.buffers:
+            # Waiting could deadlock: this thread may hold a member that the other is waiting for.
+            lock, taken = self._looking, list[bool]()
+            try:
+                taken.extend(filter(None, map(lock.acquire, [False])))  # Ctrl-C cannot split this
+                if taken:
+                    self._drop_those_that_left()
+                    self._add_those_that_came()
+                    self._due = time.monotonic() + PERIOD
+            finally:
+                if taken:
+                    lock.release()
+        return self._roll
+
+    @property
+    def _looking(self) -> threading.RLock:
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def _drop_those_that_left(self) -> None:
+        for number, buffer in self._roll.buffers.items():
+            try:
+                buffer.follower.look()
+            except (FormatError, FileNotFoundError):
+                if not (buffer.follower.has_left or listing.is_in_flux(buffer.follower.path)):
+                    raise
+                buffer.follower.is_member = False
+                others = {k: other for k, other in self._roll.buffers.items() if k != number}
+                self._roll = dataclasses.replace(self._roll, buffers=others)
+
+    def _add_those_that_came(self) -> None:
+        followers = [buffer.follower for buffer in self._roll.buffers.values()]
+        known = {os.fspath(follower.path): follower.found for follower in followers}
+        for folder in listing.buffer_folders(self._path, known):
+            self._add(folder)
+
+    def _add(self, folder: Path) -> None:
+        seed = int(self._seeds.rng().integers(2**63))
+        buffer = _follow_member(folder, dataclasses.replace(self._settings, seed=seed))
+        roll = self._roll
+        if buffer is None:
+            return
+        if roll.shares is not None:
+            raise ValueError(f"{folder} has appeared, and has no share: set shares to None")
+        self._roll = _Roll(roll.buffers | {roll.issued: buffer}, roll.issued + 1)
+
+    # Its settings, which later members get too
+
+    @property
+    def prioritized(self) -> bool:
+        return self._settings.prioritized
+
+    def reseed(self, seed: int | None) -> None:
+        self._seeds.reseed(seed)
+        self._settings = dataclasses.replace(self._settings, seed=seed)
+        super().reseed(seed)
+
+    def _setting(self, name: str) -> float | None:
+        return super()._setting(name) if self.wrapped else getattr(self._settings, name)
+
+    def _configure(self, name: str, value: float) -> None:
+        self._settings = dataclasses.replace(self._settings, **{name: value})  # type: ignore[arg-type]
+        super()._configure(name, value)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        # The members keep their numbers, so that a copy's ids and shares mean the same.
+        roll = self._roll
+        known = [
+            _Known(number, x.follower.path, x.follower.state["identity"], x.settings)
+            for number, x in roll.buffers.items()
+        ]
+        return FollowedFolders, (self._path, self._settings, known, roll.issued, roll.shares)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "FollowedFolders":
+        return pickle.loads(pickle.dumps(self))
+
+    def __repr__(self) -> str:
+        return f"FollowedFolders({len(self):,} transitions in {len(self.wrapped)} buffers)"
+
+    # The calls of one buffer
+
+    @property
+    def capacity(self) -> int:
+        """How many steps the members hold at most."""
+        return sum(buffer.capacity for buffer in self.wrapped)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all members."""
+        return sum(buffer.nbytes for buffer in self.wrapped)
+
+    @property
+    def compression(self) -> float:
+        """How many times more memory plain arrays of the same transitions would take."""
+        return sum(x.nbytes * x.compression for x in self.wrapped) / (self.nbytes or 1)
+
+    @property
+    def metadata(self) -> dict[str, Tree]:
+        """The notes on which all members agree."""
+        first, *others = [buffer.metadata for buffer in self.wrapped] or [{}]
+        return {k: v for k, v in first.items() if all(k in x and x[k] == v for x in others)}
+
+    @property
+    def action_scale(self) -> str:
+        """How Box actions are stored: "env" as played, or "unit" rescaled to [-1, 1] as by SB3."""
+        return (self.members().spec or _NO_SPACES).action_scale
+
+    @property
+    def codec(self) -> Codec | None:
+        """How pictures are compressed, or None if the members differ in that."""
+        codecs = {buffer.codec for buffer in self.wrapped}
+        return codecs.pop() if len(codecs) == 1 else None
+
+    @property
+    def alpha(self) -> float:
+        """How much priorities count."""
+        return self._ranking.alpha
+
+    @property
+    def eps(self) -> float:
+        """What is added to each priority."""
+        return self._ranking.eps
+
+    @property
+    def _ranking(self) -> PrioritizedSampler:
+        if not self.prioritized:
+            raise AttributeError("alpha and eps need follow(..., prioritized=True)")
+        return own_sampler(1)
+
+    def __getitem__(self, index: int | slice) -> Batch:
+        """Single steps, whatever `n_step` is, oldest first and buffer after buffer."""
+        members = self.members()
+        with locks.holding([part.source for part in members.parts]):
+            starts = np.cumsum([0, *members.sizes()])
+            places = ids_at(range(starts[-1]), index)
+            firsts = [(x.number << ID_BITS) + x.core.ring.first for x in members.parts]
+            owners = np.searchsorted(starts, places, side="right") - 1
+            batch = _steps(members, np.array(firsts, np.int64)[owners] + places - starts[owners])
+        return batch if isinstance(index, slice) else batch[0]
+
+    def __iter__(self) -> Iterator[Batch]:
+        members = self.members()
+        return (_steps(members, ids)[0] for ids in members.drawable().reshape(-1, 1))
+
+    def episodes(self) -> Sequence[Batch]:
+        """The stored episodes, buffer after buffer, each as a batch of single steps."""
+        members, count = self.members(), 0
+        found = [(np.zeros(0, np.int64),) * 3]
+        for number, buffer in self._roll.buffers.items():
+            if number in members.places:
+                ids, starts, ends = Reader(buffer).episodes()
+                found.append((gathering.numbered(ids, number), starts + count, ends + count))
+                count += len(ids)
+        columns = map(np.concatenate, zip(*found, strict=True))
+        return Episodes(lambda ids: _steps(members, ids), *columns)
+
+    def returns_to_go(self, gamma: float | None = None) -> np.ndarray:
+        """For each step, in the order of `column`, the discounted sum of the rewards from it on."""
+        parts = [buffer.returns_to_go(gamma) for buffer in self.wrapped]
+        return np.concatenate([np.zeros(0, np.float32), *parts])
+
+    def reward_counts(self) -> RewardCounts:
+        """How many stored rewards are positive, neutral (zero) and negative."""
+        counts = [buffer.reward_counts() for buffer in self.wrapped]
+        return RewardCounts(*map(sum, zip((0, 0, 0), *counts, strict=True)))
+
+    def subset(self, ids: ArrayLike) -> ReplayBuffer:
+        """A new buffer in memory with these steps, which get new ids and keep their priorities."""
+        members, buffers = self.members(), self._roll.buffers
+        chosen = members.route(members.flat(ids))
+        return self._merged([buffers[members.parts[x.place].number].subset(x.ids) for x in chosen])
+
+    def save(self, path: StrPath) -> None:
+        """Write all steps as one buffer, which must fit in memory. `convert` has no such limit."""
+        self._merged(self.wrapped).save(path)
+
+    def _merged(self, buffers: Sequence[ReplayBuffer]) -> ReplayBuffer:
+        spec = dataclasses.replace(self.members().spec or _NO_SPACES, metadata=self.metadata)
+        capacity = min(max(self.capacity, 1), MAX_CAPACITY)
+        transfer.merge(
+            buffers, merged := transfer.make(spec, capacity, prioritized=self.prioritized)
+        )
+        return merged
+
+    def flush(self) -> None:
+        """Nothing, since a reader writes nothing."""
+
+    close = flush
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise only_follows(self._path)
+
+    add = add_batch = extend = merge = clear = end_episode = _refuse
+
+
+def _follow_member(folder: Path, settings: Settings) -> FollowedBuffer | None:
+    """A reader of the folder; None if that is gone, or is on its way out or in."""
+    try:
+        buffer = follow_one(folder, settings)
+    except (FormatError, FileNotFoundError):
+        if listing.is_in_flux(folder):
+            return None
+        raise
+    buffer.follower.is_member = True
+    return buffer
+
+
+def _steps(members: Members, ids: np.ndarray) -> Batch:
+    """The single steps `ids`."""
+
+    def read(part: Part, own: np.ndarray) -> Batch:
+        batch = part.core.get(own, 1)
+        batch.id = gathering.numbered(batch.id, part.number)
+        batch.probability *= part.core.mass() / total
+        return batch
+
+    total = sum(members.masses()) or 1
+    return gathering.assemble(members.each(ids, read))
