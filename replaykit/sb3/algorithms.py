@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from stable_baselines3 import DQN, SAC, TD3, her
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.common.utils import polyak_update
 
 from replaykit.sb3.her import HerReplayBuffer, PrioritizedHerReplayBuffer
@@ -238,7 +239,7 @@ def _lowest(values: Iterable[torch.Tensor]) -> torch.Tensor:
 
 
 def _fit_critics(
-    critic: torch.nn.Module,
+    critic: ContinuousCritic,
     batch: PrioritizedSamples,
     target: torch.Tensor,
     scale: float,

@@ -32,7 +32,7 @@ class LazyArray(NDArrayOperatorsMixin):
         self,
         name: str,
         shape: tuple[int, ...],
-        dtype: DTypeLike,
+        dtype: DTypeLike | None,
         read: Read,
         write: Write | None = None,
     ) -> None:

@@ -220,7 +220,7 @@ class PrioritizedHerReplayBuffer(
 ):
     """What `HerReplayBuffer` becomes in `PrioritizedDQN`, `PrioritizedSAC` and `PrioritizedTD3`."""
 
-    sample = PrioritizedReplayBuffer.sample
+    sample = PrioritizedReplayBuffer.sample  # type: ignore[assignment]
 
 
 class _Relabeller(Hindsight):
@@ -233,7 +233,10 @@ class _Relabeller(Hindsight):
         self, adapter: HerReplayBuffer, infos: Infos, normalizer: VecNormalize | None
     ) -> None:
         """Take the settings afresh, since programs change them between batches."""
-        self._env, self._shape = adapter.env, cast(dict, adapter.obs_shape)["achieved_goal"]
+        self._env, self._shape = (
+            cast(VecEnv, adapter.env),
+            cast(dict, adapter.obs_shape)["achieved_goal"],
+        )
         self._infos = infos
         self.share = adapter.her_ratio
         self.strategy = _strategy(adapter.goal_selection_strategy).name.lower()

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self, SupportsIndex
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -242,9 +242,7 @@ class ReplayBuffer(Attributes):
                 return self._get_samples(np.random.randint(1, size, batch_size) + self.pos, env)
             return self._get_samples(np.random.randint(size, size=batch_size), env)
 
-    def _get_samples(
-        self, batch_inds: np.ndarray, env: VecNormalize | None = None
-    ) -> ReplayBufferSamples:
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Tree:
         columns = np.random.randint(self.n_envs, size=len(batch_inds))
         return self._at_slots(
             np.asarray(batch_inds) % self.buffer_size * self.n_envs + columns, env
@@ -279,7 +277,7 @@ class ReplayBuffer(Attributes):
         wanted = self.device, self.resident  # `load_replay_buffer` and programs change them
         if self._on_device is None or self._on_device[0] != wanted:
             device = torch.device(self.device)
-            # For small vectors, launching the GPU's kernels takes longer than copying the batch.
+            # Without pictures there is nothing to decode, and sending SB3's few fields is quickest.
             gains = device.type in _DECODING_DEVICES and bool(self._reader.images)
             there = gains or self.resident
             source = self._buffer.on(device, resident=self.resident) if there else self._buffer
@@ -398,7 +396,7 @@ class ReplayBuffer(Attributes):
         adapter._knows_caller = False
         return adapter
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+    def __reduce_ex__(self, protocol: Any) -> tuple[object, ...]:
         contents = self._contents()
         contents = FORMAT.stamp(contents)
         envelope = file.for_protocol(file.seal(contents), protocol)
@@ -438,7 +436,7 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="prioritized"):
     def __init__(
         self, *args: Any, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6, **kwargs: Any
     ) -> None:
-        self._priority_options = {"alpha": alpha, "beta": beta, "eps": eps}
+        self._priority_options: dict[str, Any] = {"alpha": alpha, "beta": beta, "eps": eps}
         super().__init__(*args, **kwargs)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> PrioritizedSamples:  # type: ignore[override]
@@ -473,7 +471,7 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="prioritized"):
             warnings.warn(f"{self._unanswered} batches got no priorities: {advice}", stacklevel=3)
 
     def _new_buffer(self, *arguments: Any, **options: Any) -> buffers.ReplayBuffer:
-        buffer = buffers.PrioritizedReplayBuffer(*arguments, **options, **self._priority_options)
+        buffer = buffers.PrioritizedReplayBuffer(*arguments, **(options | self._priority_options))
         buffer.beta = self._priority_options["beta"]  # which stops its own schedule
         return buffer
 
@@ -497,4 +495,4 @@ def restore(envelope: Tree, kind: type[ReplayBuffer] | None = None) -> ReplayBuf
     name = "prioritized" if isinstance(buffer, buffers.PrioritizedReplayBuffer) else "uniform"
     with reading("cannot restore the buffer"):
         kind = kind or _KINDS[f"{name} hindsight" if "hindsight" in contents else name]
-        return kind.from_contents(buffer, contents)
+        return kind.from_contents(cast(buffers.ReplayBuffer, buffer), contents)

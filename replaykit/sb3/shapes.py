@@ -44,7 +44,7 @@ def info_rows(infos: Tree, count: int, keys: list[str] | None) -> Sequence[Info]
     """
     if isinstance(infos, dict):
         # In SAME_STEP autoreset mode, the info of an episode's last step is under "final_info".
-        ended, finals = infos.get("_final_info"), infos.get("final_info")
+        ended, finals = infos.get("_final_info"), infos.get("final_info", {})
         if ended is None or keys == []:
             return [row_info(infos, row, keys) for row in range(count)]
         return [row_info(finals if ended[row] else infos, row, keys) for row in range(count)]

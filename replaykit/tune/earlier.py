@@ -11,7 +11,7 @@ from replaykit.tune.space import leaves, name_of
 
 
 def earlier_results(source: Any, metric: str) -> Iterator[tuple[Any, Any]]:
-    """The trials of a Ray experiment that failed or never reported `metric` are left out."""
+    """The pairs in `source`, without Ray's trials that failed or never reported `metric`."""
     if isinstance(source, str | os.PathLike):
         results = list(_from_folder(expanded(source)))
     elif hasattr(source, "get_best_trial"):  # an ExperimentAnalysis
@@ -38,7 +38,7 @@ def _pair(item: Any) -> tuple[Any, Any]:
 
 
 def _from_folder(folder: Path) -> Iterator[tuple[Any, Any]]:
-    """From the trials' JSON logs: Ray's own reader unpickles, which can run code."""
+    """A Ray experiment's pairs, from its JSON logs. Ray's own reader can run code."""
     logs = sorted(folder.glob("*/result.json"))
     if not logs:
         raise FileNotFoundError(f"{folder} is not the folder of a Ray Tune experiment")

@@ -1,12 +1,20 @@
 """Ranking candidates with a Gaussian process and bayesian-optimization's acquisitions."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from replaykit._optional import require
 from replaykit.tune.space import Space
+
+if TYPE_CHECKING:
+    from bayes_opt.acquisition import AcquisitionFunction
+    from sklearn.gaussian_process import GaussianProcessRegressor
+
+Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]  # a value and its gradient
 
 ACQUISITIONS = ("ucb", "ei", "pi")
 
@@ -16,11 +24,11 @@ _LEADERS = 5
 _REACHES = 0.3, 0.3, 0.1, 0.1, 0.03, 0.03, 0.01
 
 
-def library() -> Any:
+def library() -> ModuleType:
     return require("bayes_opt", "tune")
 
 
-def acquisition_function(name: str, kappa: float, xi: float) -> Any:
+def acquisition_function(name: str, kappa: float, xi: float) -> "AcquisitionFunction":
     module = library().acquisition
     if name == "ucb":
         return module.UpperConfidenceBound(kappa=kappa)
@@ -29,7 +37,7 @@ def acquisition_function(name: str, kappa: float, xi: float) -> Any:
 
 def rank(
     space: Space,
-    acquisition: Any,
+    acquisition: "AcquisitionFunction",
     results: tuple[np.ndarray, np.ndarray],
     running: np.ndarray,
     candidates: np.ndarray,
@@ -82,7 +90,9 @@ def _prepared(
     return features[order], (values - values.mean()) / (values.std() or 1)
 
 
-def _fit(features: np.ndarray, values: np.ndarray, running: np.ndarray) -> Any:
+def _fit(
+    features: np.ndarray, values: np.ndarray, running: np.ndarray
+) -> "GaussianProcessRegressor":
     from sklearn.gaussian_process import GaussianProcessRegressor as Process
     from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
@@ -98,7 +108,7 @@ def _fit(features: np.ndarray, values: np.ndarray, running: np.ndarray) -> Any:
     return process
 
 
-def _most_probable(loss: Any, start: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, float]:
+def _most_probable(loss: Loss, start: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, float]:
     """Fit under log-normal priors around `start`: few results say little about many scales."""
     from scipy.optimize import minimize
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from replaykit._files import StrPath
 from replaykit.schema import integer, number
@@ -25,6 +26,8 @@ _log = logging.getLogger("replaykit.tune")
 
 @dataclass
 class Trial:
+    """One point of the space that has been suggested, and how it did."""
+
     id: str | int | None  # None for an earlier result
     point: list[float]
     origin: str  # given, random, model or earlier
@@ -48,8 +51,9 @@ class BayesSearch:
         random_steps: How many trials come before a model of the results starts to choose. Those
             from `points_to_evaluate` and `warm_start` count too.
         acquisition: How the model rates a config: "ei" (expected improvement), "ucb" (upper
-            confidence bound) or "pi" (probability of improvement).
-        kappa: For "ucb". A larger value explores more.
+            confidence bound) or "pi" (probability of improvement). The default is "ei", unless
+            you give `kappa`.
+        kappa: For "ucb", by default 2.576. A larger value explores more.
         xi: For "ei" and "pi". The least improvement that counts, in standard deviations of the
             results.
         skip_duplicates: Never repeat a finished trial. A running one is avoided in any case.
@@ -68,8 +72,8 @@ class BayesSearch:
         seed: int | None = None,
         points_to_evaluate: Iterable[Mapping[str, Any]] | None = None,
         random_steps: int = 10,
-        acquisition: str = "ei",
-        kappa: float = 2.576,
+        acquisition: str | None = None,
+        kappa: float | None = None,
         xi: float = 0.0,
         skip_duplicates: bool = True,
         patience: int | None = None,
@@ -79,6 +83,8 @@ class BayesSearch:
             raise ValueError(f"metric must name an entry of the results, not {metric!r:.40}")
         if mode not in ("max", "min"):
             raise ValueError(f'mode must be "max" or "min", not {mode!r:.40}')
+        if acquisition is None:
+            acquisition = "ei" if kappa is None else "ucb"
         if acquisition not in model.ACQUISITIONS:
             raise ValueError(f"acquisition must be ucb, ei or pi, not {acquisition!r:.40}")
         self._options: dict[str, Any] = {
@@ -87,7 +93,7 @@ class BayesSearch:
             "seed": secrets.randbits(63) if seed is None else integer("seed", seed, 0),
             "random_steps": integer("random_steps", random_steps, 0),
             "acquisition": acquisition,
-            "kappa": number("kappa", kappa, 0, 1e6),
+            "kappa": number("kappa", 2.576 if kappa is None else kappa, 0, 1e6),
             "xi": number("xi", xi, 0, 1e6),
             "skip_duplicates": bool(skip_duplicates),
             "patience": None if patience is None else integer("patience", patience, 1),
@@ -103,10 +109,12 @@ class BayesSearch:
 
     @property
     def metric(self) -> str:
+        """The entry of each result that is to be improved."""
         return self._options["metric"]
 
     @property
     def mode(self) -> str:
+        """Whether the search is for the "max" or the "min"."""
         return self._options["mode"]
 
     @property
@@ -231,14 +239,14 @@ class BayesSearch:
         pairs = zip(self._trials, wanted, strict=True)
         return self._space.encode([trial.point for trial, is_wanted in pairs if is_wanted])
 
-    def _is_new(self, point: Any, taken: np.ndarray) -> bool:
+    def _is_new(self, point: ArrayLike, taken: np.ndarray) -> bool:
         return not (np.abs(taken - self._space.encode(point)) < _SAME).all(1).any()
 
     def _stop(self, reason: str) -> None:
         self.stop_reason = reason
         _log.warning("The search has ended: %s.", reason)
 
-    def _value(self, result: Any) -> float | None:
+    def _value(self, result: Mapping[str, Any] | float | None) -> float | None:
         if isinstance(result, Mapping):
             entries = {name_of(keys): value for keys, value in leaves(result)}
             if entries and self.metric not in entries:

@@ -101,7 +101,7 @@ class AutoresetTracker:
         """Return what `reset` does, and a bool mask of the environments that were reset."""
         mask = private_copy((options or {}).get("reset_mask"))  # the environment pops it
         was_in_step = self._begin()
-        obs, info = self.env.reset(seed=seed, options=options)
+        obs, info = self.env.reset(seed=seed, options=options)  # type: ignore[arg-type]
         rows = self._rows_reset(mask, obs)
         if self._keeps_pending:
             # Without shared memory, Gymnasium 1.4 forgets to cancel a pending reset step.

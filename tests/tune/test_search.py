@@ -251,3 +251,8 @@ def test_a_range_and_an_array_are_categories():
     }  # fmt: skip
     with pytest.raises(ValueError, match="low, high, int"):
         BayesSearch({"a": range(10**30)}, metric="y", mode="max")
+
+
+def test_kappa_is_never_dropped_for_the_default_acquisition():
+    chosen = [new(MIXED, **options)._options["acquisition"] for options in ({}, {"kappa": 5})]
+    assert chosen == ["ei", "ucb"]
