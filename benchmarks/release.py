@@ -20,7 +20,7 @@ from benchmarks import recordings
 from benchmarks.measure import print_table, race
 from benchmarks.recordings import Recording
 
-LAST_RELEASE = "06a1e67"
+LAST_RELEASE = "1b45977"
 
 
 def package_at(commit: str) -> ModuleType:
@@ -47,6 +47,8 @@ def calls(rk: Any, data: Recording, capacity: int) -> tuple[dict[str, Callable[[
         plain.add(*step)
         prioritized.add(*step)
     steps, priorities = itertools.cycle(data.steps()), np.random.default_rng(0).random(256) + 0.01
+    shared, as_one = rk.Mixture([plain, plain], [1, 1]), rk.Mixture([plain, plain])
+    ranked = rk.Mixture([plain, prioritized], [1, 1])
     return {
         "add": lambda: plain.add(*next(steps)),
         "sample 32": lambda: plain.sample(32),
@@ -56,6 +58,13 @@ def calls(rk: Any, data: Recording, capacity: int) -> tuple[dict[str, Callable[[
         "prioritized 256": lambda: prioritized.update_priorities(
             prioritized.sample(256).id, priorities
         ),
+        "mixture with shares 32": lambda: shared.sample(32),
+        "mixture with shares 256": lambda: shared.sample(256),
+        "mixture as one 256": lambda: as_one.sample(256),
+        "prioritized mixture 256": lambda: ranked.update_priorities(
+            ranked.sample(256).id, priorities
+        ),
+        "sequences 16 x 16": lambda: plain.sample_sequences(16, 16),
     }, plain.nbytes / capacity
 
 

@@ -4,7 +4,8 @@ import sys
 
 import numpy as np
 
-_KEPT = 3
+_KEPT = 6  # as many batches as are alive at once in a loop over `batches`
+_KEPT_UNUSED = 2  # of other sizes
 _LARGEST = 2**27
 
 
@@ -35,5 +36,7 @@ class Pool:
                 return arrays[index]
         array = np.empty(size, np.uint8)
         if size <= _LARGEST:
-            self._arrays = [array, *arrays[: _KEPT - 1]]
+            unused = [i for i in range(len(arrays)) if _references(arrays, i) == _UNUSED]
+            kept = [x for i, x in enumerate(arrays) if i not in unused[_KEPT_UNUSED:]]
+            self._arrays = [array, *kept[: _KEPT - 1]]
         return array
