@@ -1,6 +1,7 @@
 """The one interface of anything that can be sampled."""
 
 import difflib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar, cast, overload
 
@@ -38,6 +39,7 @@ T = TypeVar("T")
 
 _MAX_PREFETCH = 1024
 _PROBES = 64  # steps that `is_ready` tries before it lists all whole windows
+_sequence_reading = functools.lru_cache(4)(SequenceReading)
 
 
 class Replay:
@@ -63,7 +65,9 @@ class Replay:
 
     def members(self) -> Members:
         """For replaykit's own use: the sources under this replay, and how they are combined."""
-        inner, combined = [replay.members() for replay in self._wrapped], self._combined
+        inner, combined = [], self._combined
+        for replay in self._wrapped:  # a comprehension would cost a call more in every batch
+            inner.append(replay.members())
         if combined is None or combined[0] != inner:
             combined = self._combined = inner, self._combine(inner)
         return combined[1]
@@ -317,7 +321,7 @@ class Replay:
             raise no_relabelled_sequences()
         length, burn_in = integer("length", length, 1), integer("burn_in", burn_in, 0)
         integer("batch_size * (burn_in + length)", max(count, 1) * (burn_in + length), 1, MAX_BATCH)
-        return SequenceReading(length, burn_in, bool(across))
+        return _sequence_reading(length, burn_in, bool(across))
 
     # Reading
 
@@ -423,19 +427,21 @@ class Replay:
         routed = members.route(flat, lenient=True)
         if not members.ranked:
             return
-        strictest = min((core.ranking for core in members.ranked), key=lambda x: x.limit)
-        values = strictest.check(priorities, len(flat))
-        with locks.holding([parts[place].source for place, _, _ in routed]):
-            for place, _, own in routed:
-                if (newest := own.max()) >= sum(parts[place].source.window()[:2]):
-                    raise KeyError(
-                        f"id {newest + (parts[place].number << ID_BITS)} was never issued"
-                    )
-            for place, rows, own in routed:
-                if parts[place].core.prioritized:
+        values = members.ranked[0].sampler.check(priorities, len(flat))
+        for place, rows, own in routed:  # ids only grow, so what passes here passes below
+            source, core, _, number, _ = parts[place]
+            with source.held():
+                if (newest := own.max()) >= sum(source.window()[:2]):
+                    raise KeyError(f"id {newest + (number << ID_BITS)} was never issued")
+            if core.prioritized and core.ranking.limit < members.ranked[0].ranking.limit:
+                core.sampler.check(values[rows], len(rows))
+        for place, rows, own in routed:
+            if parts[place].core.prioritized:
+                with parts[place].source.held():
                     parts[place].source.set_priorities(own, values[rows])
-        for pool in members.law.pools():
-            _share_largest([parts[place] for place in pool if parts[place].core.prioritized])
+        for pool in members.law.pools:
+            if len(pool) > 1:
+                _share_largest([parts[place] for place in pool if parts[place].core.prioritized])
 
 
 def buffers_in(replay: Replay, name: str = "") -> dict[str, "ReplayBuffer"]:
@@ -483,6 +489,6 @@ def _has_whole(part: Part) -> bool:
 def _share_largest(parts: list[Part]) -> None:
     """As in one buffer, a new step of a pool gets the largest priority seen in any of its parts."""
     largest = 0.0
-    for part in [*parts, *parts[:-1]] if len(parts) > 1 else ():
+    for part in [*parts, *parts[:-1]]:
         with part.source.held():
             largest = part.source.raise_largest(largest)

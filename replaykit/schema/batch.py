@@ -1,6 +1,5 @@
 """What a buffer hands out. Arrays are the caller's own: no later call changes them."""
 
-import contextlib
 import dataclasses
 import functools
 import operator
@@ -29,6 +28,13 @@ class Arrays:
 
         On a device that has no float64, such as Apple's MPS, those fields become float32.
         """
+        if str(device) == "cpu":
+            import torch
+
+            try:
+                return map_batch(_leaf_to_cpu, self, torch.from_numpy)
+            except ValueError:  # torch takes no flipped array as it is
+                pass
         return to_device(self, device, non_blocking)
 
     def as_dict(self) -> dict[str, Tree]:
@@ -46,30 +52,32 @@ class Arrays:
 
 def to_device(value: T, device: Device, non_blocking: bool = False) -> T:
     """A batch, or arrays and batches in dicts and tuples, as tensors. Other leaves stay."""
+    return map_leaves(functools.partial(_leaf_to, device, non_blocking), value)
+
+
+def _leaf_to(device: Device, non_blocking: bool, leaf: Tree) -> Tree:
     import torch
 
-    from_numpy, stays = torch.from_numpy, str(device) == "cpu"
+    if isinstance(leaf, Arrays):
+        return map_batch(functools.partial(_leaf_to, device, non_blocking), leaf)
+    if isinstance(leaf, np.ndarray | np.number | np.bool_):
+        leaf = np.asarray(leaf)
+        is_shared = leaf.flags.writeable and min(leaf.strides, default=0) >= 0
+        leaf = torch.from_numpy(leaf if is_shared else leaf.copy())
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    try:
+        return leaf.to(device, non_blocking=non_blocking)
+    except TypeError:  # how torch refuses a dtype
+        if leaf.dtype != torch.float64:
+            raise
+    return leaf.float().to(device, non_blocking=non_blocking)
 
-    def convert(leaf: Tree) -> Tree:
-        if isinstance(leaf, Arrays):
-            return map_batch(convert, leaf)
-        if isinstance(leaf, np.ndarray | np.number | np.bool_):
-            leaf = np.asarray(leaf)
-            is_shared = leaf.flags.writeable and min(leaf.strides, default=0) >= 0
-            leaf = from_numpy(leaf if is_shared else leaf.copy())
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        try:
-            return leaf.to(device, non_blocking=non_blocking)
-        except TypeError:  # how torch refuses a dtype
-            if leaf.dtype != torch.float64:
-                raise
-        return leaf.float().to(device, non_blocking=non_blocking)
 
-    if stays and isinstance(value, Arrays):
-        with contextlib.suppress(ValueError):  # torch takes no flipped array as it is
-            return map_batch(convert, value, from_numpy)
-    return map_leaves(convert, value)
+def _leaf_to_cpu(leaf: Tree) -> Tree:
+    import torch
+
+    return torch.from_numpy(leaf) if type(leaf) is np.ndarray else _leaf_to("cpu", False, leaf)
 
 
 def map_batch(

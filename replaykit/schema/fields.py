@@ -91,6 +91,8 @@ class Field:
         return lambda values: tuple(part(values) for part in parts.values())
 
     def nest(self, values: Sequence[Any]) -> Any:
+        if self._children is None:
+            return values[0]
         return self.builder(iter(range(len(values))))(values)
 
 

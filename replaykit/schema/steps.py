@@ -32,16 +32,31 @@ class Schema:
         self.extras = Field("extras", spaces.Dict(extra_spaces))
         self.fields = self.obs, self.next_obs, self.action, self.extras
         self.leaves = [leaf for field in self.fields for leaf in field.leaves]
+        self._parts: dict[tuple[str, tuple[str | int, ...]], tuple[range, Field]] = {}
         once = self.leaves[len(self.obs.leaves) :]
         if len(once) > MAX_LEAVES:
             raise ValueError(f"a step has {len(once):,} leaves; the limit is {MAX_LEAVES:,}")
         nbytes = sum(leaf.nbytes for leaf in once if isinstance(leaf, ArrayLeaf))
         _check_size("", nbytes)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _parts={})  # a pickled rollout holds its schema
+
     def numbers(self, field: Field) -> range:
         """The places in `leaves` of the leaves of one of `fields`."""
         start = sum(len(other.leaves) for other in self.fields[: self.fields.index(field)])
         return range(start, start + len(field.leaves))
+
+    def part(self, name: str, path: tuple[str | int, ...]) -> tuple[range, Field]:
+        """For a field or a part of one: the places of its leaves, and its own `Field`."""
+        if (name, path) not in self._parts:
+            field = getattr(self, name)
+            start = self.numbers(field).start
+            for key in path:
+                field, before = field.part(key)
+                start += before
+            self._parts[name, path] = range(start, start + len(field.leaves)), field
+        return self._parts[name, path]
 
     def with_defaults(self, extras: Any, rows: int | None = None) -> dict[str, Any]:
         """`extras` with every declared name, for one step or for `rows` of them."""

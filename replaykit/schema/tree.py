@@ -20,6 +20,8 @@ Index: TypeAlias = Any
 def map_leaves(function: Callable[..., Tree], value: Tree, *others: Tree) -> Tree:
     """`value` with `function` applied to each leaf, and to the leaves of `others` in its place."""
     if isinstance(value, dict):
+        if not others:  # the usual case, in which this is a good part of a small batch's time
+            return {key: map_leaves(function, part) for key, part in value.items()} if value else {}
         return {
             key: map_leaves(function, part, *[other[key] for other in others])
             for key, part in value.items()
@@ -80,6 +82,8 @@ def put_rows(target: Tree, rows: np.ndarray, values: Tree) -> None:
 
 def in_shape(value: Tree, shape: tuple[int, ...]) -> Tree:
     """`value` with the first axis of each leaf unfolded into `shape`. Lists become nested lists."""
+    if shape and type(value) is np.ndarray:
+        return value.reshape(shape + value.shape[1:])
 
     def unfold(rows: Tree, shape: tuple[int, ...] = shape) -> Tree:
         if not shape:

@@ -43,12 +43,8 @@ def read(
         return links.first_steps(store, ids)
     ids = store.ring.ids() if ids is None else ids
     if name in _SPACES:
-        field = getattr(store.plan.schema, name)
-        start = store.plan.schema.numbers(field).start
-        for key in path:
-            field, before = field.part(key)
-            start += before
-        return field.nest([store.leaf(start + n, ids, reuse) for n in range(len(field.leaves))])
+        numbers, field = store.plan.schema.part(name, path)
+        return field.nest([store.leaf(number, ids, reuse) for number in numbers])
     if name in _FLAGS:
         return store.field("flags", ids) & _FLAGS[name] != 0
     return ids.copy() if name == "id" else store.field(name, ids).astype(_NUMBERS[name], copy=False)

@@ -5,6 +5,7 @@ makes few of them, and keeps its scratch arrays from one batch to the next.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,18 +33,21 @@ def sample(
     spans: tuple[Span, ...] = (),
 ) -> Batch | None:
     """Draw a batch whose steps have room for `spans`. None if a part was emptied meanwhile."""
-    idle = members.idle
-    try:
-        gatherer = idle.pop()
-    except IndexError:
-        gatherer = Gatherer(members)
-    if replace and not (spans or members.has_spans):
-        batch = gatherer.sample(members, count, reading or members.windows)
-    else:
+    reading = reading or members.windows
+    if spans or members.has_spans or not replace:
         with locks.holding([part.source for part in members.parts]):
-            batch = get(members, _draw_some(members, count, replace, spans), reading, drawn=True)
-    idle.append(gatherer)
-    if batch is not None:
+            batch: Batch | None = get(
+                members, _draw_some(members, count, replace, spans), reading, drawn=True
+            )
+    else:
+        idle = members.idle
+        try:
+            gatherer = idle.pop()
+        except IndexError:
+            gatherer = Gatherer(members)
+        batch = gatherer.sample(members, count, reading)
+        idle.append(gatherer)
+    if members.ranked and batch is not None:
         for core in members.ranked:
             core.sampler.batches += 1
     return batch
@@ -60,7 +64,10 @@ def get(
     chances = members.law.fixed
     if chances is None:
         chances = members.law.chances(members.masses())
-    gatherer = members.idle.pop() if members.idle else Gatherer(members)
+    try:
+        gatherer = members.idle.pop()
+    except IndexError:
+        gatherer = Gatherer(members)
     reading = reading or members.windows
     batch = gatherer.read(members, len(ids), shares, chances.tolist(), sources, reading, False)
     members.idle.append(gatherer)
@@ -90,21 +97,20 @@ class Gatherer:
     """
 
     def __init__(self, members: Members) -> None:
-        self._sources = len(members.parts)
+        self._sources, self._fixed = len(members.parts), members.law.fixed
         self._joint, self._routes = _joint_reader(members.parts)
         self._make_room(0)
 
     def sample(self, members: Members, count: int, reading: Reading | None) -> Batch | None:
         if count != self._allotment.count:
             self._make_room(count)
-        fixed, allotment, cut = members.law.fixed, self._allotment, self._cut
-        chances = _chances(members) if fixed is None else fixed
-        bounds = allotment.draw(members.random.generator, chances, members.law.pool_ends)
-        listed, shares = chances.tolist(), []
-        for place, chance in enumerate(listed):
-            start, stop = bounds[place], bounds[place + 1]
-            if start < stop or (chance and fixed is not None):  # it must not be empty
-                shares.append((place, cut(start, stop)))
+        own, allotment, cut = members.law, self._allotment, self._cut
+        if own.is_single:
+            listed, shares = [1.0], cut(0, count)
+        else:
+            chances = _chances(members) if own.fixed is None else own.fixed
+            bounds = allotment.draw(members.random.generator, chances, own.pool_ends)
+            listed, shares = chances.tolist(), cut(*bounds)
         batch = self.read(members, count, shares, listed, allotment.sources, reading, True)
         if batch is None:
             _chances(members)  # raises, unless there are steps again
@@ -160,8 +166,18 @@ class Gatherer:
 
     def _make_room(self, count: int) -> None:
         allotment = law.Allotment(count, self._sources)
+        allotment.rows[:] = np.arange(count)  # as a single source has them
         arrays = allotment.rows, *(np.empty(count, x) for x in (np.int64, np.float64, np.float32))
-        cut = functools.lru_cache(256)(lambda start, stop: [x[start:stop] for x in arrays])
+        fixed = self._fixed
+
+        @functools.lru_cache(512 // (self._sources + 1) + 1)
+        def cut(*bounds: int) -> list[Share]:
+            return [
+                (place, [x[start:stop] for x in arrays])
+                for place, (start, stop) in enumerate(itertools.pairwise(bounds))
+                if start < stop or (fixed is not None and fixed[place])  # it must not be empty
+            ]
+
         self._allotment, self._cut = allotment, cut
 
 
@@ -178,7 +194,9 @@ def _joint_reader(parts: Sequence[Part]) -> tuple[JointReader | None, dict[int, 
 def _chances(members: Members) -> np.ndarray:
     """Each part's chance, or the error that says why no batch can be drawn."""
     masses = members.masses()
-    if not members.law.is_even and (name := members.law.unfilled(masses)):
+    if members.law.is_even and (total := sum(masses)):
+        return np.array([mass / total for mass in masses])
+    if name := members.law.unfilled(masses):
         raise ValueError(f"{name} has a share, but is empty")
     if not any(masses):
         if any(members.sizes()):
@@ -226,7 +244,7 @@ def _draw_some(members: Members, count: int, replace: bool, spans: tuple[Span, .
     chances, ids = _chances(members), np.empty(count, np.int64)
     allotment = law.Allotment(count, len(chances))
     bounds = allotment.draw(members.random.generator, chances, members.law.pool_ends)
-    for pool in members.law.pools():
+    for pool in members.law.pools:
         if len(rows := np.sort(allotment.rows[bounds[pool.start] : bounds[pool.stop]])):
             own = chances[pool.start : pool.stop]
             drawing = _Pool(members, members.parts[pool.start : pool.stop], own / own.sum(), spans)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numba import types
 
-from replaykit._jit import FLOATS, INT, INTS, kernel
+from replaykit._jit import FLOATS, INT, INTS, inline, kernel
 from replaykit.sampling.generator import uniform
 
 
@@ -26,6 +26,7 @@ class Law:
         ends = list(itertools.accumulate(self.child_sizes))
         self._slices = [slice(*pair) for pair in itertools.pairwise([0, *ends])]
         self.size: int = 1 if children is None else max(ends, default=0)
+        self.is_single = children is None
         # Whether every step's chance is proportional to its mass, as in one buffer.
         self.is_even: bool = shares is None and all(child.is_even for child in self._children)
         self.pool_ends: np.ndarray = np.array([self.size], np.int64)
@@ -38,8 +39,7 @@ class Law:
             ):
                 self.fixed = np.concatenate([a * b for a, b in zip(shares, fixed, strict=True)])
 
-    def pools(self) -> list[range]:
-        return [range(*pair) for pair in itertools.pairwise([0, *self.pool_ends.tolist()])]
+        self.pools = [range(*pair) for pair in itertools.pairwise([0, *self.pool_ends.tolist()])]
 
     def chances(self, masses: Sequence[float]) -> np.ndarray:
         """Each source's chance. They add up to 1, unless `unfilled` finds something."""
@@ -127,34 +127,55 @@ def _allot(
 ) -> None:
     """`table` gets the rows by source, then each row's source, then where each source starts."""
     rows, picks, bounds = table[:count], table[count : 2 * count], table[2 * count :]
-    sums[0], bounds[len(chances)] = 0.0, 0
+    sums[0] = 0.0
     for source in range(len(chances)):
-        sums[source + 1], bounds[source] = sums[source] + chances[source], 0
-    last = len(ends) - 1
+        sums[source + 1] = sums[source] + chances[source]
+    if len(ends) == 1:
+        for row in range(count):
+            picks[row] = _pick(state, sums, 0, len(chances))
+        return sort_rows(picks, rows, bounds)
+    last, has_choices = len(ends) - 1, False
     while last and sums[ends[last - 1]] == sums[ends[last]]:
         last -= 1
     # Points that lie evenly apart, from a random start, fall into pools and are shuffled.
-    start, pool = uniform(state) if len(ends) > 1 else 0.0, 0
+    start, pool, reached = uniform(state), 0, sums[ends[0]] * count
     for row in range(count):
-        while pool < last and row + start >= sums[ends[pool]] * count:
+        while pool < last and row + start >= reached:
             pool += 1
-        other = int(uniform(state) * (row + 1)) if len(ends) > 1 else row
+            reached = sums[ends[pool]] * count
+        other = int(uniform(state) * (row + 1))
         picks[row] = picks[other]
         picks[other] = pool
-    for row in range(count):
-        low, high = ends[picks[row] - 1] if picks[row] else 0, ends[picks[row]]
-        if high - low > 1:
-            point = sums[low] + uniform(state) * (sums[high] - sums[low])
-            size = high - low
-            while size > 1:  # a binary search without branches
-                low += size // 2 * (sums[low + size // 2] <= point)
-                size -= size // 2
-            while low and not chances[low]:  # the point was rounded up to the pool's end
-                low -= 1
-        picks[row] = low
-        bounds[low] += 1
+    for pool in range(len(ends)):
+        has_choices |= ends[pool] != pool + 1
+    for row in range(count if has_choices else 0):
+        picks[row] = _pick(state, sums, ends[picks[row] - 1] if picks[row] else 0, ends[picks[row]])
+    sort_rows(picks, rows, bounds)
+
+
+@inline
+def _pick(state: np.ndarray, sums: np.ndarray, low: int, high: int) -> int:
+    """One of the sources from `low` up to `high`. `sums` are the running sums of the chances."""
+    point, size = sums[low] + uniform(state) * (sums[high] - sums[low]), high - low
+    if point >= sums[high]:  # it was rounded up
+        point = sums[low]
+    while size > 1:  # a binary search without branches
+        half = size >> 1
+        low += half & -np.int64(sums[np.uint64(low + half)] <= point)
+        size -= half
+    return low
+
+
+@inline
+def sort_rows(sources: np.ndarray, rows: np.ndarray, bounds: np.ndarray) -> None:
+    """Fill `rows` with the rows in the order of their `sources`, and `bounds` with their starts."""
+    for source in range(len(bounds)):
+        bounds[source] = 0
+    for row in range(len(rows)):
+        bounds[np.uint64(sources[row])] += 1  # unsigned, which spares the test for a negative index
     for source in range(1, len(bounds)):
         bounds[source] += bounds[source - 1]
-    for row in range(count - 1, -1, -1):
-        bounds[picks[row]] -= 1
-        rows[bounds[picks[row]]] = row
+    for row in range(len(rows) - 1, -1, -1):
+        own = np.uint64(sources[np.uint64(row)])
+        bounds[own] = place = bounds[own] - 1
+        rows[np.uint64(place)] = row

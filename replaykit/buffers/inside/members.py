@@ -4,15 +4,17 @@ However replays are nested, every call works on this one description. A wrapper 
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from replaykit._jit import INTS, TABLE, kernel
 from replaykit.buffers.inside.backing import Unsupported
 from replaykit.buffers.inside.core import check_stored
-from replaykit.buffers.inside.law import Law
+from replaykit.buffers.inside.law import Law, sort_rows
 from replaykit.buffers.inside.offsets import Offsets, WindowReading
 from replaykit.buffers.inside.source import Source
 from replaykit.buffers.inside.spec import Spec
@@ -105,7 +107,10 @@ class Members:
         self.windows = (
             WindowReading(self.offsets, self.spec) if self.offsets and self.spec else None
         )
-        self.places = {part.number: place for place, part in enumerate(self.parts)}
+        # The parts' numbers in rising order, and below them their places.
+        numbered = sorted((part.number, place) for place, part in enumerate(self.parts))
+        self._places = np.array(numbered, np.int64).reshape(-1, 2).T.copy()
+        self._is_numbered = numbered != [(0, 0)] or bool(self.gone)
         self.ranked = [*dict.fromkeys(x.core for x in self.parts if x.core.prioritized)]
         self.has_spans = any(part.spans for part in self.parts)
         self.idle: list[Gatherer] = []  # a thread takes one out while it reads a batch
@@ -119,41 +124,47 @@ class Members:
         )
 
     def sizes(self) -> list[int]:
-        return self._of_each(lambda source: source.window()[1])
-
-    def masses(self) -> list[float]:
-        return self._of_each(lambda source: source.mass())
-
-    def _of_each(self, measure: Callable[[Source], T]) -> list[T | int]:
-        found: list[T | int] = []
+        found = []
         for source, _, is_bound, _, _ in self.parts:
             with source.held():
-                found.append(measure(source) if is_bound else 0)
+                found.append(source.window()[1] if is_bound else 0)
+        return found
+
+    def masses(self) -> list[float]:
+        found = []
+        for source, _, is_bound, _, _ in self.parts:
+            with source.held():
+                found.append(source.mass() if is_bound else 0.0)
         return found
 
     # Ids
 
     def flat(self, ids: ArrayLike) -> np.ndarray:
         """`ids` as a flat array, unless their dtype is too narrow for this replay's."""
-        if self.places.keys() != {0} or self.gone:
+        if self._is_numbered:
             return as_ids(ids, 2**63)
         with (source := self.parts[0].source).held():
             return as_ids(ids, sum(source.window()[:2]))
 
     def route(self, ids: np.ndarray, lenient: bool = False) -> list[Routed]:
         """Split flat ids by part. If `lenient`, -1 and the ids of parts that left are dropped."""
-        numbers = ids >> ID_BITS
-        order, found = np.argsort(numbers, kind="stable"), []
-        starts = np.flatnonzero(np.diff(numbers[order])) + 1
-        for rows in np.split(order, starts) if len(ids) else ():
-            number = int(numbers[rows[0]])
-            if number in self.places:
-                found.append(Routed(self.places[number], rows, ids[rows] - (number << ID_BITS)))
-            elif not (number in self.gone or (lenient and (ids[rows] == -1).all())):
-                raise KeyError(f"id {ids[rows].min()} was never issued")
-            elif not lenient:
-                raise KeyError(f"id {ids[rows[0]]} has been evicted")
-        return found
+        if not self._is_numbered:  # a single buffer, whose ids may use every bit
+            rows = np.flatnonzero(ids != -1) if lenient else np.arange(len(ids))
+            return [Routed(0, rows, ids[rows])] if len(rows) else []
+        count, size = len(ids), len(self.parts)
+        table = np.empty(3 * count + size + 2, np.int64)
+        _route.run(ids if ids.flags.carray else ids.copy(), self._places, table)
+        rows, own, bounds = table[:count], table[count : 2 * count], table[3 * count :].tolist()
+        for step in np.unique(ids[rows[bounds[size] :]]).tolist() if bounds[size] < count else ():
+            if step >> ID_BITS not in self.gone and not (lenient and step == -1):
+                raise KeyError(f"id {step} was never issued")
+            if not lenient:
+                raise KeyError(f"id {step} has been evicted")
+        return [
+            Routed(place, rows[start:stop], own[start:stop])
+            for place, (start, stop) in enumerate(itertools.pairwise(bounds[:-1]))
+            if start < stop
+        ]
 
     def each(
         self, ids: np.ndarray, read: Callable[[Part, np.ndarray], T]
@@ -187,6 +198,25 @@ class Members:
             with part.source.held():
                 found.append(with_room(part, part.spans + spans) + (part.number << ID_BITS))
         return np.concatenate(found)
+
+
+@kernel(INTS, TABLE, INTS)
+def _route(ids: np.ndarray, places: np.ndarray, table: np.ndarray) -> None:
+    """`table` gets the rows by part, their own ids, each row's part, and where each part starts.
+
+    Ids of no part count as those of one more, after the last.
+    """
+    count, size = len(ids), places.shape[1]
+    rows, parts = table[:count], table[2 * count : 3 * count]
+    for row in range(count):
+        number, low, left = ids[row] >> ID_BITS, 0, size
+        while left > 1:
+            low += (left >> 1) & -np.int64(places[0, low + (left >> 1)] <= number)
+            left -= left >> 1
+        parts[row] = places[1, low] if size and places[0, low] == number else size
+    sort_rows(parts, rows, table[3 * count :])
+    for row in range(count):
+        table[count + row] = ids[rows[row]] & (2**ID_BITS - 1)
 
 
 def with_room(part: Part, spans: tuple[Span, ...]) -> np.ndarray:

@@ -1,12 +1,16 @@
 """Reading the steps that lie at offsets from drawn ones: windows, and sequences."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
 from gymnasium import Space, spaces
+from numba import types
+from numpy.typing import ArrayLike
 
+from replaykit._jit import INT, INTS, TABLE, kernel
 from replaykit.buffers.inside.columns import Path
 from replaykit.buffers.inside.source import Source
 from replaykit.buffers.inside.spec import Spec
@@ -31,35 +35,77 @@ def span_of(offsets: np.ndarray, across: bool = False) -> Span:
     return Span(max(-int(offsets.min()), 0), max(int(offsets.max()), 0), across)
 
 
-def steps_at(
-    source: Source, ids: np.ndarray, offsets: np.ndarray, span: Span
-) -> tuple[np.ndarray, np.ndarray]:
-    """The steps at `offsets`, which lie in `span`, from each id; and a mask of those that exist.
+class StepFinder:
+    """Finds the steps at several lists of offsets from drawn ones.
 
-    Past either end of the episode, or of the stream if the span runs across, it is the nearest one.
+    Past either end of the episode, or `across` episodes of the stream, it gives the nearest step
+    if `repeats`, and otherwise -1.
     """
-    if span.across or span.before + span.after > max(_SHORT_WALK, 4 * len(offsets)):
-        before, after = source.reach(ids, span.across)
-        distances = np.clip(offsets, -before[:, None], after[:, None])
-        return source.moved(ids, distances), distances == offsets
-    walked = source.walk(ids, span.before, span.after)
-    steps = walked[:, offsets + span.before]
-    mask = steps >= 0
-    if not mask.all():  # ids grow along an episode, and as unsigned, -1 is the largest number
-        first, last = walked.view(np.uint64).min(axis=1).view(np.int64), walked.max(axis=1)
-        steps = np.where(mask, steps, np.where(offsets < 0, first[:, None], last[:, None]))
-    return steps, mask
+
+    def __init__(self, lists: Iterable[ArrayLike], repeats: bool, across: bool = False) -> None:
+        arrays = [np.array(offsets, np.int64) for offsets in lists]
+        self._offsets, self._repeats = np.concatenate(arrays), repeats
+        self._bounds = np.cumsum([0, *map(len, arrays)])
+        self._columns = [*itertools.pairwise(self._bounds.tolist())]
+        self.span = span = span_of(self._offsets, across)
+        self._walks = not across and span.before + span.after <= max(
+            _SHORT_WALK, 4 * len(self._offsets)
+        )
+
+    def around(self, source: Source, ids: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each list: its steps, flat, and a mask with a row for each id of those stored."""
+        count, span = len(ids), self.span
+        if not self._walks:
+            before, after = source.reach(ids, span.across)
+            distances = np.clip(self._offsets, -before[:, None], after[:, None])
+            steps, mask = source.moved(ids, distances), distances == self._offsets
+            steps = steps if self._repeats else np.where(mask, steps, -1)
+            return [(steps[:, a:b].ravel(), mask[:, a:b].copy()) for a, b in self._columns]
+        size = count * len(self._offsets)
+        steps, mask = np.empty(size, np.int64), np.empty(size, bool)
+        walked = source.walk(ids, span.before, span.after)
+        _pick.run(walked, span.before, self._offsets, self._bounds, int(self._repeats), steps, mask)
+        return [
+            (steps[a * count : b * count], mask[a * count : b * count].reshape(count, b - a))
+            for a, b in self._columns
+        ]
+
+
+@kernel(TABLE, INT, INTS, INTS, INT, INTS, types.boolean[::1])
+def _pick(
+    walked: np.ndarray,
+    middle: int,
+    offsets: np.ndarray,
+    bounds: np.ndarray,
+    repeats: int,
+    steps: np.ndarray,
+    mask: np.ndarray,
+) -> None:
+    """Fill `steps` and `mask` from the rows of a walk, one list of offsets after the other."""
+    for row in range(len(walked)):
+        first, last = 0, walked.shape[1] - 1
+        while walked[row, first] < 0:
+            first += 1
+        while walked[row, last] < 0:
+            last -= 1
+        for own in range(len(bounds) - 1):
+            start, stop = bounds[own], bounds[own + 1]
+            for column in range(start, stop):
+                place = start * len(walked) + row * (stop - start) + column - start
+                time = middle + offsets[column]
+                mask[place] = first <= time <= last
+                steps[place] = walked[row, min(max(time, first), last) if repeats else time]
 
 
 class SequenceReading:
     """Every field at the offsets `-burn_in` to `length - 1`, padded with zeros."""
 
     def __init__(self, length: int, burn_in: int, across: bool) -> None:
-        self._offsets, self.span = np.arange(-burn_in, length), Span(burn_in, length - 1, across)
+        self._steps = StepFinder([np.arange(-burn_in, length)], False, across)
+        self.span = self._steps.span
 
     def read(self, source: Source, ids: np.ndarray, gamma: float) -> Batch:
-        steps, mask = steps_at(source, ids, self._offsets, self.span)
-        steps = np.where(mask, steps, -1).ravel()
+        ((steps, mask),) = self._steps.around(source, ids)
         batch = map_batch(lambda values: in_shape(values, mask.shape), source.read(steps, 1, gamma))
         fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
         is_first = source.column("is_first", steps).reshape(mask.shape)
@@ -87,36 +133,32 @@ class WindowReading:
     """Each named field, or part of one, at its own offsets. It refuses a name that `spec` lacks."""
 
     def __init__(self, offsets: Offsets, spec: Spec) -> None:
-        self._pad, self._columns, start = offsets.pad, {}, 0
-        for name, own in offsets.by_name.items():
-            self._columns[name], start = slice(start, start + len(own)), start + len(own)
-        self._offsets = np.concatenate([*offsets.by_name.values()])
-        self._span, schema = span_of(self._offsets), spec.schema()
+        self._names, schema = list(offsets.by_name), spec.schema()
+        self._steps = StepFinder(offsets.by_name.values(), offsets.pad == "edge")
         nested = {field.name: field.space for field in schema.fields}
         known = [name for field in FIELDS for name in _names(nested.get(field), field)]
-        if unknown := [name for name in self._columns if name not in known]:
+        if unknown := [name for name in self._names if name not in known]:
             raise ValueError(f"offsets names {unknown[0]!r}, which is none of {known}")
-        self._picks = {field: self._chosen(nested.get(field), field, (), None) for field in FIELDS}
+        picks = {field: self._chosen(nested.get(field), field, (), None) for field in FIELDS}
+        self._picks = {field: pick for field, pick in picks.items() if pick is not None}
+        self._unset = dict.fromkeys(Batch.__match_args__)
 
     def read(self, source: Source, ids: np.ndarray, gamma: float) -> Batch:
-        steps, mask = steps_at(source, ids, self._offsets, self._span)
-        if self._pad == "zero":
-            steps = np.where(mask, steps, -1)
+        found = dict(zip(self._names, self._steps.around(source, ids), strict=True))
 
         def values(pick: _Pick | None) -> Tree:
             if pick is None:
                 return None
-            own = steps[:, self._columns[pick.name]]
-            return in_shape(source.column(pick.field, own.ravel(), pick.path, True), own.shape)
+            steps, mask = found[pick.name]
+            return in_shape(source.column(pick.field, steps, pick.path, True), mask.shape)
 
-        masks = {name: mask[:, columns].copy() for name, columns in self._columns.items()}
-        unset: dict[str, Tree] = dict.fromkeys(("discount", "probability", "weight", "next_extras"))
-        return WindowBatch(**map_leaves(values, self._picks), **unset, id=ids.copy(), mask=masks)
+        fields = self._unset | map_leaves(values, self._picks) | {"id": ids.copy()}
+        return WindowBatch(**fields, mask={name: mask for name, (_, mask) in found.items()})
 
     def _chosen(self, space: Space | None, field: str, path: Path, name: str | None) -> Tree:
         """The picks within `space`, nested as it is, or None. The longest name for a leaf wins."""
         own = "/".join(map(str, (field, *path)))
-        name = own if own in self._columns else name
+        name = own if own in self._names else name
         if space is None or (parts := parts_of(space)) is None:
             return None if name is None else _Pick(field, path, name)
         found = {key: self._chosen(part, field, (*path, key), name) for key, part in parts.items()}

@@ -69,6 +69,9 @@ class JointReader(Reader):
 
     def output(self, count: int) -> Output:
         plan, (block, values), pictures = self._plan, self.allocate(count, True), []
+        if not (plan.images or self._extra_leaves):
+            fields = *self._batch_fields(values), {}, {}
+            return Output(Batch(*fields), block, count + 15 & -16, pictures)
         next_extras = self._later_extras(values)
         del values[self._later_from :]
         for index in plan.images:
@@ -93,7 +96,8 @@ def fill_rows(
     share: float,
 ) -> None:
     """Fill these `rows` with the windows that start at `ids` in `store`, as `gather_part` does."""
-    store.check_windows(ids, n_step, True)
+    if store.is_checked_lazily:
+        store.check_windows(ids, n_step, True)
     block, padded, pictures = output.block, output.padded, output.pictures
     if pictures:
         places = np.ndarray((2 * len(output.batch),), np.int64, block, g.PLACES * padded)

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -32,6 +32,7 @@ _FIXED: list[tuple[Any, tuple[int, ...], int]] = [
     (np.bool_, (), g.TERMINATED),
     (np.bool_, (), g.TRUNCATED),
 ]
+_BYTE = np.dtype(np.uint8)
 _POOL_FROM = 2**17  # bytes; malloc reuses smaller blocks by itself
 _PICK_BYTES = 2**20  # a longer read might never fit between two edits of another process
 
@@ -80,6 +81,8 @@ class Reader:
         self._pools = [Pool() for _ in range(plan.channels + 1)]
         # While set, it gives the memory that frames are decoded into, such as pinned memory.
         self.allocator: Callable[[int], np.ndarray] | None = None
+        # The last batch's rows, bytes and splitter. Most programs keep to one size.
+        self._shape: tuple[int, int, Callable[[np.ndarray], Iterable[np.ndarray]]] = -1, 0, list
         self._splitter = functools.lru_cache(8)(functools.partial(_splitter, self._views))
 
     def source_of(self, index: int) -> tuple[int, int]:
@@ -121,10 +124,13 @@ class Reader:
         return work + sum(pool.nbytes for pool in self._pools)
 
     def allocate(self, count: int, reuse: bool) -> tuple[np.ndarray, list[Any]]:
-        size = (count + 15 & -16) * self._item_bytes
+        last, size, split = self._shape
+        if count != last:
+            size = (count + 15 & -16) * self._item_bytes
+            self._shape = _, _, split = count, size, self._splitter(count, size)
         pooled = reuse and size >= _POOL_FROM
-        block = self._pools[0].take(size) if pooled else np.empty(size, np.uint8)
-        return block, [*self._splitter(count, size)(block)]
+        block = self._pools[0].take(size) if pooled else np.empty(size, _BYTE)
+        return block, [*split(block)]
 
     def fill(
         self,
@@ -166,7 +172,7 @@ class Reader:
         if source.blobs and index in plan.blobs:
             unpack = plan.blobs[index].decode
             return [None if x is None else unpack(x) for x in source.blobs.read(index, ids)]
-        ids = np.require(ids, np.int64, ("C", "W"))
+        ids = _for_kernel(ids)
         if index < 2 * plan.width and plan.stackings[index % plan.width]:
             places = np.empty(2 * len(ids), np.int64)
             g.find_places.run(source.ring.state, source.rows.table, ids, places)
@@ -183,7 +189,7 @@ class Reader:
         shape: tuple[int, ...],
         side: int = g.FROM_ROW,
     ) -> np.ndarray:
-        size, ids = dtype.itemsize * math.prod(shape), np.require(ids, np.int64, ("C", "W"))
+        size, ids = dtype.itemsize * math.prod(shape), _for_kernel(ids)
         out = np.empty(len(ids) * size, np.uint8)
         tables = source.ring.state, source.rows.table, source.log.table
         count = max(_PICK_BYTES // max(size, 64), 1)
@@ -210,6 +216,11 @@ class Reader:
         self.decode_into(source, index, places, sides, out)
         shape = (count, *leaf.shape)
         return [np.ndarray(shape, leaf.dtype, out, start) for start in range(0, size, side)]
+
+
+def _for_kernel(ids: np.ndarray) -> np.ndarray:
+    is_ready = ids.dtype == np.int64 and ids.flags.carray  # `require` takes microseconds to see it
+    return ids if is_ready else np.require(ids, np.int64, ("C", "W"))
 
 
 def _splitter(views: list[Any], count: int, size: int) -> Callable[[np.ndarray], Any]:
