@@ -114,6 +114,7 @@ class ShardedReplayBuffer(Replay):
             gate = ray.remote(Gate).options(**_ACTOR)
             self._gate = gate.remote(ratio, ratio * slack, self._min_size)
         self._lives: dict[str, int] = {}  # each life of a shard is a source of ids
+        self._ends: dict[str, int] = {}  # the next id of each shard's latest life
         self._current = [""] * shards  # the latest life of each shard
         self._away: dict[int, Any] = {}  # a call that each restarting shard answers on its return
         self._largest = 0.0
@@ -245,7 +246,9 @@ class ShardedReplayBuffer(Replay):
         values = self._empty.core.sampler.check(priorities, len(ids))[ids != -1]
         ids = ids[ids != -1]
         lives, own_ids = ids >> ID_BITS, ids & (2**ID_BITS - 1)
-        if (foreign := ids[(lives < 0) | (lives >= len(self._lives))]).size:
+        if self._unknown(ids).size:
+            self._statuses()  # they may be newer than the last ones
+        if (foreign := self._unknown(ids)).size:
             raise KeyError(f"id {foreign[0]} was never issued by this buffer")
         require_connection()
         self._largest = values.max(initial=self._largest)
@@ -306,9 +309,16 @@ class ShardedReplayBuffer(Replay):
             self.close()
             raise
 
+    def _unknown(self, ids: np.ndarray) -> np.ndarray:
+        """Those of `ids` that no shard had issued when it last gave its status."""
+        ends = np.array([*(self._ends.get(life, 2**ID_BITS) for life in self._lives), 0])
+        lives = np.where(ids < 0, -1, np.minimum(ids >> ID_BITS, len(ends) - 1))
+        return ids[ids & (2**ID_BITS - 1) >= ends[lives]]
+
     def _note(self, index: int, status: Status) -> Status:
         self._lives.setdefault(status.life, len(self._lives))
-        self._current[index] = status.life
+        self._ends.pop(self._current[index], None)  # a life that is over may have issued any id
+        self._current[index], self._ends[status.life] = status.life, status.end
         self._largest = max(self._largest, status.largest)
         return status
 

@@ -26,6 +26,7 @@ class Status:
     life: str  # differs after every restart
     pid: int
     size: int
+    end: int  # the id that its next step will get
     mass: float
     largest: float  # the largest priority seen
     nbytes: int
@@ -66,7 +67,14 @@ class Shard:
         buffer = self.buffer
         mass, largest = buffer.core.mass(), buffer.core.raise_largest(largest)
         return Status(
-            self.life, os.getpid(), len(buffer), mass, largest, buffer.nbytes, buffer.compression
+            self.life,
+            os.getpid(),
+            len(buffer),
+            buffer.core.ring.end,
+            mass,
+            largest,
+            buffer.nbytes,
+            buffer.compression,
         )
 
     def insert(self, parcel: Parcel) -> None:

@@ -127,12 +127,9 @@ class Store:
         if lane is None:
             stream = integer("stream", stream, 0, r.MAX_STREAMS - 1)
             lane = self._lane(stream)
-        if self._single is None:
-            stage = Stage(self.plan, 1)
-            self._single = stage, single_writer(self.plan, stage)
-        stage, put = self._single
+        stage, put = self._single or self._prepare_single()
         put(obs, action, reward, next_obs, terminated, truncated, extras, lane, stream)
-        if self._append_single and (step := self._append_single()) != NEEDS_ROOM:
+        if (append_single := self._append_single) and (step := append_single()) != NEEDS_ROOM:
             return step
         step = self._append(stage, 1)
         self._append_single = None if self.blobs else self._kernel(stage, 1)
@@ -228,6 +225,11 @@ class Store:
             self.edits.rewriter(self.ring.state, self.rows.table, ids, spans, values),
             functools.partial((self.blobs.steps if self.blobs else {}).update, blobs),
         )
+
+    def _prepare_single(self) -> tuple[Stage, Callable[..., None]]:
+        stage = Stage(self.plan, 1)
+        single = self._single = stage, single_writer(self.plan, stage)
+        return single
 
     def _prepare_few(self, count: int) -> tuple[Stage, Callable[..., bool]] | None:
         if self.blobs or not 0 < count <= max(1, min(_FEW, _STAGE_BYTES // self.plan.staged_bytes)):

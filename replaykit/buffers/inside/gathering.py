@@ -99,6 +99,7 @@ class Gatherer:
     def __init__(self, members: Members) -> None:
         self._sources, self._fixed = len(members.parts), members.law.fixed
         self._joint, self._routes = _joint_reader(members.parts)
+        self._chances = np.empty(self._sources)
         self._make_room(0)
 
     def sample(self, members: Members, count: int, reading: Reading | None) -> Batch | None:
@@ -108,9 +109,12 @@ class Gatherer:
         if own.is_single:
             listed, shares = [1.0], cut(0, count)
         else:
-            chances = _chances(members) if own.fixed is None else own.fixed
-            bounds = allotment.draw(members.random.generator, chances, own.pool_ends)
-            listed, shares = chances.tolist(), cut(*bounds)
+            if (chances := own.fixed) is None:
+                chances = self._chances
+                chances[:] = listed = _chances(members)
+            else:
+                listed = chances.tolist()
+            shares = cut(*allotment.draw(members.random.generator, chances, own.pool_ends))
         batch = self.read(members, count, shares, listed, allotment.sources, reading, True)
         if batch is None:
             _chances(members)  # raises, unless there are steps again
@@ -152,8 +156,10 @@ class Gatherer:
                         batch = reading.read(source, ids, spec.gamma)
                     else:
                         batch = source.read(ids, spec.n_step, spec.gamma)
-                    batch.id = numbered(batch.id, number)
-                    batch.probability, batch.weight = probability * chances[place], weight.copy()
+                    batch.probability, batch.weight = probability.copy(), weight.copy()
+                    if self._sources > 1 or number:
+                        batch.id = numbered(batch.id, number)
+                        batch.probability *= chances[place]
                     pieces.append((rows, batch))
                 if chosen:
                     for relabeller, mask in chosen[place]:
@@ -191,11 +197,11 @@ def _joint_reader(parts: Sequence[Part]) -> tuple[JointReader | None, dict[int, 
     return (reader if len(routes) == len(stores) else None), routes
 
 
-def _chances(members: Members) -> np.ndarray:
+def _chances(members: Members) -> list[float]:
     """Each part's chance, or the error that says why no batch can be drawn."""
     masses = members.masses()
     if members.law.is_even and (total := sum(masses)):
-        return np.array([mass / total for mass in masses])
+        return [mass / total for mass in masses]
     if name := members.law.unfilled(masses):
         raise ValueError(f"{name} has a share, but is empty")
     if not any(masses):
@@ -203,7 +209,7 @@ def _chances(members: Members) -> np.ndarray:
             raise ValueError("cannot sample: no step has a priority above zero, and eps is 0")
         what = "an empty buffer" if members.law.fixed is not None else "buffers that are all empty"
         raise ValueError(f"cannot sample from {what}")
-    return members.law.chances(masses)
+    return members.law.chances(masses).tolist()
 
 
 def _weigh(members: Members, batch: Batch, sources: np.ndarray) -> None:
@@ -241,7 +247,7 @@ def _count(members: Members, shares: Sequence[Share]) -> None:
 
 def _draw_some(members: Members, count: int, replace: bool, spans: tuple[Span, ...]) -> np.ndarray:
     """Each pool keeps its share of the rows, whatever it has to reject. The sources are held."""
-    chances, ids = _chances(members), np.empty(count, np.int64)
+    chances, ids = np.array(_chances(members)), np.empty(count, np.int64)
     allotment = law.Allotment(count, len(chances))
     bounds = allotment.draw(members.random.generator, chances, members.law.pool_ends)
     for pool in members.law.pools:

@@ -131,8 +131,12 @@ def _allot(
     for source in range(len(chances)):
         sums[source + 1] = sums[source] + chances[source]
     if len(ends) == 1:
+        size, total = len(chances), sums[len(chances)]
         for row in range(count):
-            picks[row] = _pick(state, sums, 0, len(chances))
+            if size == 2:  # the usual case, in half the time
+                picks[row] = (uniform(state) * total >= sums[1]) & (total > sums[1])
+            else:
+                picks[row] = _pick(state, sums, 0, size)
         return sort_rows(picks, rows, bounds)
     last, has_choices = len(ends) - 1, False
     while last and sums[ends[last - 1]] == sums[ends[last]]:

@@ -20,6 +20,7 @@ from replaykit.schema.tree import Tree, in_shape, map_leaves, parts_of
 
 FIELDS = "obs", "action", "reward", "next_obs", "terminated", "truncated", "extras"
 
+_PLACES = {name: place for place, name in enumerate(Batch.__match_args__)}
 # Up to this far, or a few times the offsets' count, walking the links needs no index.
 _SHORT_WALK = 256
 
@@ -122,11 +123,11 @@ class Offsets:
 
 @dataclasses.dataclass(frozen=True)
 class _Pick:
-    """One leaf of a field, and the name whose offsets it takes."""
+    """One leaf of a field, and the place of its list of offsets."""
 
     field: str
     path: Path
-    name: str
+    offsets: int
 
 
 class WindowReading:
@@ -140,27 +141,29 @@ class WindowReading:
         if unknown := [name for name in self._names if name not in known]:
             raise ValueError(f"offsets names {unknown[0]!r}, which is none of {known}")
         picks = {field: self._chosen(nested.get(field), field, (), None) for field in FIELDS}
-        self._picks = {field: pick for field, pick in picks.items() if pick is not None}
-        self._unset = dict.fromkeys(Batch.__match_args__)
+        self._picks = [(_PLACES[field], pick) for field, pick in picks.items() if pick is not None]
 
     def read(self, source: Source, ids: np.ndarray, gamma: float) -> Batch:
-        found = dict(zip(self._names, self._steps.around(source, ids), strict=True))
+        found = self._steps.around(source, ids)
 
         def values(pick: _Pick | None) -> Tree:
             if pick is None:
                 return None
-            steps, mask = found[pick.name]
+            steps, mask = found[pick.offsets]
             return in_shape(source.column(pick.field, steps, pick.path, True), mask.shape)
 
-        fields = self._unset | map_leaves(values, self._picks) | {"id": ids.copy()}
-        return WindowBatch(**fields, mask={name: mask for name, (_, mask) in found.items()})
+        fields: list[Tree] = [None] * len(_PLACES)
+        fields[_PLACES["id"]] = ids.copy()
+        for place, picks in self._picks:
+            fields[place] = values(picks) if type(picks) is _Pick else map_leaves(values, picks)
+        return WindowBatch(*fields, mask={name: found[i][1] for i, name in enumerate(self._names)})
 
     def _chosen(self, space: Space | None, field: str, path: Path, name: str | None) -> Tree:
         """The picks within `space`, nested as it is, or None. The longest name for a leaf wins."""
         own = "/".join(map(str, (field, *path)))
         name = own if own in self._names else name
         if space is None or (parts := parts_of(space)) is None:
-            return None if name is None else _Pick(field, path, name)
+            return None if name is None else _Pick(field, path, self._names.index(name))
         found = {key: self._chosen(part, field, (*path, key), name) for key, part in parts.items()}
         if name is None and all(part is None for part in found.values()):
             return None

@@ -14,7 +14,7 @@ from replaykit.storage.store import Store
 
 def walk(store: Store, ids: np.ndarray, before: int, after: int) -> np.ndarray:
     """For each live id a row: `before` earlier ids, itself, `after` later ones; -1 past an end."""
-    windows = np.full((len(ids), before + 1 + after), -1, np.int64)
+    windows = np.empty((len(ids), before + 1 + after), np.int64)
     windows[:, before] = ids
     _walk.run(store.ring.state, store.rows.table, windows, before)
     store.check_rows(windows)
@@ -51,6 +51,9 @@ def returns(store: Store, gamma: float) -> np.ndarray:
 @kernel(INTS, INTS, TABLE, INT)
 def _walk(ring: Any, rows: Any, windows: Any, before: int) -> None:
     """One link of every window in turn, so that their cache misses overlap."""
+    for item in range(len(windows)):
+        for time in range(windows.shape[1]):
+            windows[item, time] = windows[item, time] if time == before else -1
     for direction in (-1, 1):
         time, going = before, True
         while going and 0 <= time + direction < windows.shape[1]:
