@@ -12,7 +12,7 @@ from replaykit.schema import ArrayLeaf, Field, as_array, steps
 from replaykit.storage.plan import Plan
 from replaykit.storage.rows import STAGED_FIELDS
 
-_pack_fields = struct.Struct("<fHH??").pack_into  # `restart` and `jump` stay false
+_pack_fields = struct.Struct("<fHH????").pack_into
 _NUMBERS = frozenset({float, int, np.float32, np.float64, np.int32, np.int64})
 _FLAGS = frozenset({bool, np.bool_})
 
@@ -88,7 +88,7 @@ def single_writer(plan: Plan, stage: Stage) -> Callable[..., None]:
             terminated = _one(steps.TERMINATED, terminated)
         if type(truncated) not in _FLAGS:
             truncated = _one(steps.TRUNCATED, truncated)
-        _pack_fields(cells, 0, reward, lane, stream, terminated, truncated)
+        _pack_fields(cells, 0, reward, lane, stream, terminated, truncated, False, False)
 
     return put
 
@@ -136,7 +136,7 @@ def batch_writer(plan: Plan, stage: Stage, lane_of: dict[int, int]) -> Callable[
                 return False
             if not -3.4e38 < value < 3.4e38:
                 return False
-            _pack_fields(cells, row * stride, value, lane_of[stream], stream, ends, cuts)
+            _pack_fields(cells, row * stride, value, lane_of[stream], stream, ends, cuts, 0, 0)
         if (
             type(obs) is ndarray is type(next_obs)
             and obs.dtype is dtype is next_obs.dtype
