@@ -18,7 +18,7 @@ from replaykit.buffers.folder.follow import PERIOD, only_follows
 from replaykit.buffers.followed_one import FollowedBuffer, Settings, follow_one, own_sampler
 from replaykit.buffers.inside import gathering, locks, transfer
 from replaykit.buffers.inside.core import ids_at
-from replaykit.buffers.inside.members import ID_BITS, Members, Part, joined
+from replaykit.buffers.inside.members import ID_BITS, Members, Part, joined, numbered
 from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.spec import MAX_CAPACITY, Codec, Spec
 from replaykit.buffers.inside.transition_core import TransitionCore
@@ -289,7 +289,7 @@ class FollowedFolders(Mixture):
         for number, buffer in self._roll.buffers.items():
             if number in members.places:
                 ids, starts, ends = Reader(buffer).episodes()
-                found.append((gathering.numbered(ids, number), starts + count, ends + count))
+                found.append((numbered(ids, number), starts + count, ends + count))
                 count += len(ids)
         columns = map(np.concatenate, zip(*found, strict=True))
         return Episodes(lambda ids: _steps(members, ids), *columns)
@@ -356,7 +356,7 @@ def _steps(members: Members, ids: np.ndarray) -> Batch:
 
     def read(part: Part, own: np.ndarray) -> Batch:
         batch = part.core.get(own, 1)
-        batch.id = gathering.numbered(batch.id, part.number)
+        batch.id = numbered(batch.id, part.number)
         batch.probability *= part.core.mass() / total
         return batch
 

@@ -20,6 +20,7 @@ from replaykit.buffers.inside.members import (
     Part,
     has_room,
     no_relabelled_sequences,
+    numbered,
     with_room,
 )
 from replaykit.buffers.inside.offsets import Reading, SequenceReading
@@ -364,7 +365,7 @@ class Replay:
 
         def read(part: Part, own: np.ndarray | None) -> Tree:
             values = part.source.column(name, own, path)
-            return gathering.numbered(values, part.number) if name in ("id", "episode") else values
+            return numbered(values, part.number) if name in ("id", "episode") else values
 
         if ids is not None:
             return in_shape(_in_rows(members.each(members.flat(ids), read)), shape_of(ids))

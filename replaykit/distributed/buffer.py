@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 from replaykit._files import StrPath, expanded
 from replaykit.buffers import Batch, PrioritizedReplayBuffer, Replay, ReplayBuffer
 from replaykit.buffers.inside.core import no_priorities
-from replaykit.buffers.inside.gathering import assemble, numbered
+from replaykit.buffers.inside.gathering import assemble
 from replaykit.buffers.inside.law import Allotment, Law, weigh
-from replaykit.buffers.inside.members import ID_BITS, Members, Over, Pace, Part
+from replaykit.buffers.inside.members import ID_BITS, Members, Over, Pace, Part, numbered
 from replaykit.buffers.inside.source import Source
 from replaykit.buffers.inside.spec import MAX_BATCH, MAX_CAPACITY
 from replaykit.distributed.calls import (

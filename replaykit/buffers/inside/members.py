@@ -219,6 +219,11 @@ def _route(ids: np.ndarray, places: np.ndarray, table: np.ndarray) -> None:
         table[count + row] = ids[rows[row]] & (2**ID_BITS - 1)
 
 
+def numbered(ids: np.ndarray, number: int) -> np.ndarray:
+    """A part's own ids as those of the whole replay. Padding stays -1."""
+    return np.where(ids < 0, ids, ids + (number << ID_BITS)) if number else ids
+
+
 def with_room(part: Part, spans: tuple[Span, ...]) -> np.ndarray:
     """The held part's own ids around which all `spans` are stored."""
     first, count, _ = part.source.window()
