@@ -1,17 +1,18 @@
 import csv
 import math
+import pickle
 import shutil
 from pathlib import Path
 
 import pytest
 
-from replaykit.agents import PPO, DQNConfig, PPOConfig, train_and_score
+from replaykit.agents import PPO, DQNConfig, PPOConfig, load_agent, train_and_score
 from replaykit.agents.runs.config_file import read_settings
 from replaykit.cli import main
 from replaykit.cli import tune as command
 from replaykit.tune.agent_spaces import own_point, read_space
 from replaykit.tune.hardware import Share
-from replaykit.tune.workers import LocalWorkers, Outcome
+from replaykit.tune.workers import LocalWorkers, Outcome, run_trial
 
 HERE = Path(__file__).parent
 
@@ -186,3 +187,33 @@ def test_a_bad_space_file_is_explained(text, cause, tmp_path):
     (tmp_path / "space.toml").write_text(text)
     with pytest.raises(ValueError, match=cause):
         read_space(tmp_path / "space.toml", DQNConfig())
+
+
+def test_a_search_takes_a_class_of_ones_own_and_its_data(tmp_path, monkeypatch, capsys):
+    class InProcess:
+        def __init__(self, share):
+            self.share, self.busy = share, {}
+
+        def submit(self, trial, *work):
+            self.busy[trial] = pickle.loads(pickle.dumps(work))
+
+        def next_outcome(self):
+            trial, work = self.busy.popitem()
+            return trial, run_trial(*work)
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(command, "LocalWorkers", InProcess)
+    monkeypatch.setattr("replaykit.tune.study.plot_trials", lambda *_: None)
+    monkeypatch.chdir(tmp_path)
+    Path("space.toml").write_text("bonus = { low = 0.1, high = 2 }")
+    assert main(["record", "CartPole-v1", "--steps", "50", "--out", "data.pkl"]) == 0
+    mine, flags = "tests.agents.mine:Curious", "--env CartPole-v1 --steps 9 --episodes 1 --trials 2"
+    flags += " --random-trials 3 --space space.toml --offline --buffer data.pkl"
+    assert tune("search", *flags.split(), algorithm=mine) == 0
+    assert tune("search", "--resume") == 1 and mine in capsys.readouterr().err
+    assert tune("search", "--resume", "--trials", 3, algorithm=mine) == 0
+    assert len({row["bonus"] for row in table(Path("search")) if row["mean_return"]}) == 3
+    assert main(["train", mine, "--config", "search/best.toml", "--out", "best"]) == 0
+    assert load_agent("best", agent=mine).updates == 9
