@@ -482,7 +482,7 @@ def class_of(config: AgentConfig) -> type[Agent]:
 def check_config(kind: type[Agent], config: object) -> None:
     """Refuse a config of another class, whose own settings `kind` would drop."""
     wanted = kind.config_class
-    if type(config) is not wanted and type(config).__qualname__ != wanted.__qualname__:
+    if repr(type(config)) != repr(wanted):  # by name, since a notebook defines a class many times
         raise ValueError(
             f"config must be a {wanted.__name__}, which is the config_class of {kind.__name__}, "
             f"not {config!r:.40}"

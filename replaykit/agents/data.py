@@ -139,6 +139,7 @@ class ClippedRewards:
         self.discounts = (config.gamma ** np.arange(config.n_step)).astype(np.float32)
 
     def of(self, ids: Tree) -> np.ndarray:
+        """The reward of each of these steps."""
         return on_host(self.rewards.get(on_host(ids)).reward).clip(-1, 1) @ self.discounts
 
 
@@ -164,9 +165,13 @@ def check_replay(name: str, replay: object) -> None:
         raise ValueError(f"{name} must hold transitions, and is a {type(replay).__name__}{hint}")
 
 
-def check_recording(buffer: ReplayBuffer, spaces: Spaces) -> None:
+def check_recording(buffer: Replay, spaces: Spaces) -> None:
     """Refuse a buffer into which steps of these spaces cannot be recorded."""
     check_replay("buffer", buffer)
+    if not isinstance(buffer, ReplayBuffer):
+        raise ValueError(
+            f"this agent records into buffer, which a {type(buffer).__name__} cannot be"
+        )
     Spec((buffer.observation_space, buffer.action_space)).check_shapes(spaces, "the environment")
 
 

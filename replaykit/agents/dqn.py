@@ -159,6 +159,7 @@ class DQN(OffPolicyAgent):
     config: DQNConfig
 
     def setup(self) -> None:
+        """Make `network`, `target` and `optimizer`."""
         if not isinstance(self.action_space, gym.spaces.Discrete):
             raise ValueError(f"DQN needs Discrete actions, not {self.action_space}: try PPO")
         self.first_action = int(self.action_space.start)

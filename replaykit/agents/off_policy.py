@@ -109,6 +109,7 @@ class OffPolicyAgent(Agent):
         return self.config.beta + (self.config.final_beta - self.config.beta) * self.progress
 
     def rounds(self) -> Rounds:
+        """One step of every environment with the updates that are due or, offline, one update."""
         with contextlib.ExitStack() as stack:
             replay = self._open_replay(stack)
             yield from self._offline(replay) if self.config.offline else self._online(replay)

@@ -133,6 +133,7 @@ class PPO(Agent):
     config: PPOConfig
 
     def setup(self) -> None:
+        """Make `network`, `optimizer` and `rollout`."""
         config, spaces = self.config, (self.observation_space, self.action_space)
         self.network = self.make_network().to(self.device)
         self.optimizer = self.adam(self.network)

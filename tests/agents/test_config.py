@@ -4,6 +4,7 @@ import torch
 
 from replaykit.agents import DQN, PPO, DQNConfig
 from replaykit.agents.runs.config_file import read_settings, write_config
+from tests.agents.mine import Curious
 
 
 @pytest.mark.parametrize("kind", [DQN, PPO])
@@ -11,6 +12,24 @@ def test_a_written_config_reads_back(tmp_path, kind):
     config = kind.config_class(env='odd "id"\n', hidden=(), learning_rate=1 / 3)
     write_config(kind, config, tmp_path / "c.toml")
     assert kind.config_class(**read_settings(tmp_path / "c.toml", kind)) == config
+
+
+@pytest.mark.parametrize("sticky", [None, 0.25, 0.0])
+@pytest.mark.parametrize("kind", [DQN, PPO, Curious])
+def test_every_setting_comes_back_as_it_was_given(tmp_path, kind, sticky):
+    def other(value):
+        if isinstance(value, bool):
+            return not value
+        return value + 1 if isinstance(value, int) else value / 3 + 1e-3
+
+    usual = vars(kind.config_class())
+    given = {x: other(value) for x, value in usual.items() if isinstance(value, int | float)}
+    given |= {"env": "ALE/Pong-v5", "sticky_actions": sticky, "max_frames": 108_000}
+    given |= {"env_kwargs": {"mode": 1, "a-b": [1.5, "x"]}, "hidden": (), "device": "cuda:1"}
+    given |= {"patience": None, "scales": (1e-9, 2)} if kind is Curious else {}
+    config = kind.config_class(**given)
+    write_config(kind, config, tmp_path / "c.toml")
+    assert repr(kind.config_class(**read_settings(tmp_path / "c.toml", kind))) == repr(config)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -45,6 +64,8 @@ def test_another_encoding_is_named(tmp_path, encoding):
         ("double = 'no'", "double must be true or false"),
         ("hidden = [0]", "hidden must be from 1"),
         ("network = 'big'", "network must be one of auto"),
+        ("version = 99", "version 99, newer"),
+        ("data = 'a.pkl'", "pass --buffer"),
         ("steps = ", "c.toml: Invalid value"),
         pytest.param("#" * 70_000, "at most 65,536 characters", id="large"),
     ],

@@ -34,7 +34,7 @@ def walks(steps=40, reward=1.0, kind=rk.ReplayBuffer, capacity=None, **options):
 class Watching(DQN):
     def setup(self):
         super().setup()
-        self.batches = []
+        self.batches = []  # of objects that a checkpoint leaves out
 
     def update(self, batch):
         self.batches.append(batch)
@@ -189,6 +189,29 @@ def test_borrowed_steps_of_another_layout_and_dtype_are_converted(role):
     assert DQN(Corridor(pixels=True), **{role: data}, **settings).learn(50).updates
     with pytest.raises(ValueError, match="does not suit the environment"):
         DQN(Corridor(pixels=True), **{role: rk.Mixture([data])}, **settings)
+
+
+def test_offline_learns_from_relabelled_goals():
+    number = gym.spaces.Box(0, 9, (1,))
+    goals = gym.spaces.Dict(observation=number, achieved_goal=number, desired_goal=number)
+    data = rk.ReplayBuffer(9, goals, gym.spaces.Discrete(2))
+    seen = [
+        dict.fromkeys(goals, np.float32([x])) | {"desired_goal": np.float32([9])} for x in range(4)
+    ]
+    for time in range(3):
+        data.add(seen[time], 1, 0.0, seen[time + 1], False, time == 2)
+    relabelled = rk.Hindsight(data, lambda a, b, _: (a == b)[:, 0].astype(float))
+    config = CONFIG.replace(env="", offline=True, steps=5)
+    train(config, "a", agent=Watching, buffer=relabelled)
+    agent = train(config.replace(steps=9), "a", agent=Watching, buffer=relabelled, resume=True)
+    assert len(agent.batches) == 4 and all(batch.reward.any() for batch in agent.batches)
+
+
+def test_an_empty_buffer_keeps_its_codec_through_an_early_kill():
+    with pytest.raises(Killed):
+        train(CONFIG, "a", buffer=rk.ReplayBuffer(77, codec="dense"), callback=kill)
+    run("train dqn --resume --out a --quiet")
+    assert (rk.load("a/buffer.pkl").codec, rk.load("a/buffer.pkl").capacity) == ("dense", 77)
 
 
 def test_offline_learns_without_an_environment_and_follows_the_seed():

@@ -57,9 +57,10 @@ def test_train_resume_eval_and_record(tmp_path, capsys, algorithm):
 
 def test_flags_beat_the_file_which_beats_the_preset(tmp_path):
     (tmp_path / "c.toml").write_text(f"env = '{CORRIDOR}'\nsteps = 9\ngamma = 0.5\nepochs = 1")
-    run("train ppo --config c.toml --gamma 0.25 --seed 3")
+    run("train ppo --config c.toml --gamma=0.25 --seed 3 --no_scale_rewards")
     first = settings("runs/ppo-replaykit-Corridor-v0-3")
     assert (first["steps"], first["gamma"], first["activation"]) == (9, 0.25, "tanh")
+    assert not first["scale_rewards"]
     run("train ppo --config runs/ppo-replaykit-Corridor-v0-3/config.toml --out again")
     assert settings("again") == first
 
@@ -86,6 +87,11 @@ def test_dqn_trains_on_pong_from_a_recording():
         ("train dqn --env Pendulum-v1", "Discrete"),
         (f"train dqn {SMALL} --steps 0", "steps must be"),
         (f"train dqn {SMALL} --stepz 5", "--stepz"),
+        (f"train dqn {SMALL} --learning-r 0.1", "--learning-r"),
+        (f"train dqn {SMALL} --resume --overwrite --out none", "no run to resume"),
+        (f"train dqn {SMALL} --actors 1 --shards 0", "shards must be"),
+        ("train nowhere:Mine", "PYTHONPATH"),
+        ("train os:path", "subclass of Agent"),
         (f"train ppo {SMALL} --config none.toml", "none.toml"),
         ("train dqn --resume --out none", "no run to resume"),
         ("eval none", "none"),

@@ -1,6 +1,5 @@
 """Several runs side by side: runs that differ only in their seed are one result, with a spread."""
 
-import json
 import math
 import re
 import statistics
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from replaykit._files import read_text
 from replaykit.agents import names
 from replaykit.agents.compare.human import RANDOM_AND_HUMAN, atari_5, human_normalised
 from replaykit.agents.config import PROTOCOL, AgentConfig, protocol_of_id
@@ -155,9 +153,8 @@ def read_run(path: Path) -> Run:
         env, env_kwargs, seed = str(settings["env"]), settings["env_kwargs"], int(settings["seed"])
         steps, minutes = float(settings["steps"]), float(settings["minutes"])
         decided = protocol_of_id(env, env_kwargs)
-    with reading(str(folder.names)):
-        own = json.loads(read_text(folder.names)) if folder.names.exists() else {}
-        name, encoder = env or str(own.get("env", "")), str(own.get("encoder", ""))
+    own = folder.own_parts()
+    name, encoder = env or own.get("env", ""), own.get("encoder", "")
     words = [f"{key}={value}" for key, value in sorted(env_kwargs.items())]
     task = " ".join([name, *words] if env else [name, "(own)"])
     # A file leaves these out where they are as usual, and may state what its id decides anyway.

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from replaykit._files import StrPath, atomic_path, expanded, locked, made_folder
+from replaykit._files import StrPath, atomic_path, expanded, locked, made_folder, read_text
 from replaykit._outputs import check_in_folder, remove_all
 from replaykit.agents import names
 from replaykit.agents.agent import Agent
@@ -21,8 +21,10 @@ from replaykit.agents.runs.given_data import DataName
 from replaykit.agents.runs.metrics import METRICS, Records, is_metrics, plot_curve
 from replaykit.agents.seeding import seeded_torch
 from replaykit.buffers import load
+from replaykit.buffers.folder.listing import is_buffer
 from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.transfer import transfer
+from replaykit.snapshot.errors import reading
 from replaykit.wrappers.describe import env_id
 
 # Every name in the folder that a run writes or deletes. Anything else there is left alone.
@@ -100,15 +102,21 @@ class RunFolder:
     def describe(self, agent: Agent, data: Mapping[str, DataName]) -> None:
         """Write the config, and what the user's own parts are called."""
         write_config(type(agent), agent.config, self.config, data)
-        if own := _own_parts(agent):
+        if own := _names_of_own_parts(agent):
             with atomic_path(self.names) as temporary:
                 temporary.write_text(json.dumps(own), encoding="utf-8")
         else:
             self.names.unlink(missing_ok=True)
 
+    def own_parts(self) -> dict[str, str]:
+        """What the user's own "env" and "encoder" are called, if the run has them."""
+        with reading(str(self.names)):
+            own = json.loads(read_text(self.names)) if self.names.exists() else {}
+            return {part: str(name) for part, name in own.items()}
+
     def holds_steps(self) -> int:
         """How many steps the buffer has that is kept in files here."""
-        return len(load(self.buffer_folder)) if any(self.buffer_folder.glob("manifest*")) else 0
+        return len(load(self.buffer_folder)) if is_buffer(self.buffer_folder) else 0
 
     def keeps_its_steps(self, config: AgentConfig) -> bool:
         """Whether the run's steps lie elsewhere than in `buffer.pkl`, and need no loading."""
@@ -122,8 +130,8 @@ class RunFolder:
             return
         if writes_folder(agent.buffer):
             raise ValueError(f"the buffer is in {agent.buffer.path}: turn buffer_in_folder off")
-        held = self.holds_steps()
-        spec = Reader(load(self.buffer_folder) if held else agent.buffer).spec
+        held, exists = self.holds_steps(), is_buffer(self.buffer_folder)
+        spec = Reader(load(self.buffer_folder) if exists else agent.buffer).spec
         with new_buffer(agent.config.of_buffer(), spec, held, self.buffer_folder) as buffer:
             if held < len(agent.buffer):  # a recording that the folder has not taken over yet
                 buffer.clear()
@@ -176,7 +184,7 @@ class RunFolder:
         return self.path / f".pending-{steps}.pkl"
 
 
-def _own_parts(agent: Agent) -> dict[str, str]:
+def _names_of_own_parts(agent: Agent) -> dict[str, str]:
     """What to call the user's own environment and encoder in a comparison of runs."""
     own, environments = {}, agent.environments
     if not agent.config.env and (environments.given or environments.maker):

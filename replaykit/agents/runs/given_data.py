@@ -11,6 +11,7 @@ import numpy as np
 from replaykit._files import StrPath, expanded
 from replaykit.agents.data import check_replay, is_followed, replays_in, writes_folder
 from replaykit.buffers import Replay, ReplayBuffer, follow, load
+from replaykit.buffers.folder.listing import is_buffer
 from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.transfer import make
 from replaykit.schema.tree import leaves
@@ -57,7 +58,7 @@ def opened(role: str, data: Data, *, fills: bool) -> tuple[Replay, DataName]:
         check_replay(role, data)
         return data, _name_of(data, None)
     path = Path(os.path.abspath(expanded(data)))
-    is_parent = path.is_dir() and not (path / "manifest.json").exists()
+    is_parent = path.is_dir() and not is_buffer(path)
     if fills and is_empty_folder(path):
         return reopened(path), DataName()
     replay = follow(path) if is_parent and not fills else load(path)
@@ -83,7 +84,7 @@ def opened_again(role: str, data: Data | None, saved: DataName, *, fills: bool) 
 
 def is_empty_folder(path: Path) -> bool:
     """Whether `path` is the folder of a buffer that has no steps yet."""
-    return (path / "manifest.json").exists() and not len(load(path))
+    return is_buffer(path) and not len(load(path))
 
 
 def reopened(folder: StrPath) -> ReplayBuffer:
@@ -103,11 +104,11 @@ def paths_of(data: Data | None) -> list[StrPath]:
 
 
 def _name_of(replay: Replay, path: Path | None) -> DataName:
-    is_buffer = isinstance(replay, ReplayBuffer) and not is_followed(replay)
-    if is_buffer and not len(replay):
+    is_still = isinstance(replay, ReplayBuffer) and not is_followed(replay)
+    if is_still and not len(replay):
         return DataName()
     digest = hashlib.sha256("".join(_facts(replay)).encode()).hexdigest()[:12]
-    if is_buffer and not path and not writes_folder(replay):
+    if is_still and not path and not writes_folder(replay):
         path = getattr(replay, "path", None)  # a loaded folder
     place = path or getattr(replay, "path", None)
     name = place.name if place else f"{type(replay).__name__}-{digest[:4]}"
@@ -119,7 +120,9 @@ def _facts(replay: Replay) -> list[str]:
     path = getattr(replay, "path", None)
     if not isinstance(replay, ReplayBuffer):
         inside = [] if path else [fact for inner in replay.wrapped for fact in _facts(inner)]
-        options = [getattr(replay, name, None) for name in ("shares", "strategy", "share")]
+        options = [
+            getattr(replay, name, None) for name in ("shares", "strategy", "share", "offsets")
+        ]
         return [type(replay).__name__, str(path), repr(options), *inside]
     if is_followed(replay) or not len(replay):
         return [str(path)]

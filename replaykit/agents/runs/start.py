@@ -48,10 +48,6 @@ class Start:
         """Whether the agent adds its steps to its buffer."""
         return not is_offline(self.config)
 
-    @property
-    def has_recording(self) -> bool:
-        return self.fills and bool(self.data.get("buffer", DataName()).name)
-
     def new(self, buffer: Data | None, demonstrations: Data | None) -> Agent:
         """The agent of a run that begins."""
         replays: dict[str, Any] = {}
@@ -105,6 +101,7 @@ class Start:
         return agent
 
     def close(self) -> None:
+        """Give up the folder that was opened for the run, if any."""
         if self.writer is not None:
             self.writer.close()
 
@@ -114,7 +111,7 @@ class Start:
             self.config = self.config.with_own_encoder()
         if is_offline(saved):  # it is part of the data that the run began with
             self.config = self.config.replace(offline=True)
-        if self.env is None and not saved.env and self.fills:
+        if self.env is None and not saved.env and (self.fills or "env" in folder.own_parts()):
             raise ValueError(f"the run in {folder.path} has your own environment: pass it as env=")
         if self.env is None and self.config.env:
             find_spec(self.config.env)  # it imports the id's module, so that its protocol is known

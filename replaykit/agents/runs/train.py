@@ -100,9 +100,10 @@ def train(
             folder.describe(trained, start.data)
         if progress_bar:
             listeners.append(stack.enter_context(show_progress()))
-        # Once a first checkpoint holds the recording, the run no longer depends on its source.
+        # Once a first checkpoint holds the given buffer, the run no longer depends on its source.
+        was_given = start.fills and (buffer is not None or "buffer" in start.data)
         is_first = folder is not None and not folder.checkpoint.exists()
-        Supervisor(trained, folder, listeners).run(saves_first=is_first and start.has_recording)
+        Supervisor(trained, folder, listeners).run(saves_first=is_first and was_given)
     return trained
 
 
