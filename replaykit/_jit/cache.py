@@ -11,12 +11,14 @@ import os
 import pickle
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import llvmlite
 import numba
 import numpy as np
+from numba import types
 from numba.core import serialize
 from numba.core.caching import CompileResultCacheImpl
 from numba.core.compiler_lock import global_compiler_lock
@@ -24,9 +26,11 @@ from numba.core.compiler_lock import global_compiler_lock
 from replaykit._files import atomic_path
 from replaykit._jit.fingerprint import captured, fingerprint
 
+Internal: TypeAlias = Any  # one of Numba's own objects, whose members its stubs leave out
+
 _CHECKSUM = hashlib.sha256().digest_size
 _UNUSED_SECONDS = 30 * 24 * 3600
-_RESULTS: list[Any] = []  # each owns the machine code behind an entry point
+_RESULTS: list[Internal] = []  # each owns the machine code behind an entry point
 
 # A fork waits for the compiler, or the child would inherit its lock from a thread that is gone.
 if hasattr(os, "register_at_fork"):
@@ -37,7 +41,9 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def compiled(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def compiled(
+    function: Callable[..., object], arguments: tuple[types.Type, ...], options: dict[str, Internal]
+) -> Internal:
     """Numba's result for the function, from the cache if that holds exactly this code."""
     versions = numba.__version__, llvmlite.__version__, np.__version__
     with global_compiler_lock:
@@ -61,7 +67,13 @@ def compiled(function: Any, arguments: tuple[Any, ...], options: dict[str, Any])
 class _Entry:
     """A kernel's file. New code replaces it, so old code does not pile up."""
 
-    def __init__(self, function: Any, arguments: tuple[Any, ...], context: Any, code: bytes):
+    def __init__(
+        self,
+        function: Callable[..., object],
+        arguments: tuple[types.Type, ...],
+        context: Internal,
+        code: bytes,
+    ):
         self._numba, self._context = CompileResultCacheImpl(function), context
         checked = bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
         python = sys.implementation.cache_tag, getattr(sys, "abiflags", "")
@@ -71,8 +83,8 @@ class _Entry:
         self._path = Path(self._numba.locator.get_cache_path(), f"{name}.kernel")
         self._key = code + variant
 
-    def load(self) -> Any:
-        """None if the file is missing, damaged, or made from other code."""
+    def load(self) -> Internal:
+        """The kernel, or None if the file is missing, damaged, or made from other code."""
         try:
             data = self._path.read_bytes()
         except OSError:
@@ -83,7 +95,7 @@ class _Entry:
             os.utime(self._path)  # marks it as in use
         return self._numba.rebuild(self._context, pickle.loads(data[_CHECKSUM:]))
 
-    def save(self, result: Any) -> None:
+    def save(self, result: Internal) -> None:
         if not self._numba.check_cachable(result):
             return
         data = serialize.dumps(self._numba.reduce(result))

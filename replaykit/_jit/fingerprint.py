@@ -8,7 +8,7 @@ registered with Numba's `overload`, since nothing refers to that: kernels use he
 
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -20,10 +20,10 @@ _LIBRARIES = _COMPILERS | {"numpy"} | sys.stdlib_module_names
 _SIMPLE = (type(None), bool, int, float, complex, str, bytes)
 
 
-def fingerprint(*values: Any) -> bytes:
-    """Equal in any two processes in which `values` mean the same."""
+def fingerprint(*values: object) -> bytes:
+    """A hash that is equal in any two processes in which `values` mean the same."""
     digest, pending = hashlib.sha256(), list(values)
-    seen: dict[int, tuple[int, Any]] = {}  # holding each value keeps its id its own
+    seen: dict[int, tuple[int, object]] = {}  # holding each value keeps its id its own
     while pending:
         value = pending.pop()
         if isinstance(value, FunctionType | type | list | dict):  # these can refer to themselves
@@ -37,7 +37,7 @@ def fingerprint(*values: Any) -> bytes:
     return digest.digest()
 
 
-def _split(value: Any) -> tuple[Any, list[Any]]:
+def _split(value: Any) -> tuple[object, list[object]]:
     """What to hash of the value itself, and the values that it refers to."""
     if type(value) in _SIMPLE or isinstance(value, np.generic | np.dtype):
         return repr(value), []
@@ -68,7 +68,7 @@ def _split(value: Any) -> tuple[Any, list[Any]]:
         return repr(value), []
 
 
-def _split_definition(value: FunctionType | type) -> tuple[Any, list[Any]]:
+def _split_definition(value: FunctionType | type) -> tuple[object, list[object]]:
     if _package(value) in _LIBRARIES:
         return (value.__module__, value.__qualname__), []
     if isinstance(value, type):
@@ -79,7 +79,7 @@ def _split_definition(value: FunctionType | type) -> tuple[Any, list[Any]]:
     return None, [*own, *_named(value.__globals__, names, set())]
 
 
-def captured(function: Any) -> list[Any]:
+def captured(function: Callable[..., object]) -> list[object]:
     """The values that a nested function takes from the function around it."""
     return [cell.cell_contents for cell in function.__closure__ or ()]
 
@@ -92,17 +92,18 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _named(space: dict[str, Any], names: list[str], visited: set[str]) -> Iterator[Any]:
+def _named(space: dict[str, object], names: list[str], visited: set[str]) -> Iterator[object]:
     """The values of `names` in a namespace, and in the modules among them, as in `rows.FLAGS`."""
     for name in names:
         if name not in space:
             continue
         yield name, (value := space[name])
-        ours = isinstance(value, ModuleType) and value.__name__.split(".")[0] not in _LIBRARIES
-        if ours and value.__name__ not in visited:
+        if not isinstance(value, ModuleType) or value.__name__.split(".")[0] in _LIBRARIES:
+            continue
+        if value.__name__ not in visited:
             visited.add(value.__name__)
             yield from _named(vars(value), names, visited)
 
 
-def _package(definition: Any) -> str:
+def _package(definition: FunctionType | type) -> str:
     return (definition.__module__ or "").split(".")[0]

@@ -5,13 +5,14 @@ Offsets and strides count floats, not bytes.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core.datamodel import DataModelManager
 from numba.extending import models, register_model
 
-from replaykit._jit.memory import I1, I8, I32, I64, INT, SPAN, Code, operation
+from replaykit._jit import Function
+from replaykit._jit.memory import I1, I8, I32, I64, INT, SPAN, Code, Value, operation
 
 CHANNELS = 32
 
@@ -19,14 +20,14 @@ _FLOATS = ir.VectorType(ir.FloatType(), CHANNELS)
 
 
 class _FloatsType(types.Type):
-    def __init__(self, name: str, layout: Any) -> None:
+    def __init__(self, name: str, layout: ir.Type) -> None:
         super().__init__(name)
         self.layout = layout
 
 
 @register_model(_FloatsType)
 class _FloatsModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
+    def __init__(self, manager: DataModelManager, kind: _FloatsType) -> None:
         super().__init__(manager, kind, kind.layout)
 
 
@@ -34,7 +35,7 @@ _PIXEL = _FloatsType("Pixel", _FLOATS)
 _BAND = _FloatsType("Band", ir.ArrayType(_FLOATS, 9))
 
 
-def _pointer(code: Code, span: Any, offset: Any) -> Any:
+def _pointer(code: Code, span: Value, offset: Value) -> Value:
     return code.pointer(span, code.builder.mul(offset, I64(4)), 4 * CHANNELS, _FLOATS)
 
 
@@ -42,7 +43,7 @@ def _rows(code: Code) -> int:
     return 3 if code.has("avx512f") else 1
 
 
-def _pointers(code: Code, span: Any, corner: Any, stride: Any) -> Iterator[Any]:
+def _pointers(code: Code, span: Value, corner: Value, stride: Value) -> Iterator[Value]:
     b = code.builder
     for row in range(_rows(code)):
         start = b.add(corner, b.mul(stride, I64(row)))
@@ -50,43 +51,43 @@ def _pointers(code: Code, span: Any, corner: Any, stride: Any) -> Iterator[Any]:
             yield _pointer(code, span, b.add(start, I64(column * CHANNELS)))
 
 
-def _repeated(code: Code, value: Any) -> Any:
+def _repeated(code: Code, value: Value) -> Value:
     single = code.builder.insert_element(_FLOATS(None), value, I32(0))
     return code.shuffle(single, single, [0] * CHANNELS)
 
 
 @operation(_PIXEL)
-def zeros(code: Code) -> Any:
+def zeros(code: Code) -> Value:
     return _FLOATS(None)
 
 
 @operation(_PIXEL, SPAN, INT)
-def load(code: Code, span: Any, offset: Any) -> Any:
+def load(code: Code, span: Value, offset: Value) -> Value:
     return code.builder.load(_pointer(code, span, offset), align=4)
 
 
 @operation(types.void, SPAN, INT, _PIXEL)
-def store(code: Code, span: Any, offset: Any, pixel: Any) -> None:
+def store(code: Code, span: Value, offset: Value, pixel: Value) -> None:
     code.builder.store(pixel, _pointer(code, span, offset), align=4)
 
 
 @operation(_PIXEL, _PIXEL, _PIXEL)
-def add(code: Code, left: Any, right: Any) -> Any:
+def add(code: Code, left: Value, right: Value) -> Value:
     return code.builder.fadd(left, right)
 
 
 @operation(_PIXEL, SPAN, INT, _PIXEL, types.float32)
-def load_centred(code: Code, span: Any, offset: Any, centre: Any, scale: Any) -> Any:
+def load_centred(code: Code, span: Value, offset: Value, centre: Value, scale: Value) -> Value:
     """`(bytes - centre) * scale`, for the CHANNELS bytes at `offset`."""
     b = code.builder
     values = b.uitofp(code.load(span, offset, ir.VectorType(I8, CHANNELS)), _FLOATS)
     return b.fmul(b.fsub(values, centre), _repeated(code, scale))
 
 
-def _comparison(sign: str) -> Any:
+def _comparison(sign: str) -> Function:
     """`compare(left, right)`: one bit for each channel, set where `sign` holds or one is NaN."""
 
-    def compare(code: Code, left: Any, right: Any) -> Any:
+    def compare(code: Code, left: Value, right: Value) -> Value:
         b = code.builder
         return b.zext(b.bitcast(b.fcmp_unordered(sign, left, right), I32), I64)
 
@@ -98,19 +99,19 @@ unequal = _comparison("!=")
 
 
 @operation(_PIXEL, INT, _PIXEL, _PIXEL)
-def where(code: Code, bits: Any, left: Any, right: Any) -> Any:
+def where(code: Code, bits: Value, left: Value, right: Value) -> Value:
     """The channels of `left` whose bit is set, and the others of `right`."""
     b = code.builder
     return b.select(b.bitcast(b.trunc(bits, I32), ir.VectorType(I1, CHANNELS)), left, right)
 
 
 @operation(INT)
-def band_rows(code: Code) -> Any:
+def band_rows(code: Code) -> Value:
     return I64(_rows(code))
 
 
 @operation(_BAND, SPAN, INT, INT)
-def load_band(code: Code, span: Any, corner: Any, stride: Any) -> Any:
+def load_band(code: Code, span: Value, corner: Value, stride: Value) -> Value:
     """The band that begins at `corner`, in rows that are `stride` apart."""
     band = _BAND.layout(None)
     for index, pointer in enumerate(_pointers(code, span, corner, stride)):
@@ -119,13 +120,13 @@ def load_band(code: Code, span: Any, corner: Any, stride: Any) -> Any:
 
 
 @operation(types.void, SPAN, INT, INT, _BAND)
-def store_band(code: Code, span: Any, corner: Any, stride: Any, band: Any) -> None:
+def store_band(code: Code, span: Value, corner: Value, stride: Value, band: Value) -> None:
     for index, pointer in enumerate(_pointers(code, span, corner, stride)):
         code.builder.store(code.builder.extract_value(band, index), pointer, align=4)
 
 
 @operation(_BAND, _BAND, types.float32, _BAND)
-def add_scaled(code: Code, total: Any, factor: Any, band: Any) -> Any:
+def add_scaled(code: Code, total: Value, factor: Value, band: Value) -> Value:
     """`total + factor * band`."""
     b, factors = code.builder, _repeated(code, factor)
     for index in range(3 * _rows(code)):

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from replaykit._jit.memory import I8, I32, I64, INT, SPAN, VECTOR, WIDTH, Code, operation
+from replaykit._jit.memory import I8, I32, I64, INT, SPAN, VECTOR, WIDTH, Code, Value, operation
 
 _LEADING = [b"\xff" * size + bytes(WIDTH - size) for size in range(1, WIDTH + 1)]
 # For each size, without and then with `repeat`: where the source goes, and where its first byte.
@@ -20,7 +20,7 @@ _MASKS = b"".join(
 
 
 @operation(types.boolean)
-def paints_in_place(code: Code) -> ir.Value:
+def paints_in_place(code: Code) -> Value:
     """Whether `paint` is just as quick when `before` is the target. It is a constant."""
     return cgutils.true_bit if code.has("avx512bw") else cgutils.false_bit
 
@@ -28,13 +28,13 @@ def paints_in_place(code: Code) -> ir.Value:
 @operation(types.void, SPAN, SPAN, INT, SPAN, INT, INT, INT)
 def paint(
     code: Code,
-    target: ir.Value,
-    before: ir.Value,
-    offset: ir.Value,
-    source: ir.Value,
-    source_at: ir.Value,
-    size: ir.Value,
-    repeat: ir.Value,
+    target: Value,
+    before: Value,
+    offset: Value,
+    source: Value,
+    source_at: Value,
+    size: Value,
+    repeat: Value,
 ) -> None:
     """Write `size` <= WIDTH bytes at `offset`: the source's, or its first byte if `repeat`.
 

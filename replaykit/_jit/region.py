@@ -61,8 +61,11 @@ class Region:
 
 
 def _resize(memory: mmap.mmap, size: int) -> bool:
-    """Linux moves the pages without a copy. Other systems refuse or lack the call, and a view
-    that is still alive forbids it."""
+    """Resize in place, and return whether that worked.
+
+    Linux moves the pages without a copy. Other systems refuse or lack the call, and a view that is
+    still alive forbids it.
+    """
     try:
         memory.resize(size + -size % HUGE_PAGE)  # a whole number of huge pages stays aligned
         memory.resize(size)

@@ -4,11 +4,13 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core.datamodel import DataModelManager
 from numba.extending import models, register_model
 
-from replaykit._jit.memory import I8, I64, INT, SPAN, VECTOR, WIDTH, Code, operation
+from replaykit._jit import Function
+from replaykit._jit.memory import I8, I64, INT, SPAN, VECTOR, WIDTH, Code, Value, operation
 
-Vector = Any
+Vector = Any  # WIDTH bytes in a register, which only kernels can hold
 
 
 class _VectorType(types.Type):
@@ -18,7 +20,7 @@ class _VectorType(types.Type):
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
+    def __init__(self, manager: DataModelManager, kind: _VectorType) -> None:
         super().__init__(manager, kind, VECTOR)
 
 
@@ -27,32 +29,32 @@ _ZEROS = VECTOR(None)
 
 
 @operation(_VECTOR)
-def zeros(code: Code) -> Any:
+def zeros(code: Code) -> Value:
     return _ZEROS
 
 
 @operation(_VECTOR, SPAN, INT)
-def load(code: Code, span: Any, offset: Any) -> Any:
+def load(code: Code, span: Value, offset: Value) -> Value:
     return code.load(span, offset)
 
 
 @operation(types.void, SPAN, INT, _VECTOR)
-def store(code: Code, span: Any, offset: Any, value: Any) -> None:
+def store(code: Code, span: Value, offset: Value, value: Value) -> None:
     code.store(value, span, offset)
 
 
 @operation(_VECTOR, _VECTOR, _VECTOR)
-def add(code: Code, left: Any, right: Any) -> Any:
+def add(code: Code, left: Value, right: Value) -> Value:
     return code.builder.add(left, right)
 
 
 @operation(_VECTOR, _VECTOR, _VECTOR)
-def subtract(code: Code, left: Any, right: Any) -> Any:
+def subtract(code: Code, left: Value, right: Value) -> Value:
     return code.builder.sub(left, right)
 
 
 @operation(_VECTOR, _VECTOR, INT)
-def leading(code: Code, value: Any, count: Any) -> Any:
+def leading(code: Code, value: Value, count: Value) -> Value:
     """The first `count` bytes, and zeros after them."""
     b = code.builder
     count = b.select(b.icmp_signed("<", count, I64(WIDTH)), count, I64(WIDTH))
@@ -61,13 +63,13 @@ def leading(code: Code, value: Any, count: Any) -> Any:
 
 
 @operation(_VECTOR, _VECTOR, _VECTOR)
-def steps(code: Code, before: Any, value: Any) -> Any:
+def steps(code: Code, before: Value, value: Value) -> Value:
     """Each byte minus the one to its left. The last byte of `before` is left of the first."""
     return code.builder.sub(value, code.shuffle(before, value, range(WIDTH - 1, 2 * WIDTH - 1)))
 
 
 @operation(_VECTOR, _VECTOR, _VECTOR)
-def running_sum(code: Code, before: Any, value: Any) -> Any:
+def running_sum(code: Code, before: Value, value: Value) -> Value:
     """The inverse of `steps`."""
     b, half = code.builder, WIDTH // 2
     # Processors shift bytes quickly only within each half, so the halves are summed apart first.
@@ -79,7 +81,7 @@ def running_sum(code: Code, before: Any, value: Any) -> Any:
 
 
 @operation(INT, _VECTOR)
-def roughness(code: Code, value: Any) -> Any:
+def roughness(code: Code, value: Value) -> Value:
     """The sum of the bytes' distances from zero, of which none counts for more than 7."""
     b = code.builder
     distance = value
@@ -88,20 +90,20 @@ def roughness(code: Code, value: Any) -> Any:
     return b.zext(code.call(f"llvm.vector.reduce.add.v{WIDTH}i8", I8, distance), I64)
 
 
-def _weavers(planes: int) -> tuple[Any, Any]:
+def _weavers(planes: int) -> tuple[Function, Function]:
     """`weave(pixels, planes, stride)` and `unweave(planes, pixels, stride)`, for WIDTH pixels.
 
     A pixel has one byte from each plane, and the planes lie `stride` apart.
     """
 
-    def weave(code: Code, target: Any, source: Any, stride: Any) -> None:
+    def weave(code: Code, target: Value, source: Value, stride: Value) -> None:
         parts = [code.load(source, code.builder.mul(stride, I64(i))) for i in range(planes)]
         parts += [_ZEROS] * (4 - planes)
         halves = [code.shuffle(parts[i], parts[i + 1], range(2 * WIDTH)) for i in (0, 2)]
         order = (plane * WIDTH + i for i in range(WIDTH) for plane in range(planes))
         code.store(code.shuffle(halves[0], halves[1], order), target, I64(0))
 
-    def unweave(code: Code, target: Any, source: Any, stride: Any) -> None:
+    def unweave(code: Code, target: Value, source: Value, stride: Value) -> None:
         wide = code.load(source, I64(0), ir.VectorType(I8, planes * WIDTH))
         for plane in range(planes):
             part = code.shuffle(wide, wide, range(plane, planes * WIDTH, planes))

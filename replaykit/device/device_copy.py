@@ -25,7 +25,7 @@ class DeviceCopy:
         self._blocks: dict[int, torch.Tensor] = {}  # oldest first
 
     def apply(self, store: Store, changes: Changes) -> None:
-        """If this is interrupted, it can be repeated."""
+        """Bring the copy up to date. If this is interrupted, it can be repeated."""
         if changes.afresh:
             self._blocks, self.shift = {}, store.log.shift
         while self._blocks and (oldest := next(iter(self._blocks))) < changes.oldest_block:
@@ -42,7 +42,10 @@ class DeviceCopy:
         self._blocks, self.rows = {}, self.rows.new_empty(0)
 
     def _make_room(self, number: int, size: int) -> None:
-        """A folder's blocks are large however little they hold, so ours grow as they fill."""
+        """Make the block `number` hold `size` bytes.
+
+        A folder's blocks are large however little they hold, so ours grow as they fill.
+        """
         bits = min(max((size - 1).bit_length(), _FIRST_BITS), self.shift)
         block = self._connection.keep(1 << bits, torch.uint8)
         if (smaller := self._blocks.get(number)) is not None:

@@ -54,7 +54,10 @@ def fetch(connection: Connection, store: Store | None, read: Callable[[], A]) ->
 
 
 def _through_pinned_memory(connection: Connection, store: Store | None, read: Callable[[], A]) -> A:
-    """Frames are decoded right into pinned memory, as a copy would take as long again."""
+    """Read a batch and start copying it.
+
+    Frames are decoded right into pinned memory, as a copy would take as long again.
+    """
     blocks: list[torch.Tensor] = []
 
     def allocate(size: int) -> np.ndarray:

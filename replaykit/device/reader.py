@@ -1,6 +1,6 @@
 """Reading steps into fresh tensors: one launch for the small fields, and one an image leaf."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from replaykit.device.kernels.decode import decode
 from replaykit.device.kernels.launcher import Launcher
 from replaykit.device.sampler import Uniform
 from replaykit.schema.batch import Batch
+from replaykit.schema.tree import Tree
 from replaykit.storage import rows as r
 from replaykit.storage.plan import Plan
 
@@ -31,7 +32,10 @@ class _Launch(NamedTuple):
 
 
 class Reader:
-    """Leaves are numbered as in the schema, and those of `next_extras` follow."""
+    """Reads batches from the rows and the log on the device.
+
+    Leaves are numbered as in the schema, and those of `next_extras` follow.
+    """
 
     def __init__(self, plan: Plan, connection: Connection) -> None:
         self._plan, self._connection, schema = plan, connection, plan.schema
@@ -97,7 +101,7 @@ class Reader:
         for launch, (obs, next_obs), layouts, sizes in self._decodes if count else ():
             stacks, programs = (leaves[obs], leaves[next_obs]), 2 * count * sizes[2]
             launch(programs, sampler.cells[0], rows, places, layouts, *stacks, *sizes)
-        fields: list[Any] = [build(leaves) for build in self._builders]
+        fields: list[Tree] = [build(leaves) for build in self._builders]
         return Batch(
             fields[0], fields[2], reward, fields[1], terminated, truncated, discount,
             ids, probability, weight, *fields[3:],

@@ -111,7 +111,10 @@ class ResidentPath:
         return self._reader.read(self._sampler, self._copy.rows, ids, drawn)
 
     def _sample_distinct(self, batch_size: int) -> Batch:
-        """Each draw depends on those before it, which suits the host."""
+        """Sample without replacement.
+
+        Each draw depends on those before it, which suits the host.
+        """
         self._connection.refuse_capture("sample with replace=False")
         count, sampler = self._host.check_sample(batch_size, False), self._host.sampler
         ids, unused = np.empty(count, np.int64), (np.empty(count), np.empty(count, np.float32))
@@ -173,7 +176,7 @@ class ResidentPath:
         return {"n_step": buffer.n_step, "gamma": buffer.gamma, **self._sampler.settings()}
 
     def _send(self) -> None:
-        """If this is interrupted, the next sync does it again."""
+        """Send what is new. If this is interrupted, the next sync does it again."""
         store, self._sent = self._store, None
         changes, window = store.changes(self._mark), store.ring.window()
         self._copy.apply(store, changes)

@@ -83,7 +83,10 @@ class DeviceRollout(Generic[A]):
         )
 
     def _upload(self) -> Tree:
-        """In chunks, so that the host never holds the whole rollout uncompressed."""
+        """Copy every step to the device.
+
+        In chunks, so that the host never holds the whole rollout uncompressed.
+        """
         store, held = self._host.store, None
         count = len(store.ring)
         for rows in store.plan.chunks(count):

@@ -161,7 +161,10 @@ class Prioritized(Uniform):
             self._host.advance()
 
     def update(self, ids: torch.Tensor, values: torch.Tensor) -> None:
-        """`ids` is flat and contiguous; `values` is too, or is one number."""
+        """Set priorities on the device.
+
+        `ids` is flat and contiguous; `values` is too, or is one number.
+        """
         self._updated = True
         self._captured |= self._connection.is_capturing()
         self._assign(ids, values)

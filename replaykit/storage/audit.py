@@ -3,9 +3,7 @@
 Of a body that zstd packed, it proves only that it lies in the log. Decoding checks the rest.
 """
 
-from typing import Any
-
-from replaykit._jit import INT, INTS, TABLE, helper, inline, kernel
+from replaykit._jit import INT, INTS, TABLE, Ints, helper, inline, kernel
 from replaykit._jit.memory import at, read_i64, read_u32
 from replaykit.storage import rows as r
 from replaykit.storage.codecs import DENSE, delta
@@ -38,7 +36,7 @@ def _packed_bytes(count: int, is_dense: bool) -> int:
 
 
 @inline
-def _is_base(log: Any, position: int, size: int, is_dense: bool) -> bool:
+def _is_base(log: Ints, position: int, size: int, is_dense: bool) -> bool:
     if available(log, position) < HEADER:
         return False
     packed = _packed_bytes(header_of(locate(log, position))[2], is_dense)
@@ -46,7 +44,7 @@ def _is_base(log: Any, position: int, size: int, is_dense: bool) -> bool:
 
 
 @helper
-def _check_stack(log: Any, layouts: Any, ref: int, known: int) -> tuple[int, int]:
+def _check_stack(log: Ints, layouts: Ints, ref: int, known: int) -> tuple[int, int]:
     """(lowest position read, tokens checked), or (-1, 0). The stack `known` has passed already."""
     if ref < 0 or ref & LAYOUT_MASK >= len(layouts):
         return -1, 0
@@ -83,7 +81,7 @@ def _check_stack(log: Any, layouts: Any, ref: int, known: int) -> tuple[int, int
 
 
 @kernel(INTS, INTS, INTS, TABLE, TABLE, INT)
-def audit(ring: Any, rows: Any, log: Any, plan: Any, layouts: Any, budget: int) -> int:
+def audit(ring: Ints, rows: Ints, log: Ints, plan: Ints, layouts: Ints, budget: int) -> int:
     """Check every reference and pin what it needs. Returns SOUND or the first bad step's id.
 
     Links between rows must be checked first. `budget` bounds the tokens read, since rows that

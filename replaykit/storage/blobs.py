@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from replaykit.storage.plan import Plan
+from replaykit.storage.write.stage import Stage
 
 
 class Blobs:
@@ -22,7 +22,7 @@ class Blobs:
         parts = {id(part): part for step in self.steps.values() for part in (step, *step)}
         return sys.getsizeof(self.steps) + sum(map(sys.getsizeof, parts.values()))
 
-    def prepare(self, stage: Any, count: int, first_id: int) -> dict[int, tuple[bytes, ...]]:
+    def prepare(self, stage: Stage, count: int, first_id: int) -> dict[int, tuple[bytes, ...]]:
         """Store staged blobs under the next ids. Mark each `obs` that is not the last `next_obs`.
 
         Returns what to pass to `commit`. Until then the streams forget their last `next_obs`,

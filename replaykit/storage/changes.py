@@ -15,7 +15,9 @@ class Mark(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """Read the rows of `ids` and `edited` with `Store.raw_rows`, under the same lock.
+    """What is new in a store.
+
+    Read the rows of `ids` and `edited` with `Store.raw_rows`, under the same lock.
 
     A new row's link back is also the link forward of the row that it names.
     """

@@ -25,7 +25,7 @@ def aligned(size: int, unit: int = 64) -> int:
     return -(-size // unit) * unit
 
 
-def check_frames(frames: Any) -> Frames:
+def check_frames(frames: object) -> Frames:
     if frames is None or (isinstance(frames, str) and frames == "auto"):
         return frames  # type: ignore[return-value]
     if not isinstance(frames, tuple | list) or len(frames) != 2:
@@ -58,7 +58,10 @@ def choose_stackings(schema: Schema, frames: Frames) -> list[list[Stacking]]:
 
 
 class Plan:
-    """Leaves are numbered as in `schema.leaves`, so `next_obs` leaf i is `obs` leaf i + `width`."""
+    """The place of each leaf, and the tables from which kernels read it.
+
+    Leaves are numbered as in `schema.leaves`, so `next_obs` leaf i is `obs` leaf i + `width`.
+    """
 
     def __init__(
         self, schema: Schema, stackings: list[list[Stacking]], codec: Codec = "fast"
@@ -94,19 +97,28 @@ class Plan:
         self.table, self.layouts = self._tables()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickled rollout holds its plan, whose tables must be those of this version."""
+        """Build the plan afresh.
+
+        A pickled rollout holds its plan, whose tables must be those of this version.
+        """
         Plan.__init__(self, state["schema"], state["stackings"], state.get("codec", "fast"))
 
     @property
     def smallest_shift(self) -> int:
-        """A saved log is refused if its blocks have fewer than 2**this bytes."""
+        """The smallest size of a block, as a power of two.
+
+        A saved log is refused if its blocks have fewer than 2**this bytes.
+        """
         return min((8 * self.largest_record - 1).bit_length(), MAX_SHIFT)
 
     def saved_stackings(self) -> list[list[list[int]]]:
         return [[list(option) for option in options] for options in self.stackings]
 
     def block_shift(self, capacity: int) -> int:
-        """Blocks hold many records, yet one block is a small part of a full buffer."""
+        """The size of the log's blocks, as a power of two.
+
+        Blocks hold many records, yet one block is a small part of a full buffer.
+        """
         expected = capacity * (self.flat_bytes + (self.obs_bytes - self.flat_bytes) // 128)
         size = max(8 * self.largest_record, min(expected // 64, 2**21), 2**14)
         return min((size - 1).bit_length(), MAX_SHIFT)

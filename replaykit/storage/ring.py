@@ -1,11 +1,10 @@
 """First-in, first-out bookkeeping: which ids are alive, and the slot that each one has."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from replaykit._jit import inline
+from replaykit._jit import Ints, inline
 
 MAX_CAPACITY = 2**31 - 1  # links between steps are 32-bit distances
 MAX_ID = 2**62
@@ -67,13 +66,13 @@ class Ring:
 
 
 @inline
-def slot_of(ring: Any, step: int) -> int:
+def slot_of(ring: Ints, step: int) -> int:
     slot = step - ring[FIRST] + ring[HEAD]
     return slot - ring[CAPACITY] if slot >= ring[CAPACITY] else slot
 
 
 @inline
-def push(ring: Any) -> None:
+def push(ring: Ints) -> None:
     if ring[COUNT] < ring[CAPACITY]:
         ring[COUNT] += 1
     else:

@@ -5,12 +5,10 @@ all other leaves together. A row is the fields below, two references (`obs`, `ne
 channel, then the action and the extras.
 """
 
-from typing import Any
-
 import numpy as np
 
 from replaykit._atomic import forget, lazy
-from replaykit._jit import inline
+from replaykit._jit import Ints, inline
 from replaykit._jit.memory import Span, at, read_u32
 from replaykit._jit.region import Region
 from replaykit.storage.ring import COUNT, FIRST, Ring, slot_of
@@ -94,7 +92,7 @@ class Rows:
 
 
 @inline
-def row_of(rows: Any, ring: Any, step: int) -> Span:
+def row_of(rows: Ints, ring: Ints, step: int) -> Span:
     entry, index = BLOCKS, slot_of(ring, step)
     if rows[SHIFT]:
         entry += 2 * (step >> rows[SHIFT] & rows[MASK])
@@ -103,14 +101,14 @@ def row_of(rows: Any, ring: Any, step: int) -> Span:
 
 
 @inline
-def step_after(row: Span, ring: Any, step: int) -> int:
+def step_after(row: Span, ring: Ints, step: int) -> int:
     """The next stored step of the episode, or -1. A folder's writer may have gone further."""
     ahead = read_u32(row, AHEAD)
     return step + ahead if 0 < ahead < ring[FIRST] + ring[COUNT] - step else -1
 
 
 @inline
-def step_before(row: Span, ring: Any, step: int) -> int:
+def step_before(row: Span, ring: Ints, step: int) -> int:
     """The episode's stored step before this one, or -1."""
     back = read_u32(row, BACK)
     return step - back if 0 < back <= step - ring[FIRST] else -1

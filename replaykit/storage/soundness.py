@@ -1,11 +1,10 @@
 """Checks that `add` could have made what a file or a folder holds. audit.py checks the frames."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
-from replaykit._jit import INT, INTS, kernel
+from replaykit._jit import INT, INTS, Ints, kernel
 from replaykit._jit.memory import read_u8, read_u16, read_u32
 from replaykit.schema import steps
 from replaykit.storage import rows as r
@@ -27,13 +26,16 @@ def first_bad_link(store: Store, start: int, end: int, open_steps: np.ndarray) -
 
 
 def check_rows(store: Store, ids: np.ndarray) -> None:
-    """Rewards are finite, and discrete actions are in range."""
+    """Raise unless the rows' values are sound.
+
+    Rewards are finite, and discrete actions are in range.
+    """
     steps.REWARD.check(store.field("reward", ids), len(ids))
     _check_ranges(store, ids, store.plan.columns)
 
 
 def check_observations(store: Store, ids: np.ndarray) -> None:
-    """Discrete observations are in range."""
+    """Raise unless the observations are sound. Discrete observations are in range."""
     plan = store.plan
     _check_ranges(store, ids, (index for index in plan.arrays if index < 2 * plan.width))
 
@@ -49,9 +51,12 @@ def _check_ranges(store: Store, ids: np.ndarray, indices: Iterable[int]) -> None
 
 @kernel(INTS, INTS, INT, INT, INTS, INTS)
 def _first_bad_link(
-    ring: Any, rows: Any, start: int, end: int, open_steps: Any, latest: Any
+    ring: Ints, rows: Ints, start: int, end: int, open_steps: Ints, latest: Ints
 ) -> int:
-    """`latest` gets, for each stream, one more than the id of its last step so far."""
+    """The kernel of `first_bad_link`.
+
+    `latest` gets, for each stream, one more than the id of its last step so far.
+    """
     earliest = start
     for step in range(start, end if start > ring[FIRST] else start):
         before = r.step_before(r.row_of(rows, ring, step), ring, step)
@@ -61,7 +66,7 @@ def _first_bad_link(
     for step in range(start, end):
         row = r.row_of(rows, ring, step)
         stream, before = read_u16(row, r.STREAM), r.step_before(row, ring, step)
-        neighbour, latest[stream] = latest[stream] - 1, step + 1
+        neighbour, latest[stream] = int(latest[stream]) - 1, step + 1
         if before >= 0 and before != neighbour:
             return step
         if neighbour >= 0:

@@ -3,13 +3,14 @@
 import functools
 import struct
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from replaykit._atomic import together
 from replaykit.schema import integer
 from replaykit.schema.batch import Batch
+from replaykit.schema.tree import Tree
 from replaykit.storage import rows as r
 from replaykit.storage.blobs import Blobs
 from replaykit.storage.changes import Changes, Mark
@@ -28,7 +29,9 @@ _FEW = 32  # up to this many rows, plain Python checks them faster than NumPy do
 
 
 class Store:
-    """Not thread-safe: its buffer holds the lock. `ring` is shared with that buffer.
+    """The stored steps of one buffer, with the calls that read and write them.
+
+    Not thread-safe: its buffer holds the lock. `ring` is shared with that buffer.
 
     `ring`, `rows`, `log` and `blobs` are what is saved. The rest belongs to this process.
     """
@@ -66,7 +69,7 @@ class Store:
         values[0][:] = ids
         return self.reader.fill(self, block, values, n_step, gamma, reuse)
 
-    def leaf(self, index: int, ids: np.ndarray, reuse: bool = False) -> Any:
+    def leaf(self, index: int, ids: np.ndarray, reuse: bool = False) -> Tree:
         """The values of one of the schema's leaves. Nothing else is decoded."""
         return self.reader.leaf(self, index, ids, reuse)
 
@@ -84,7 +87,10 @@ class Store:
         return self.rows.in_slots(self.ring)
 
     def check_rows(self, ids: np.ndarray | None) -> None:
-        """Call this before using `rows` directly, since a folder checks its rows on first use."""
+        """Raise if these rows are damaged.
+
+        Call this before using `rows` directly, since a folder checks its rows on first use.
+        """
 
     def check_windows(self, ids: np.ndarray, n_step: int, more: bool = False) -> None:
         """As `check_rows`, before reading the frames of n-step windows other than by `fill`."""
@@ -114,14 +120,14 @@ class Store:
 
     def add(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        extras: Any,
-        stream: Any,
+        obs: Tree,
+        action: Tree,
+        reward: Tree,
+        next_obs: Tree,
+        terminated: Tree,
+        truncated: Tree,
+        extras: Tree,
+        stream: int,
     ) -> int:
         lane = self.streams.lane_of.get(stream) if type(stream) is int else None
         if lane is None:
@@ -137,15 +143,15 @@ class Store:
 
     def add_few(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        extras: Any,
-        streams: Any,
-        mask: Any,
+        obs: Tree,
+        action: Tree,
+        reward: Tree,
+        next_obs: Tree,
+        terminated: Tree,
+        truncated: Tree,
+        extras: Tree,
+        streams: Tree,
+        mask: Tree,
     ) -> np.ndarray | None:
         """The quick way for one step of each of a few streams. Returns their ids.
 
@@ -167,7 +173,7 @@ class Store:
             self._append_few = self._kernel(stage, stage.size)
         return stage.ids.copy()
 
-    def add_many(self, leaves: list[Any], fields: dict[str, Any], *, whole: bool = False) -> None:
+    def add_many(self, leaves: list[Tree], fields: dict[str, Tree], *, whole: bool = False) -> None:
         """Store checked steps in order. `fields` are among `rows.STAGED_FIELDS`, with the stream.
 
         After an interrupt only the first steps may be stored. With `whole`, it is all or none.
@@ -184,7 +190,7 @@ class Store:
             self._stage.fields["lane"][: len(lanes)] = lanes
             self._append(self._stage, len(lanes))
 
-    def edit(self, ids: np.ndarray, fields: dict[str, Any], leaves: dict[int, Any]) -> None:
+    def edit(self, ids: np.ndarray, fields: dict[str, Tree], leaves: dict[int, Tree]) -> None:
         """Rewrite checked values of live ids: reward or flags, and leaves that are extras."""
         if not len(ids):
             return
@@ -217,10 +223,18 @@ class Store:
         )
         self._stage = self._single = None
 
-    def _from_rows(self, ids: np.ndarray, offset: int, dtype: np.dtype, shape: Any) -> np.ndarray:
+    def _from_rows(
+        self, ids: np.ndarray, offset: int, dtype: np.dtype, shape: tuple[int, ...]
+    ) -> np.ndarray:
         return self.reader.from_rows(self, ids, offset, dtype, shape)
 
-    def _rewrite(self, ids: np.ndarray, spans: np.ndarray, values: np.ndarray, blobs: Any) -> None:
+    def _rewrite(
+        self,
+        ids: np.ndarray,
+        spans: np.ndarray,
+        values: np.ndarray,
+        blobs: dict[int, tuple[bytes, ...]],
+    ) -> None:
         together(
             self.edits.rewriter(self.ring.state, self.rows.table, ids, spans, values),
             functools.partial((self.blobs.steps if self.blobs else {}).update, blobs),

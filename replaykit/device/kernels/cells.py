@@ -15,7 +15,7 @@ import triton.language as tl
 
 
 class Settings(NamedTuple):
-    """Written by the host alone."""
+    """What the kernels need to know of the buffer. Written by the host alone."""
 
     first: int
     size: int  # how many steps are stored

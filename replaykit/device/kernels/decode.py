@@ -54,7 +54,10 @@ def _spread(pixel, inner, gap, WOVEN: tl.constexpr):
 
 @triton.jit
 def _paint(frame, inner, gap, delta, tokens, WOVEN: tl.constexpr):
-    """Tokens of one record never overlap, so two prefix sums let many of them paint at once."""
+    """Apply a delta to the frame.
+
+    Tokens of one record never overlap, so two prefix sums let many of them paint at once.
+    """
     tl.debug_barrier()  # this record paints over bytes that other threads wrote
     lane = tl.arange(0, 32)[None, :]
     source, position, start = 2 * tokens, tokens * 0, tokens * 0

@@ -1,6 +1,7 @@
 """Launching a kernel with little work on the host, which otherwise takes longer than the kernel."""
 
-from typing import Any
+from triton import JITFunction
+from triton.compiler import CompiledKernel
 
 
 class Launcher:
@@ -10,11 +11,11 @@ class Launcher:
     either a fresh tensor, which is aligned, or an argument that is marked `do_not_specialize`.
     """
 
-    def __init__(self, kernel: Any, num_warps: int = 4) -> None:
+    def __init__(self, kernel: JITFunction, num_warps: int = 4) -> None:
         self._kernel, self._warps = kernel, num_warps
-        self._built: Any = None  # the interpreter builds nothing
+        self._built: CompiledKernel | None = None  # the interpreter builds nothing
 
-    def __call__(self, programs: int, *arguments: Any) -> None:
+    def __call__(self, programs: int, *arguments: object) -> None:
         if self._built is None:
             # Without fusion each product is rounded before it is added, as it is on the host.
             launch = self._kernel[(programs,)]

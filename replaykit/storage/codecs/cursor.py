@@ -1,8 +1,6 @@
 """A cursor is a stream's place in the log, for one image leaf. Only the writer needs it."""
 
-from typing import Any
-
-from replaykit._jit import inline
+from replaykit._jit import Ints, inline
 
 NEWEST, LAYOUT, MISSES, DELTAS, BASE, BASE_STEP, BASE_FRAMES, KEYS, KEY_BYTES = range(9)
 CHAIN_BYTES = 9  # of the deltas since the last frame that was none
@@ -16,7 +14,7 @@ KEY_EVERY = 8  # fewer would decode faster; more would be smaller
 
 
 @inline
-def chain_is_long(cursor: Any, size: int) -> bool:
+def chain_is_long(cursor: Ints, size: int) -> bool:
     """Whether the fast codec's next frame, of `size` bytes, should be a key.
 
     A read replays the chain. Where that is much work, and keys are hardly larger than deltas, as
@@ -28,6 +26,9 @@ def chain_is_long(cursor: Any, size: int) -> bool:
 
 
 @inline
-def base_is_worn(cursor: Any, key_bytes: int, base_bytes: int) -> bool:
-    """A new base pays once a key frame costs well over the mean so far, the old base included."""
+def base_is_worn(cursor: Ints, key_bytes: int, base_bytes: int) -> bool:
+    """Whether to write a new base in place of this key.
+
+    A new base pays once a key frame costs well over the mean so far, the old base included.
+    """
     return 4 * key_bytes * cursor[KEYS] > 5 * (base_bytes + cursor[KEY_BYTES])

@@ -5,9 +5,8 @@ frames lie one after another; otherwise they are interleaved, as in channel-last
 """
 
 import math
-from typing import Any
 
-from replaykit._jit import helper, inline
+from replaykit._jit import Ints, helper, inline
 from replaykit._jit.memory import (
     WIDTH,
     Span,
@@ -62,7 +61,7 @@ def frame_shape(shape: tuple[int, ...], stacking: Stacking) -> tuple[int, ...]:
 
 
 @inline
-def layout_at(layouts: Any, index: int) -> Layout:
+def layout_at(layouts: Ints, index: int) -> Layout:
     return layouts[index, 0], layouts[index, 1], layouts[index, 2]
 
 

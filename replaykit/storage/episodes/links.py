@@ -1,11 +1,9 @@
 """Walking along episodes: each row links to the steps before and after it in its episode."""
 
-from typing import Any
-
 import numpy as np
 from numba import types
 
-from replaykit._jit import FLOAT, FLOATS, INT, INTS, TABLE, kernel
+from replaykit._jit import FLOAT, FLOATS, INT, INTS, TABLE, Floats, Ints, kernel
 from replaykit._jit.memory import prefetch, read_f32, read_u16
 from replaykit.storage import rows as r
 from replaykit.storage.ring import FIRST
@@ -49,8 +47,11 @@ def returns(store: Store, gamma: float) -> np.ndarray:
 
 
 @kernel(INTS, INTS, TABLE, INT)
-def _walk(ring: Any, rows: Any, windows: Any, before: int) -> None:
-    """One link of every window in turn, so that their cache misses overlap."""
+def _walk(ring: Ints, rows: Ints, windows: Ints, before: int) -> None:
+    """Fill `windows` outwards from the column `before`.
+
+    It takes one link of every window in turn, so that their cache misses overlap.
+    """
     for item in range(len(windows)):
         for time in range(windows.shape[1]):
             windows[item, time] = windows[item, time] if time == before else -1
@@ -73,7 +74,7 @@ def _walk(ring: Any, rows: Any, windows: Any, before: int) -> None:
 
 
 @kernel(INTS, INTS, INTS, INT)
-def _walk_back(ring: Any, rows: Any, ids: Any, budget: int) -> bool:
+def _walk_back(ring: Ints, rows: Ints, ids: Ints, budget: int) -> bool:
     for item in range(len(ids)):
         step = ids[item]
         while step >= 0:
@@ -85,18 +86,21 @@ def _walk_back(ring: Any, rows: Any, ids: Any, budget: int) -> bool:
 
 
 @kernel(INTS, INTS, INTS)
-def _pass_forward(ring: Any, rows: Any, found: Any) -> None:
+def _pass_forward(ring: Ints, rows: Ints, found: Ints) -> None:
     for step in range(ring[FIRST], ring[FIRST] + len(found)):
         before = r.step_before(r.row_of(rows, ring, step), ring, step)
         found[step - ring[FIRST]] = step if before < 0 else found[before - ring[FIRST]]
 
 
 @kernel(INTS, INTS, types.float32[::1], FLOATS, FLOAT)
-def _sum_backwards(ring: Any, rows: Any, found: Any, later: Any, gamma: float) -> None:
-    """`later` holds the return of each stream's next step, in full precision."""
+def _sum_backwards(ring: Ints, rows: Ints, found: np.ndarray, later: Floats, gamma: float) -> None:
+    """Fill `found` with the returns.
+
+    `later` holds the return of each stream's next step, in full precision.
+    """
     for step in range(ring[FIRST] + len(found) - 1, ring[FIRST] - 1, -1):
         row = r.row_of(rows, ring, step)
         stream, total = read_u16(row, r.STREAM), np.float64(read_f32(row, r.REWARD))
         if r.step_after(row, ring, step) >= 0:
-            total += gamma * later[stream]
+            total += gamma * float(later[stream])
         found[step - ring[FIRST]] = later[stream] = total

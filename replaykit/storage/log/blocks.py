@@ -7,11 +7,10 @@ any older block, have been evicted.
 
 import mmap
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from replaykit._jit import inline
+from replaykit._jit import Ints, inline
 from replaykit._jit.memory import PAD, Span, at
 from replaykit._jit.region import HUGE_PAGE, mapped
 
@@ -26,7 +25,12 @@ MAX_POSITION = 2**54
 
 
 class Log:
-    def __init__(self, shift: int, oldest: int = 0, blocks: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        shift: int,
+        oldest: int = 0,
+        blocks: Sequence[np.ndarray | mmap.mmap | memoryview] = (),
+    ) -> None:
         """Blocks of 2**shift bytes. Stored `blocks` are adopted without a copy, read-only."""
         self.table = np.zeros(_HEADER + _ENTRY, np.int64)
         self.table[: END + 1] = (oldest + len(blocks)) << shift, shift, 0, oldest, oldest
@@ -109,24 +113,24 @@ def pins_of(table: np.ndarray) -> np.ndarray:
 
 
 @inline
-def entry_of(log: Any, number: int) -> int:
+def entry_of(log: Ints, number: int) -> int:
     return _HEADER + _ENTRY * (number & log[MASK])
 
 
 @inline
-def can_trim(log: Any, first_id: int) -> bool:
+def can_trim(log: Ints, first_id: int) -> bool:
     oldest = log[OLDEST]
     return oldest < log[TAIL] >> log[SHIFT] and log[entry_of(log, oldest) + PIN] < first_id
 
 
 @inline
-def locate(log: Any, position: int) -> Span:
+def locate(log: Ints, position: int) -> Span:
     entry = entry_of(log, position >> log[SHIFT])
     return at((log[entry + ADDRESS], log[entry + SIZE]), position & ((1 << log[SHIFT]) - 1))
 
 
 @inline
-def available(log: Any, position: int) -> int:
+def available(log: Ints, position: int) -> int:
     """How many written bytes follow any `position` in its block; negative if it is in none."""
     number = position >> log[SHIFT]
     if not log[OLDEST] <= number < log[END]:
@@ -135,19 +139,19 @@ def available(log: Any, position: int) -> int:
 
 
 @inline
-def reserve(log: Any, size: int) -> int:
+def reserve(log: Ints, size: int) -> int:
     """The position for a record of at most `size` bytes; no record straddles two blocks."""
     next_block = ((log[TAIL] >> log[SHIFT]) + 1) << log[SHIFT]
     return next_block if log[TAIL] + size + PAD > next_block else log[TAIL]
 
 
 @inline
-def commit(log: Any, position: int, size: int) -> None:
+def commit(log: Ints, position: int, size: int) -> None:
     number = position >> log[SHIFT]
     log[TAIL] = position + size
     log[entry_of(log, number) + USED] = position + size - (number << log[SHIFT])
 
 
 @inline
-def pin(log: Any, position: int, step: int) -> None:
+def pin(log: Ints, position: int, step: int) -> None:
     log[entry_of(log, position >> log[SHIFT]) + PIN] = step

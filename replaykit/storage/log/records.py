@@ -14,9 +14,7 @@ With method 0 the record is the fast codec's. Any other has a body of `amount` b
 codecs/dense/methods.py describes.
 """
 
-from typing import Any
-
-from replaykit._jit import helper, inline
+from replaykit._jit import Ints, helper, inline
 from replaykit._jit.memory import Span, read_u32
 from replaykit.storage.log.blocks import locate
 
@@ -58,7 +56,7 @@ def base_of(record: Span, position: int) -> int:
 
 
 @helper
-def oldest_needed(log: Any, position: int, depth: int) -> int:
+def oldest_needed(log: Ints, position: int, depth: int) -> int:
     """The lowest position that decoding a stack reads."""
     oldest = position
     while True:

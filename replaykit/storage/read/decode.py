@@ -1,8 +1,6 @@
 """The kernel that decodes stacks of frames straight into a batch."""
 
-from typing import Any
-
-from replaykit._jit import BYTES, INT, INTS, TABLE, inline, kernel
+from replaykit._jit import BYTES, INT, INTS, TABLE, Bytes, Ints, inline, kernel
 from replaykit._jit.memory import (
     LINE,
     PAD,
@@ -56,12 +54,17 @@ _NOWHERE = 0, 0
 
 @inline
 def _reference(refs: tuple[int, int, int], place: int, side: int) -> int:
-    """`refs` is where a row has its references for the two sides, and the row's size."""
+    """The reference to one side's stack in the row at `place`.
+
+    `refs` is where a row has its references for the two sides, and the row's size.
+    """
     return read_i64((place, refs[2]), refs[1] if side else refs[0])
 
 
 @inline
-def _fetch(log: Any, layouts: Any, refs: Any, places: Any, first_side: int, walks: Span) -> None:
+def _fetch(
+    log: Ints, layouts: Ints, refs: tuple[int, int, int], places: Ints, first_side: int, walks: Span
+) -> None:
     """Pull in the records of several steps, a link of each in turn.
 
     One step's records are cache misses that wait for each other; side by side, they overlap.
@@ -96,7 +99,7 @@ def _fetch(log: Any, layouts: Any, refs: Any, places: Any, first_side: int, walk
 
 
 @inline
-def _walk(log: Any, ref: int, depth: int, known: int, chain: Span) -> int:
+def _walk(log: Ints, ref: int, depth: int, known: int, chain: Span) -> int:
     """List the records that a stack needs beyond those of the stack `known`, newest first."""
     position, length = ref >> LAYOUT_BITS, 0
     while position << LAYOUT_BITS | ref & LAYOUT_MASK != known:
@@ -111,7 +114,10 @@ def _walk(log: Any, ref: int, depth: int, known: int, chain: Span) -> int:
 
 @inline
 def _copy_frame(target: Span, source: Span, size: int, streaming: bool) -> None:
-    """Whole aligned lines, which beat memcpy's string instructions at these sizes."""
+    """Copy a frame, past the cache if `streaming`.
+
+    Whole aligned lines, which beat memcpy's string instructions at these sizes.
+    """
     head = -target[0] & (LINE - 1)
     tail = size - (size - head & (LINE - 1))
     if streaming:
@@ -130,7 +136,7 @@ def _copy_frame(target: Span, source: Span, size: int, streaming: bool) -> None:
 
 @inline
 def _advance(
-    log: Any, position: int, frame: Span, place: Span, canvases: tuple[Span, Span], size: int
+    log: Ints, position: int, frame: Span, place: Span, canvases: tuple[Span, Span], size: int
 ) -> Span:
     """The frame of the record after `frame`'s. A raw one stays in the log.
 
@@ -159,7 +165,7 @@ def _advance(
 
 @inline
 def _play(
-    log: Any,
+    log: Ints,
     chain: Span,
     length: int,
     frame: Span,
@@ -204,15 +210,15 @@ def _play(
 
 @kernel(INTS, TABLE, TABLE, INT, INTS, INT, BYTES, BYTES, INTS, INT)
 def decode(
-    log: Any,
-    plan: Any,
-    layouts: Any,
+    log: Ints,
+    plan: Ints,
+    layouts: Ints,
     channel: int,
-    places: Any,
+    places: Ints,
     sides: int,
-    out: Any,
-    work: Any,
-    taken: Any,
+    out: Bytes,
+    work: Bytes,
+    taken: Ints,
     group: int,
 ) -> None:
     """Fill `out` with the stacks of `obs`, of `next_obs`, or of BOTH in two equal parts.

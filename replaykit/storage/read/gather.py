@@ -1,10 +1,20 @@
 """The kernels that copy the fixed-size values of steps, or of n-step windows, into columns."""
 
-from typing import Any
-
 import numpy as np
 
-from replaykit._jit import BYTES, FLOAT, FLOATS, INT, INTS, TABLE, inline, kernel
+from replaykit._jit import (
+    BYTES,
+    FLOAT,
+    FLOATS,
+    INT,
+    INTS,
+    TABLE,
+    Bytes,
+    Floats,
+    Ints,
+    inline,
+    kernel,
+)
 from replaykit._jit.memory import (
     LINE,
     WIDTH,
@@ -45,7 +55,10 @@ _GROUP = 64  # steps whose memory `pick` asks for together
 
 @inline
 def _copy_value(target: Span, source: Span, size: int) -> None:
-    """Most values are so small that calling memcpy would take longer than the copy."""
+    """Copy `size` bytes.
+
+    Most values are so small that calling memcpy would take longer than the copy.
+    """
     if 8 <= size <= WIDTH:
         for offset in (0, 8, 16, 24):
             move_word(target, source, min(offset, size - 8))
@@ -63,13 +76,16 @@ def _copy_value(target: Span, source: Span, size: int) -> None:
 
 
 @inline
-def _source(log: Any, row: Span, side: int) -> Span:
+def _source(log: Ints, row: Span, side: int) -> Span:
     return row if side <= FROM_ROW else locate(log, read_i64(row, r.REFS + 8 * side))
 
 
 @inline
-def _fetch(ring: Any, rows: Any, log: Any, ids: Any, side: int, offset: int) -> None:
-    """A step misses the cache at its row and again in the log. Side by side, the misses overlap."""
+def _fetch(ring: Ints, rows: Ints, log: Ints, ids: Ints, side: int, offset: int) -> None:
+    """Start loading one value of each of `ids`.
+
+    A step misses the cache at its row and again in the log. Side by side, the misses overlap.
+    """
     for step in ids:
         if step >= 0:
             prefetch(r.row_of(rows, ring, step), r.REFS + 8 * side)
@@ -80,7 +96,7 @@ def _fetch(ring: Any, rows: Any, log: Any, ids: Any, side: int, offset: int) -> 
 
 @kernel(INTS, INTS, INTS, INTS, INT, INT, INT, BYTES)
 def pick(
-    ring: Any, rows: Any, log: Any, ids: Any, side: int, offset: int, size: int, out: Any
+    ring: Ints, rows: Ints, log: Ints, ids: Ints, side: int, offset: int, size: int, out: Bytes
 ) -> None:
     """Fill `out` with one value of each of the live `ids`; an id of -1 gives zeros."""
     for item in range(len(ids)):
@@ -95,7 +111,7 @@ def pick(
 
 
 @kernel(INTS, INTS, INTS, INTS)
-def find_places(ring: Any, rows: Any, ids: Any, places: Any) -> None:
+def find_places(ring: Ints, rows: Ints, ids: Ints, places: Ints) -> None:
     """Fill `places` as `gather` does for windows of one step."""
     for item in range(len(ids)):
         place = r.row_of(rows, ring, ids[item])[0] if ids[item] >= 0 else -1
@@ -104,12 +120,12 @@ def find_places(ring: Any, rows: Any, ids: Any, places: Any) -> None:
 
 @kernel(INTS, INTS, INTS, TABLE, TABLE, BYTES, INT, INT, INT, FLOAT)
 def gather(
-    ring: Any,
-    rows: Any,
-    log: Any,
-    plan: Any,
-    columns: Any,
-    block: Any,
+    ring: Ints,
+    rows: Ints,
+    log: Ints,
+    plan: Ints,
+    columns: Ints,
+    block: Bytes,
     count: int,
     padded: int,
     n_step: int,
@@ -121,18 +137,18 @@ def gather(
 
 @kernel(INTS, INTS, INTS, TABLE, TABLE, BYTES, INTS, INT, INT, FLOAT, INTS, FLOATS, INT, FLOAT)
 def gather_part(
-    ring: Any,
-    rows: Any,
-    log: Any,
-    plan: Any,
-    columns: Any,
-    block: Any,
-    items: Any,
+    ring: Ints,
+    rows: Ints,
+    log: Ints,
+    plan: Ints,
+    columns: Ints,
+    block: Bytes,
+    items: Ints,
     padded: int,
     n_step: int,
     gamma: float,
-    ids: Any,
-    probability: Any,
+    ids: Ints,
+    probability: Floats,
     id_offset: int,
     share: float,
 ) -> None:
@@ -150,18 +166,21 @@ def gather_part(
 
 @inline
 def _gather(
-    ring: Any,
-    rows: Any,
-    log: Any,
-    plan: Any,
-    columns: Any,
-    block: Any,
-    items: Any,
+    ring: Ints,
+    rows: Ints,
+    log: Ints,
+    plan: Ints,
+    columns: Ints,
+    block: Bytes,
+    items: Ints,
     padded: int,
     n_step: int,
     gamma: float,
 ) -> None:
-    """Each pass asks for the memory that the next one reads, so that cache misses overlap."""
+    """Fill the `items` of the block.
+
+    Each pass asks for the memory that the next one reads, so that cache misses overlap.
+    """
     out, row_bytes = span_of(block), plan[0, r.ROW_BYTES]
     places = at(out, PLACES * padded)
     flat_bytes = plan[1, r.NBYTES] if len(plan) > 1 and plan[1, r.LAYOUTS] == 0 else 0

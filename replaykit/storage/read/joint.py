@@ -34,7 +34,10 @@ class Route(NamedTuple):
 
 
 class JointReader(Reader):
-    """Its batches are laid out for one `plan`. They also have columns for `next_extras`."""
+    """Allocates the batches that several buffers fill.
+
+    Its batches are laid out for one `plan`. They also have columns for `next_extras`.
+    """
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
@@ -52,7 +55,10 @@ class JointReader(Reader):
         self._later_extras = plan.schema.extras.builder(iter(later))
 
     def route(self, store: Any) -> Route | None:
-        """For a buffer with the same spaces. None if it stores them in a way that does not fit."""
+        """Where the leaves of `store` go.
+
+        For a buffer with the same spaces. None if it stores them in a way that does not fit.
+        """
         plan, reader = store.plan, store.reader
         images = {plan.arrays[index].name: index for index in plan.images}
         wanted = [self._plan.arrays[index].name for index in self._plan.images]

@@ -17,7 +17,9 @@ _UNUSED = _references([np.empty(0)], 0)
 
 
 class Pool:
-    """An array is handed out again only when nothing refers to it.
+    """A few arrays for output.
+
+    An array is handed out again only when nothing refers to it.
 
     Every view, memoryview and tensor holds a reference to the array that owns its memory.
     """

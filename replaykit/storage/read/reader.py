@@ -52,8 +52,11 @@ class Source(Protocol):
 
 
 class Reader:
-    """Small columns share one block. Each image leaf has its own, so that keeping a batch's
-    rewards does not keep its frames."""
+    """Reads batches and single leaves from a store.
+
+    Small columns share one block. Each image leaf has its own, so that keeping a batch's rewards
+    does not keep its frames.
+    """
 
     def __init__(self, plan: Plan, guard: Callable[[Any], Any] = lambda kernel: kernel) -> None:
         """`guard` wraps the kernels that read values which another process may be editing."""

@@ -1,8 +1,6 @@
 """The kernel that stores staged steps. It is one call, so an interrupt cannot split a step."""
 
-from typing import Any
-
-from replaykit._jit import BYTES, INT, INTS, TABLE, inline, kernel
+from replaykit._jit import BYTES, INT, INTS, TABLE, Bytes, Ints, inline, kernel
 from replaykit._jit.memory import (
     LINE,
     Span,
@@ -38,7 +36,7 @@ def last_obs_at(channels: int) -> int:
 
 
 @inline
-def _write_flat(log: Any, source: Span, size: int) -> int:
+def _write_flat(log: Ints, source: Span, size: int) -> int:
     position = reserve(log, size)
     copy(locate(log, position), source, size)
     commit(log, position, size)
@@ -47,10 +45,10 @@ def _write_flat(log: Any, source: Span, size: int) -> int:
 
 @inline
 def _write_channels(
-    log: Any,
-    plan: Any,
-    layouts: Any,
-    lane: Any,
+    log: Ints,
+    plan: Ints,
+    layouts: Ints,
+    lane: Ints,
     staged: Span,
     row: Span,
     step: int,
@@ -91,14 +89,14 @@ def _write_channels(
 
 @kernel(INTS, INTS, INTS, TABLE, TABLE, TABLE, BYTES, BYTES, INT)
 def append(
-    ring: Any,
-    rows: Any,
-    log: Any,
-    plan: Any,
-    layouts: Any,
-    lanes: Any,
-    stage: Any,
-    work: Any,
+    ring: Ints,
+    rows: Ints,
+    log: Ints,
+    plan: Ints,
+    layouts: Ints,
+    lanes: Ints,
+    stage: Bytes,
+    work: Bytes,
     count: int,
 ) -> int:
     """Store `count` staged steps and return the first one's id, or do nothing: NEEDS_ROOM."""

@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from replaykit._jit import BYTES, INTS, TABLE, kernel
+from replaykit._jit import BYTES, INTS, TABLE, Bytes, Ints, kernel
 from replaykit._jit.memory import at, copy, span_of
 from replaykit.storage.rows import row_of
 
@@ -14,7 +13,10 @@ REMEMBERED = 2**16  # a copy that is further behind reads every row again
 
 
 class Edits:
-    """`journal` holds how many steps have been edited, then a ring of the latest ones' ids."""
+    """Rewrites values in rows, and remembers in which.
+
+    `journal` holds how many steps have been edited, then a ring of the latest ones' ids.
+    """
 
     def __init__(self, journal: np.ndarray | None = None) -> None:
         self.journal = np.zeros(1, np.int64) if journal is None else journal
@@ -30,7 +32,12 @@ class Edits:
         return np.unique(self.journal[1 + np.arange(count, self.count) % REMEMBERED])
 
     def rewriter(
-        self, ring: np.ndarray, rows: np.ndarray, ids: np.ndarray, spans: Any, values: np.ndarray
+        self,
+        ring: np.ndarray,
+        rows: np.ndarray,
+        ids: np.ndarray,
+        spans: np.ndarray,
+        values: np.ndarray,
     ) -> Callable[[], None]:
         """A kernel call that puts `values` into the rows of `ids`, at each (offset, size)."""
         if len(self.journal) == 1:
@@ -39,8 +46,11 @@ class Edits:
 
 
 @kernel(INTS, INTS, INTS, TABLE, BYTES, INTS)
-def _rewrite(ring: Any, rows: Any, ids: Any, spans: Any, values: Any, journal: Any) -> None:
-    """`values` holds the first (offset, size) span for every step, then the second, and so on."""
+def _rewrite(ring: Ints, rows: Ints, ids: Ints, spans: Ints, values: Bytes, journal: Ints) -> None:
+    """Write `values` into the rows of `ids`.
+
+    `values` holds the first (offset, size) span for every step, then the second, and so on.
+    """
     source = span_of(values)
     for span in range(len(spans)):
         for item in range(len(ids)):

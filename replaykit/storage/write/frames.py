@@ -1,8 +1,6 @@
 """Writing the frames of one image leaf of one stream. Nothing is assumed: bytes are compared."""
 
-from typing import Any
-
-from replaykit._jit import helper, inline
+from replaykit._jit import Ints, helper, inline
 from replaykit._jit.memory import (
     PAD,
     Span,
@@ -51,7 +49,7 @@ _RETRY_EVERY = 64
 
 @inline
 def _write_body(
-    log: Any, cursor: Any, position: int, frame: Span, before: Span, size: int, scratch: Span
+    log: Ints, cursor: Ints, position: int, frame: Span, before: Span, size: int, scratch: Span
 ) -> tuple[int, int, int]:
     """Write the fast codec's cheapest body. Returns (kind, count, bytes with the header)."""
     record, limit = locate(log, position), size - size // 4
@@ -77,8 +75,8 @@ def _write_body(
 
 @helper
 def _write_frames(
-    log: Any,
-    cursor: Any,
+    log: Ints,
+    cursor: Ints,
     stack: Span,
     layout: Layout,
     skip: int,
@@ -121,7 +119,7 @@ def _write_frames(
 
 @inline
 def _choose_layout(
-    cursor: Any, layouts: Any, obs: Span, next_obs: Span, nbytes: int
+    cursor: Ints, layouts: Ints, obs: Span, next_obs: Span, nbytes: int
 ) -> tuple[int, bool]:
     """The layout for this step, and whether `next_obs` is `obs` shifted under it."""
     current = cursor[LAYOUT]
@@ -145,9 +143,9 @@ def _choose_layout(
 
 @inline
 def write_step(
-    log: Any,
-    cursor: Any,
-    layouts: Any,
+    log: Ints,
+    cursor: Ints,
+    layouts: Ints,
     obs: Span,
     next_obs: Span,
     step: int,

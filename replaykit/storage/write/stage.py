@@ -2,13 +2,13 @@
 
 import struct
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from replaykit._jit.memory import PAD
 from replaykit._jit.region import aligned_zeros
 from replaykit.schema import ArrayLeaf, Field, as_array, steps
+from replaykit.schema.tree import Tree
 from replaykit.storage.plan import Plan
 from replaykit.storage.rows import STAGED_FIELDS
 
@@ -33,7 +33,7 @@ class Stage:
             rows = self.memory[:-PAD].reshape(size, -1)[:, start : start + leaf.nbytes]
             self.views[index] = rows.view(leaf.dtype).reshape(size, *leaf.shape)
 
-    def put(self, leaves: list[Any], fields: dict[str, Any], rows: slice) -> None:
+    def put(self, leaves: list[Tree], fields: dict[str, Tree], rows: slice) -> None:
         """Copy in `rows` of checked leaves and fields."""
         count = rows.stop - rows.start
         self.fields["restart"][:count] = self.fields["jump"][:count] = False
@@ -57,13 +57,13 @@ def single_writer(plan: Plan, stage: Stage) -> Callable[..., None]:
     has_extras = bool(schema.defaults)
 
     def put(
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        extras: Any,
+        obs: Tree,
+        action: Tree,
+        reward: Tree,
+        next_obs: Tree,
+        terminated: Tree,
+        truncated: Tree,
+        extras: Tree,
         lane: int,
         stream: int,
     ) -> None:
@@ -107,15 +107,15 @@ def batch_writer(plan: Plan, stage: Stage, lane_of: dict[int, int]) -> Callable[
     unmasked = [True] * count
 
     def put(
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        extras: Any,
-        streams: Any,
-        mask: Any,
+        obs: Tree,
+        action: Tree,
+        reward: Tree,
+        next_obs: Tree,
+        terminated: Tree,
+        truncated: Tree,
+        extras: Tree,
+        streams: Tree,
+        mask: Tree,
     ) -> bool:
         if mask is not None and mask.tolist() != unmasked:
             return False
@@ -157,15 +157,18 @@ def batch_writer(plan: Plan, stage: Stage, lane_of: dict[int, int]) -> Callable[
     return put
 
 
-def _listed(values: Any, count: int = 0) -> Any:
+def _listed(values: Tree, count: int = 0) -> Tree:
     """A list of Python numbers, if that is simple. One flag may stand for `count` rows."""
     if type(values) is bool:
         return [values] * count
     return values if type(values) in (list, tuple) else values.tolist()
 
 
-def _one(leaf: ArrayLeaf, value: Any) -> np.ndarray:
-    """Some environments compute a reward or a flag from an action of shape (1,)."""
+def _one(leaf: ArrayLeaf, value: Tree) -> np.ndarray:
+    """One checked reward or flag.
+
+    Some environments compute a reward or a flag from an action of shape (1,).
+    """
     value = as_array(leaf.name, value)
     return leaf.check(value[0] if value.shape == (1,) else value)
 
@@ -174,7 +177,7 @@ def _target(stage: Stage, index: int, rows: int | None) -> np.ndarray:
     return stage.views[index][0, ...] if rows is None else stage.views[index]
 
 
-def _plain_box(plan: Plan, stage: Stage, field: Field, rows: int | None) -> tuple[Any, Any, Any]:
+def _plain_box(plan: Plan, stage: Stage, field: Field, rows: int | None) -> tuple[Tree, Tree, Tree]:
     """If `field` is one array whose values need no check: its dtype, shape and place."""
     index = plan.schema.numbers(field).start
     box = None if field.is_nested else plan.arrays.get(index)
@@ -184,7 +187,7 @@ def _plain_box(plan: Plan, stage: Stage, field: Field, rows: int | None) -> tupl
     return box.dtype, target.shape, target
 
 
-def _field_writers(plan: Plan, stage: Stage, rows: int | None) -> list[Callable[[Any], None]]:
+def _field_writers(plan: Plan, stage: Stage, rows: int | None) -> list[Callable[[Tree], None]]:
     writers = (
         leaf.writer(_target(stage, index, rows), rows)
         if (leaf := plan.arrays.get(index))
@@ -198,15 +201,15 @@ def _field_writers(plan: Plan, stage: Stage, rows: int | None) -> list[Callable[
 
 
 def _blob_writer(
-    blobs: dict[int, bytes], index: int, check: Callable[[Any], bytes]
-) -> Callable[[Any], None]:
+    blobs: dict[int, bytes], index: int, check: Callable[[Tree], bytes]
+) -> Callable[[Tree], None]:
     return lambda value: blobs.__setitem__(index, check(value))
 
 
 def _field_writer(
-    field: Field, writers: list[Callable[[Any], None]], batched: bool
-) -> Callable[[Any], None]:
-    def write(value: Any) -> None:
+    field: Field, writers: list[Callable[[Tree], None]], batched: bool
+) -> Callable[[Tree], None]:
+    def write(value: Tree) -> None:
         for writer, part in zip(writers, field.flatten(value, batched), strict=True):
             writer(part)
 

@@ -11,7 +11,10 @@ from replaykit.storage.write.append import IS_OPEN, LAST_STEP, last_obs_at
 
 
 class Streams:
-    """A stream that is being written has a *lane*, a row of `lanes` that the kernel keeps."""
+    """What the writer remembers of each stream.
+
+    A stream that is being written has a *lane*, a row of `lanes` that the kernel keeps.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.lane_of: dict[int, int] = {}

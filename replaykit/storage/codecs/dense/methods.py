@@ -48,7 +48,10 @@ def _planes_to_weave(picture: Picture, method: int) -> int:
 
 @inline
 def is_worth_trying(workspace: Span, method: int) -> bool:
-    """False for rows too short to predict, and for a method that would only repeat another."""
+    """Whether the method may suit these frames.
+
+    False for rows too short to predict, and for a method that would only repeat another.
+    """
     picture = picture_on(workspace)
     if method == REPEATS:
         return True

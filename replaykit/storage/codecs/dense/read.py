@@ -1,8 +1,6 @@
 """Reading one record of the dense codec."""
 
-from typing import Any
-
-from replaykit._jit import kernel
+from replaykit._jit import Ints, kernel
 from replaykit._jit.memory import Span, at, fill, write_i64
 from replaykit.storage.codecs.dense import methods, workspace
 from replaykit.storage.log.blocks import locate
@@ -19,7 +17,7 @@ from replaykit.storage.log.records import (
 
 
 @kernel(*workspace.ADVANCE_ARGUMENTS)
-def _advance(log: Any, position: int, canvas: Span, memory: Span) -> int:
+def _advance(log: Ints, position: int, canvas: Span, memory: Span) -> int:
     """Turn the canvas, which holds the frame before, into the frame of this record."""
     record, sound = locate(log, position), True
     _, kind, count = header_of(record)

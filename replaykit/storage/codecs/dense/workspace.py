@@ -7,11 +7,10 @@ the *history* (the latest deltas of the current chain), and *slots* that each ha
 """
 
 import threading
-from typing import Any
 
 import numpy as np
 
-from replaykit._jit import INT, INTS, Kernel, inline
+from replaykit._jit import INT, INTS, Ints, Kernel, inline
 from replaykit._jit.calls import kernel_caller
 from replaykit._jit.memory import PAD, SPAN, Span, at, read_i64, write_i64
 from replaykit.storage.codecs import DENSE
@@ -61,7 +60,7 @@ def prepare(
 
 
 @inline
-def workspace_for(work: Span, layouts: Any, index: int) -> Span:
+def workspace_for(work: Span, layouts: Ints, index: int) -> Span:
     """The workspace, ready for the frames of one layout. Its address is 0 for the fast codec."""
     if layouts[index, CODEC] != DENSE:
         return 0, 0
@@ -80,7 +79,7 @@ def picture_on(workspace: Span) -> tuple[int, int, int, int, int]:
 
 @inline
 def history_on(workspace: Span) -> Span:
-    """Its newest delta may reach into slot 0."""
+    """The latest deltas of the chain. Its newest delta may reach into slot 0."""
     return at(workspace, _HEADER)
 
 

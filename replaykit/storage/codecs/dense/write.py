@@ -4,11 +4,9 @@ The fast codec's body is always among the candidates. The others are smaller but
 so each must save enough to pay for that. No reader depends on how any of this is decided.
 """
 
-from typing import Any
-
 import numpy as np
 
-from replaykit._jit import INT, INTS, inline, kernel
+from replaykit._jit import INT, INTS, Ints, inline, kernel
 from replaykit._jit.calls import kernel_caller
 from replaykit._jit.memory import SPAN, Span, at, copy, read_i64, write_i64, write_u32
 from replaykit.storage.codecs import cursor as c
@@ -58,7 +56,7 @@ def _slot_for(workspace: Span, kind: int) -> Span:
 
 
 @inline
-def _recall_chain(log: Any, cursor: Any, workspace: Span) -> bool:
+def _recall_chain(log: Ints, cursor: Ints, workspace: Span) -> bool:
     """Fill the history as a reader will have it. The log has it all, so no cursor keeps a copy."""
     methods.forget(workspace)
     for age in range(cursor[c.DELTAS], -1, -1):
@@ -79,7 +77,7 @@ def _recall_chain(log: Any, cursor: Any, workspace: Span) -> bool:
 
 @inline
 def _best_picture(
-    cursor: Any, workspace: Span, out: Span, limit: int, kind: int, frame: Span, reference: Span
+    cursor: Ints, workspace: Span, out: Span, limit: int, kind: int, frame: Span, reference: Span
 ) -> tuple[int, int]:
     """Try the methods that see the frame as a picture. Returns (method, bytes), or PLAIN."""
     try_all = cursor[c.TURNS + kind] % _TRY_ALL_EVERY == 0
@@ -102,7 +100,7 @@ def _best_picture(
 
 @kernel(*_SMALLEST_ARGUMENTS)
 def _write_smallest(
-    log: Any, cursor: Any, workspace: Span, out: Span, kind: int, frame: Span, reference: Span
+    log: Ints, cursor: Ints, workspace: Span, out: Span, kind: int, frame: Span, reference: Span
 ) -> int:
     """Write the best body of one kind to `out`, except a plain RAW one: that is the frame.
 
@@ -133,7 +131,7 @@ def _write_smallest(
 
 @inline
 def _smallest(
-    log: Any, cursor: Any, workspace: Span, kind: int, frame: Span, reference: Span
+    log: Ints, cursor: Ints, workspace: Span, kind: int, frame: Span, reference: Span
 ) -> Body:
     out, trial = _slot_for(workspace, kind), slot(workspace, _TRIAL)
     count = _call_smallest(
@@ -143,7 +141,7 @@ def _smallest(
 
 
 @inline
-def _start_of_chain(log: Any, cursor: Any, workspace: Span, frame: Span, size: int) -> Body:
+def _start_of_chain(log: Ints, cursor: Ints, workspace: Span, frame: Span, size: int) -> Body:
     """A key frame, or a frame that depends on nothing and becomes the new base."""
     key, worn, unpacked = (KEY, 0, size, size), False, (RAW, 0, size, size)
     # Nearly every read needs a base. Where bases last, they are not worth the time to unpack.
@@ -169,7 +167,7 @@ def _start_of_chain(log: Any, cursor: Any, workspace: Span, frame: Span, size: i
 
 
 @inline
-def _choose(log: Any, cursor: Any, workspace: Span, frame: Span, before: Span, size: int) -> Body:
+def _choose(log: Ints, cursor: Ints, workspace: Span, frame: Span, before: Span, size: int) -> Body:
     deltas, chain = cursor[c.DELTAS], cursor[c.CHAIN_BYTES]
     too_long = deltas >= (MAX_DELTAS if chain < _CHEAP else c.KEY_EVERY - 1)
     step, worth = (DELTA, 0, size, size), size
@@ -185,7 +183,9 @@ def _choose(log: Any, cursor: Any, workspace: Span, frame: Span, before: Span, s
 
 
 @kernel(*WRITE_ARGUMENTS)
-def _write(log: Any, cursor: Any, position: int, frame: Span, before: Span, workspace: Span) -> int:
+def _write(
+    log: Ints, cursor: Ints, position: int, frame: Span, before: Span, workspace: Span
+) -> int:
     """Write the chosen record, all but its link back. Returns its bytes."""
     kind, count, used, plain = _choose(
         log, cursor, workspace, frame, before, picture_on(workspace)[0]

@@ -5,8 +5,6 @@ by one call that no interrupt can split. The functions' addresses differ from pr
 they reach a kernel as data, in a `Context`, and never enter its cached machine code.
 """
 
-from typing import Any
-
 import numpy as np
 
 from replaykit._jit import helper
@@ -35,7 +33,7 @@ class Context:
             raise MemoryError("there is no memory left for zstd")
         # A record's header says all that zstd's own would, and small records are many.
         lib.ZSTD_DCtx_setFormat(unpacker, lib.ZSTD_f_zstd1_magicless)
-        settings: dict[Any, int] = {
+        settings: dict[int, int] = {
             lib.ZSTD_c_experimentalParam2: lib.ZSTD_f_zstd1_magicless,  # ZSTD_c_format
             lib.ZSTD_c_contentSizeFlag: 0,
             lib.ZSTD_c_compressionLevel: 6,
