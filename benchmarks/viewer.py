@@ -1,8 +1,9 @@
 """How fast `replaykit view` opens, checks and shows a million transitions.
 
-One buffer holds 10,000 real Pong steps, added over and over, with random priorities. The other has
-17 floats beside each of those stacks, and one NaN among them that the checks must find. Times are
-taken inside headless Chromium, from the request for the page to the frame that is drawn.
+One buffer holds 10,000 real Pong steps, added over and over, with random priorities. Another has
+17 floats beside each of those stacks, and one NaN among them that the checks must find. The third
+is the first in a folder, which the viewer follows. Times are taken inside headless Chromium, from
+the request for the page to the frame that is drawn.
 """
 
 import contextlib
@@ -66,6 +67,15 @@ def pong_and_floats(count):
         yield before, action, reward, after, done
 
 
+def in_folder(file):
+    path = file.with_suffix("")
+    if not path.exists():
+        source = rk.load(file)
+        with rk.PrioritizedReplayBuffer(len(source), path=path) as buffer:
+            buffer.merge(source)
+    return path
+
+
 def saved(steps, count):
     path = recordings.CACHE / f"viewer-{steps.__name__}-{count}.pkl"
     if not path.exists():
@@ -93,16 +103,18 @@ def time_moves(page, options):
         "next step": (PRESS, ["ArrowRight"] * options.steps),
         "next reward": (PRESS, ["r"] * options.steps),
         "link to a random step": (FOLLOW, ids.tolist()),
+        "highest reward": (PRESS, ["h"] * 10),
         "highest priority": (PRESS, ["p"] * 10),
     }
+    page.evaluate(FOLLOW, 1)  # a folder opens near its end, where the rewards run out
     for name, (script, arguments) in moves.items():
         times = [page.evaluate(script, argument) for argument in arguments]
         yield name, *np.percentile(times, [50, 95, 100]).tolist()
 
 
-def measure(browser, steps, warnings, options):
+def measure(browser, name, path, warnings, options):
     """A row of the first table, and the rows of the second."""
-    path, start = saved(steps, options.transitions), time.perf_counter()
+    start = time.perf_counter()
     with viewing(path) as url:
         loaded = time.perf_counter() - start
         with browser.new_page(viewport={"width": 1440, "height": 900}) as page:
@@ -110,25 +122,26 @@ def measure(browser, steps, warnings, options):
             page.goto(url)
             shown, checked = page.evaluate("shown") / 1000, page.evaluate("checked") / 1000
             found = page.locator("#warnings li").count()
-            moves = [(steps.__name__, *row) for row in time_moves(page, options)]
+            moves = [(name, *row) for row in time_moves(page, options)]
     met = shown <= FIRST_STEP and checked <= CHECKS and found == warnings
-    return (steps.__name__, loaded, shown, checked, found, "met" if met else "MISSED"), moves
+    return (name, loaded, shown, checked, found, "met" if met else "MISSED"), moves
 
 
 def main(options):
     if not chromium.find():
         sys.exit("this benchmark needs Chromium on PATH")
+    plain, mixed = (saved(steps, options.transitions) for steps in (pong, pong_and_floats))
+    cases = [("pong", plain, 0), ("pong and floats", mixed, 1), ("folder", in_folder(plain), 0)]
     with chromium.launch() as browser:
-        plain, plain_moves = measure(browser, pong, 0, options)
-        mixed, mixed_moves = measure(browser, pong_and_floats, 1, options)
+        rows, moves = zip(*(measure(browser, *case, options) for case in cases), strict=True)
     print_table(
         f"{options.transitions:,} transitions, in seconds. "
         f"Targets: the first step within {FIRST_STEP:g}, and the checks within {CHECKS:g}.",
         ["Buffer", "Command loads", "First step", "Checks done", "Warnings", "Targets"],
-        [plain, mixed],
+        rows,
     )
     header = ["Buffer", "Move", "Median", "95%", "Worst"]
-    print_table("Moves, in milliseconds", header, plain_moves + mixed_moves)
+    print_table("Moves, in milliseconds", header, [row for each in moves for row in each])
 
 
 if __name__ == "__main__":

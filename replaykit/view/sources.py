@@ -65,7 +65,7 @@ def counted(
 def buffers_at(path: Path) -> dict[str, Path]:
     """The buffer folders and saved `.pkl` buffers at or under `path`, by name, damaged or not."""
     folders = list(buffer_folders(path))
-    if not path.is_dir() or folders == [path]:
+    if folders == [path] or (path.exists() and not path.is_dir()):
         return {ITSELF: path}
     return {p.relative_to(path).as_posix(): p for p in sorted([*folders, *_saved_under(path)])}
 

@@ -164,7 +164,7 @@ def test_a_deleted_or_damaged_buffer_leaves_the_others(page, tmp_path):
 def test_it_waits_for_a_buffer_and_follows_what_replaces_it(page, tmp_path):
     (tmp_path / "config.toml").touch()
     with opened_path(page, tmp_path):
-        expect(page.locator("#problem")).to_contain_text("no buffer here yet")
+        expect(page.locator("#problem")).to_contain_text("waits for one")
         for count in (3, 9):  # as a run's checkpoints do
             train(rk.ReplayBuffer(99), range(count)).save(tmp_path / "buffer.pkl")
             poll(page)

@@ -66,7 +66,7 @@ def test_the_members_of_a_followed_folder_come_and_go(tmp_path):
         return site.answer("overview", {}, name)["overview"]
 
     site = Site(rk.follow(tmp_path), None)
-    assert "no buffer here yet" in overview()["problem"]
+    assert "waits for one" in overview()["problem"]
     for name in "ab":
         with rk.ReplayBuffer(100, path=tmp_path / name) as writer:
             train(writer, range(8)).add(8.0, 0, 0, np.nan, True)

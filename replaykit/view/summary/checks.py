@@ -95,7 +95,7 @@ def _describe(large: list[Part], floats: set[Part], read: int, total: int) -> Js
     names += f" and {len(large) - 5} more" * (len(large) > 5)
     return {
         "message": f"{names} {'was' if len(large) == 1 else 'were'} checked on a sample of "
-        f"{read:,} steps. Everything else was checked on every step.",
+        f"{read:,} steps. Vectors, actions, extras and rewards were checked on every step.",
         "may_hide_nan": not floats.isdisjoint(large),
     }
 

@@ -150,7 +150,7 @@ class Answers:
         """The newest step with that warning now. The caller holds the buffer, so that it stays."""
         self.finder.refresh()
         for warning in self._check(self.finder.state, False)["warnings"]:
-            if (warning["kind"], warning["leaf"]) == (fault, leaf):
+            if warning["kind"] == fault and warning["leaf"] in (None, leaf):
                 return warning["last_id"]
         raise EvictedError("the steps with this fault have been evicted")
 

@@ -101,7 +101,7 @@ class Site:
         if self._default not in self.members:
             self._default = next(filter(self._opens, self.members), None)
         if not self.members:
-            raise LookupError("There is no buffer here yet. It will show as soon as there is one.")
+            raise LookupError("There is no buffer here. The page waits for one.")
         return self._default or next(iter(self.members))
 
     def _opens(self, name: str) -> bool:
