@@ -93,7 +93,7 @@ def test_the_saved_buffers_of_runs_are_found_and_a_damaged_one_hides_no_other(ru
     (tmp_path / "seed-1/buffer.pkl").write_text("cut short")
     with rk.ReplayBuffer(9, path=tmp_path / "live") as buffer:
         buffers.train(buffer, range(5))
-    (tmp_path / "live/manifest.json").write_text("{")
+    (tmp_path / "live/manifest.json").unlink()
     status, out, err = run(f"info {tmp_path}")
     assert status == 1 and "2 of 3 buffers cannot be read: live, seed-1/buffer.pkl" in err
     assert "== seed-2/shards/shard-0.pkl" in out and "1,500 of 1,500" in out

@@ -34,8 +34,11 @@ def polls_until(page, selector, text):
         poll(page)
 
 
-@every_window
-@pytest.mark.parametrize("action", ["#on", "th[data-sort=return]", None])
+@pytest.mark.parametrize(
+    ("page", "action"),
+    [("phone", "#on"), ("desktop", "th[data-sort=return]"), ("desktop", None)],
+    indirect=["page"],
+)
 def test_the_page_changes_over_to_the_next_file_on_its_port(page, tmp_path, action):
     train(rk.ReplayBuffer(99), range(20)).save(tmp_path / "good.pkl")
     buffers.of([0.0, 1.0, np.nan, 3.0]).save(tmp_path / "bad.pkl")

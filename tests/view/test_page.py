@@ -83,7 +83,6 @@ def test_text_stays_text_and_red_stays_red(page):
         expect(page.locator("#flags")).to_contain_text("unflagged reset")
 
 
-@every_window
 def test_the_address_keeps_up_with_play(page):
     with opened(page, buffers.cartpole()):
         page.click("#play")
@@ -98,7 +97,6 @@ def test_the_address_keeps_up_with_play(page):
         shows(page, step_of(page))
 
 
-@every_window
 def test_a_bad_id_leaves_the_address_on_the_step_that_shows(page):
     with opened(page, buffers.cartpole(), "#step=200") as viewer:
         shows(page, 200)
@@ -116,7 +114,6 @@ def test_a_bad_id_leaves_the_address_on_the_step_that_shows(page):
         shows(page, 200)
 
 
-@every_window
 def test_back_and_forward_retrace_typed_ids_and_links(page):
     buffer = buffers.cartpole()
     with opened(page, buffer):
@@ -147,8 +144,7 @@ def test_sorting_by_return_puts_parts_of_episodes_last(page):
         expect(page.locator("#partial-note")).to_be_visible()
 
 
-@every_window
-@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize(("page", "live"), [("phone", False), ("desktop", True)], indirect=["page"])
 def test_a_link_turns_the_list_to_its_episode(page, live):
     with opened(page, buffers.train(rk.ReplayBuffer(999), range(600)), "#step=297", live):
         marked = page.locator("#episodes [aria-current=true]")

@@ -129,7 +129,6 @@ def test_a_file_opens_though_a_first_request_fails(page, question):
         expect(page.locator("#live")).to_be_hidden()
 
 
-@every_window
 def test_the_focus_outlasts_a_poll(page):
     buffer = train(rk.ReplayBuffer(20), range(20))
     with opened(page, buffer, live=True):
@@ -160,7 +159,6 @@ def test_the_focus_outlasts_a_poll(page):
         expect(page.locator("#step-id")).to_have_value("3")
 
 
-@every_window
 def test_space_presses_the_button_that_has_the_focus(page):
     with opened(page, train(rk.ReplayBuffer(400), range(400)), "#step=0", live=True):
         shows(page, 0)

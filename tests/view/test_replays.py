@@ -1,5 +1,8 @@
 """The viewer, the summary and the pictures take any `Replay` whose steps they can reach."""
 
+import shutil
+import time
+
 import numpy as np
 import pytest
 
@@ -67,9 +70,16 @@ def test_the_members_of_a_followed_folder_come_and_go(tmp_path):
 
     site = Site(rk.follow(tmp_path), None)
     assert "waits for one" in overview()["problem"]
-    for name in "ab":
+    for name in "abc":
         with rk.ReplayBuffer(100, path=tmp_path / name) as writer:
             train(writer, range(8)).add(8.0, 0, 0, np.nan, True)
-    assert overview()["buffers"] == ["a", "b"]
+    assert overview()["buffers"] == ["a", "b", "c"]
     assert site.answer("checks", {}, "b")["warnings"][0]["first_id"] == 8
     assert "no buffer '..'" in overview("..")["problem"]
+    shutil.rmtree(tmp_path / "a")
+    (tmp_path / "c/manifest.json").write_text("{")
+    deadline = time.monotonic() + 30
+    while "problem" not in overview("c") or "a" in overview()["buffers"]:
+        assert time.monotonic() < deadline  # a follower looks a few times a second
+    assert (overview()["buffers"], overview()["size"]) == (["b", "c"], 9)
+    assert "manifest.json" in overview("c")["problem"]

@@ -117,15 +117,14 @@ def test_missing_rewards_and_a_runaway_priority():
     assert warnings(buffer) == [("no_rewards", 200, 0), ("runaway_priority", 150, 50)]
 
 
-@pytest.mark.parametrize("cut", [False, True])
-def test_games_that_have_just_begun_need_no_reward(cut):
+def test_games_that_have_just_begun_need_no_reward():
     buffer = rk.ReplayBuffer(999)
     env = rk.record(make_env("PongNoFrameskip-v4", 8), buffer)
     env.reset(seed=0)
     for _ in range(40):
         env.step(env.action_space.sample())
-    if cut:
-        env.reset()
+    assert warnings(buffer) == []
+    env.reset()  # which ends them all
     env.close()
     assert len(buffer) == 320 and not buffer.column("reward").any() and warnings(buffer) == []
 

@@ -18,7 +18,7 @@ from replaykit import view
 from replaykit.buffers.inside.filler import Filler
 from replaykit.view.parts import Part
 from replaykit.view.summary.overview import survey
-from replaykit.view.web import plots
+from replaykit.view.web import panels, plots
 from replaykit.view.web.answers import Answers
 from tests.view import buffers
 from tests.view.buffers import train
@@ -181,14 +181,15 @@ def reached(answers):
     [
         lambda x: x,
         lambda x: x.reshape(3, 1, 100),
-        lambda x: x.reshape(75, 2, 2, 1),
+        lambda x: x.reshape(5, 6, 10, 1),
         lambda x: x.reshape(10, 10, 3),
         lambda x: {str(k): row for k, row in enumerate(x.reshape(150, 2))},
         lambda x: spaces.GraphInstance(x.reshape(150, 2), None, None),
         lambda x: spaces.GraphInstance(x.reshape(1, 300), None, None),
     ],
 )
-def test_links_reach_every_digit_of_every_value(shape):
+def test_links_reach_every_digit_of_every_value(shape, monkeypatch):
+    monkeypatch.setattr(panels, "_MAX_FRAMES", 2)
     values = np.random.default_rng(0).normal(size=(4, 300)) + 1.7e9
     extras = {"plan": values[2], "clock": values[3, 0], "log": "word " * 201 + "end"}
     buffer = rk.ReplayBuffer(1, extras=extras)

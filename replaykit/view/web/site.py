@@ -5,9 +5,11 @@ import dataclasses
 import hashlib
 import secrets
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 
 from replaykit.buffers import ReplayBuffer, load
+from replaykit.buffers.followed_many import FollowedFolders
 from replaykit.buffers.replay import Replay
 from replaykit.view import folders
 from replaykit.view.labels import Json
@@ -88,9 +90,16 @@ class Site:
         # The checks take long, and need not hold up the other questions.
         return found | answers.checks(**arguments) if question == "checks" else found
 
-    def _list(self) -> dict[str, Path] | dict[str, ReplayBuffer]:
+    def _list(self) -> Mapping[str, Path | ReplayBuffer]:
         source = self._source
-        return buffers_at(source) if isinstance(source, Path) else buffers_of(source)
+        if isinstance(source, Path):
+            return buffers_at(source)
+        try:
+            return buffers_of(source)
+        except _PROBLEMS:
+            if isinstance(source, FollowedFolders):  # one damaged member stops that whole reader
+                return buffers_at(source.path)
+            raise
 
     def _choose(self, name: str | None) -> str:
         """The buffer to show. By default it is the first that opens, for as long as it is there."""
