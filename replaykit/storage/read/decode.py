@@ -31,6 +31,7 @@ from replaykit.storage.log.records import (
     CHAIN_BYTES,
     DELTA,
     FILL,
+    GROUP,
     HEADER,
     KEY,
     KEY_HEADER,
@@ -49,7 +50,6 @@ SKIP = -2  # in place of a row's address: another buffer fills that part of the 
 # From this many bytes on, a batch would not stay in the processor's cache. It is then written
 # straight to memory, which saves first reading into the cache what is about to be overwritten.
 STREAM_FROM = 2**22
-_NOWHERE = 0, 0
 
 
 @inline
@@ -135,30 +135,25 @@ def _copy_frame(target: Span, source: Span, size: int, streaming: bool) -> None:
 
 
 @inline
-def _advance(
-    log: Ints, position: int, frame: Span, place: Span, canvases: tuple[Span, Span], size: int
-) -> Span:
-    """The frame of the record after `frame`'s. A raw one stays in the log.
+def _advance(log: Ints, position: int, frame: Span, target: Span, extra: Span, size: int) -> Span:
+    """The frame of the record after `frame`'s. It is built at `target`, unless it is raw.
 
-    Any other is built at `place`, or on one of the canvases if that is _NOWHERE.
+    `frame` may be `target`, and `extra` has room for a frame.
     """
-    record, (canvas, other) = locate(log, position), canvases
+    record = locate(log, position)
     _, kind, count = header_of(record)
     if kind == RAW:
         return at(record, HEADER)
     if kind == FILL:
-        fill(canvas, count, size)
-        return canvas
+        fill(target, count, size)
+        return target
     if kind == KEY:
         frame = at(locate(log, base_of(record, position)), HEADER)
-    if place[0]:
-        target = place
-    elif (frame[0] == canvas[0] or frame[0] == other[0]) and not delta.wants_copy(count, size):
-        target = frame
-    else:
-        target = other if frame[0] == canvas[0] else canvas
-    if target[0] != frame[0]:
+    if frame[0] != target[0]:
         _copy_frame(target, frame, size, False)
+    elif delta.wants_copy(count, size):
+        _copy_frame(extra, frame, size, False)
+        frame = extra
     delta.apply(target, frame, at(record, KEY_HEADER if kind == KEY else HEADER), count)
     return target
 
@@ -189,15 +184,14 @@ def _play(
     outer, depth, inner = layout
     size = outer * inner
     for index in range(min(depth - length, start), depth):
-        place = at(frames, index * size) if index >= 0 else _NOWHERE
+        place = at(frames, max(index, 0) * size)
         if index >= depth - length:
             position = read_i64(chain, 8 * (depth - 1 - index))
             if workspace[0]:
                 call_advance(read_i64(workspace, ADVANCE), log, position, frame, workspace)
             else:
-                frame = _advance(
-                    log, position, frame, place if direct else _NOWHERE, canvases, size
-                )
+                target = place if direct else canvases[0]
+                frame = _advance(log, position, frame, target, canvases[1], size)
             source = frame
         else:
             source = at(prior, (index + length) * size)
@@ -225,7 +219,8 @@ def decode(
 
     `places` has the addresses of two rows a step, the first and the last of its window; -1 gives
     zeros. Threads can share the batch, each with its own `work`. They take `group` steps at a
-    time, at most GROUP, and count them in `taken`, which starts at zero.
+    time, at most GROUP, and count them in `taken`, which starts at zero. With a `group` of 0 the
+    caller is alone, and `taken` is not used.
     """
     nbytes, own = plan[channel, NBYTES], layouts[plan[channel, FIRST_LAYOUT] :]
     # Side 0 is `obs` and side 1 is `next_obs`, but if only one is wanted it counts as side 1.
@@ -233,7 +228,7 @@ def decode(
     refs = refs_at, refs_at + 8 * (sides != OBS), plan[0, ROW_BYTES]
     chains, side_bytes = span_of(work), len(out) // (2 - first_side)
     workspace = workspace_for(chains, own, 0)
-    # Frames are built on two canvases, which stay in the first-level cache, and copied out.
+    # Frames are built on a canvas that stays in the first-level cache, against a copy on another.
     frame = at(chains, WORK_HEADER + (-(chains[0] + WORK_HEADER) & (LINE - 1)))
     room = nbytes + PAD + (-nbytes & (LINE - 1))
     canvases = frame, at(frame, room)
@@ -243,8 +238,8 @@ def decode(
     while True:
         item += 1
         if item == end:
-            item = fetch_and_add(span_of(taken), group)
-            end = min(item + group, len(places) // 2)
+            item = fetch_and_add(span_of(taken), group) if group else item
+            end = min(item + (group or GROUP), len(places) // 2)
             if item >= end:
                 break
             walks = at(chains, 2 * CHAIN_BYTES)

@@ -218,7 +218,8 @@ class Reader:
         out = take(size) if take else np.empty(size, np.uint8)
         self.decode_into(source, index, places, sides, out)
         shape = (count, *leaf.shape)
-        return [np.ndarray(shape, leaf.dtype, out, start) for start in range(0, size, side)]
+        first = np.ndarray(shape, leaf.dtype, out)
+        return [first, np.ndarray(shape, leaf.dtype, out, side)] if sides == BOTH else [first]
 
 
 def _for_kernel(ids: np.ndarray) -> np.ndarray:

@@ -1,7 +1,10 @@
 """Running the `decode` kernel, on several cores where a batch is large enough."""
 
+import functools
+
 import numpy as np
 
+from replaykit._jit import Bytes, Ints
 from replaykit._threads import idle_cores, share, thread_count
 from replaykit.snapshot import FormatError
 from replaykit.storage.codecs.dense import workspace
@@ -14,44 +17,46 @@ from replaykit.storage.rows import NBYTES
 # The bytes of output that are worth waking a thread for.
 _FAST_SHARE, _DENSE_SHARE = 2**21, 2**20
 _TURNS = 8  # for each thread, so that all finish at about the same time
+_UNUSED = np.zeros(1, np.int64)
 
 
 def decode(
-    plan: Plan,
-    log: np.ndarray,
-    channel: int,
-    places: np.ndarray,
-    sides: int,
-    out: np.ndarray,
-    work: np.ndarray,
+    plan: Plan, log: Ints, channel: int, places: Ints, sides: int, out: Bytes, work: Bytes
 ) -> None:
     """Decode as the kernel does. `work` is the calling thread's scratch memory.
 
     Raises:
         FormatError: A record of the dense codec does not unpack.
     """
-    run, taken = kernel.decode.run, np.zeros(1, np.int64)
-    arguments = log, plan.table, plan.layouts, channel, places, sides, out
     if plan.is_dense:
-        nbytes = int(plan.table[channel, NBYTES])
-        workspace.prepare(plan.work_bytes, nbytes, KERNELS)  # compiles before any thread starts
         threads = max(min(len(out) // _DENSE_SHARE, thread_count()), 1)
-
-        def take_part(number: int) -> None:
-            memory, cells = workspace.prepare(plan.work_bytes, nbytes, KERNELS)
-            run(*arguments, memory, taken, group)
-            if cells[workspace.FAILED // 8]:
-                raise FormatError("a stored frame is damaged: its record does not unpack")
-
+    # The fast codec mostly waits for memory, so a core that has other work is better left to it.
+    elif len(out) >= 2 * _FAST_SHARE and (idle := idle_cores()):
+        threads = min(len(out) // _FAST_SHARE, 1 + idle)
     else:
-        # This codec mostly waits for memory, so a core that has other work is better left to it.
-        threads = len(out) // _FAST_SHARE
-        if threads < 2 or (threads := min(threads, 1 + idle_cores())) < 2:
-            run(*arguments, work, taken, GROUP)
-            return
+        run = kernel.decode.run
+        return run(log, plan.table, plan.layouts, channel, places, sides, out, work, _UNUSED, 0)
+    _on_threads(threads, plan, log, channel, places, sides, out)
 
-        def take_part(number: int) -> None:
-            run(*arguments, np.empty_like(work) if number else work, taken, group)
 
+def _on_threads(
+    threads: int, plan: Plan, log: Ints, channel: int, places: Ints, sides: int, out: Bytes
+) -> None:
+    run = functools.partial(
+        kernel.decode.run, log, plan.table, plan.layouts, channel, places, sides, out
+    )
     group = min(max(len(places) // (2 * _TURNS * threads), 1), GROUP)
-    share(take_part, range(threads))
+    taken, nbytes = np.zeros(1, np.int64), int(plan.table[channel, NBYTES])
+
+    def fast(_: int) -> None:
+        run(np.empty(plan.work_bytes, np.uint8), taken, group)
+
+    def dense(_: int) -> None:
+        work, cells = workspace.prepare(plan.work_bytes, nbytes, KERNELS)
+        run(work, taken, group)
+        if cells[workspace.FAILED // 8]:
+            raise FormatError("a stored frame is damaged: its record does not unpack")
+
+    if plan.is_dense:
+        workspace.prepare(plan.work_bytes, nbytes, KERNELS)  # compiles before any thread starts
+    share(dense if plan.is_dense else fast, range(threads))
