@@ -22,15 +22,15 @@ def follow(
     """Read the buffer in a folder while another process writes it, or every buffer under it.
 
     New steps, and new buffers, show within a second. The result is a `Replay` that cannot be
-    written to. A pickle of it holds its path and its settings but no steps, so the workers of a
-    DataLoader share one copy of the data.
+    written to. A pickle of it holds its path, settings and priorities but no steps, so the workers
+    of a DataLoader share one copy of the data.
 
     Args:
         path: A buffer's folder, or a folder with buffers at any depth under it.
         n_step: By default the one that each writer has.
         gamma: By default the one that each writer has.
         seed: Makes the sampling repeatable.
-        prioritized: Whether to draw by priorities. They are the reader's own, and are not saved.
+        prioritized: Whether to draw by priorities. They are the reader's own, not the folder's.
     """
     folder = Path(os.path.abspath(expanded(path)))
     if not folder.is_dir():

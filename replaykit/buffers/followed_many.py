@@ -22,7 +22,6 @@ from replaykit.buffers.inside.members import ID_BITS, Members, Part, joined, num
 from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.spec import MAX_CAPACITY, Codec, Spec
 from replaykit.buffers.inside.transition_core import TransitionCore
-from replaykit.buffers.replay import Replay
 from replaykit.buffers.sources.mixture import Mixture, check_shares
 from replaykit.buffers.summaries import Episodes, RewardCounts
 from replaykit.buffers.transitions import ReplayBuffer
@@ -33,6 +32,9 @@ from replaykit.schema.tree import Tree
 from replaykit.snapshot.errors import FormatError
 
 _NO_SPACES = Spec((None, None))
+# A copy, pickled or forked, may find new members in another order than its original. So each
+# generation numbers them apart, and an id that is passed back is refused instead of misread.
+_GENERATIONS = 3
 
 
 class _Known(NamedTuple):
@@ -42,6 +44,7 @@ class _Known(NamedTuple):
     path: Path
     identity: str
     settings: Settings
+    priorities: tuple[int, np.ndarray] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +52,7 @@ class _Roll:
     """The members at one moment. No number is given out twice, so old ids never name new steps."""
 
     buffers: dict[int, FollowedBuffer]  # by the number in their ids
-    issued: int = 0
+    issued: tuple[int, ...] = ()
     shares: dict[int, float] | None = None
 
 
@@ -64,12 +67,13 @@ class FollowedFolders(Mixture):
         path: Path,
         settings: Settings,
         known: Sequence[_Known] = (),
-        issued: int = 0,
+        issued: tuple[int, ...] = (),
         shares: dict[int, float] | None = None,
+        generation: int = 0,
     ) -> None:
         self._path, self._settings = path, settings
         self._random, self._seeds = Seeded(settings.seed), Seeded(settings.seed)
-        self._due = 0.0
+        self._due, self._generation, self._pid = 0.0, generation, os.getpid()
         self._locks: dict[int, threading.RLock] = {}  # by process, since a fork may copy one held
         self._joined: tuple[_Roll, Members] | None = None
         self._unbound: list[TransitionCore] = []  # the members that had no spaces then
@@ -78,6 +82,8 @@ class FollowedFolders(Mixture):
             buffer = _follow_member(member.path, member.settings)
             if buffer is not None and buffer.follower.state["identity"] == member.identity:
                 buffers[member.number] = buffer
+                if member.priorities:
+                    buffer.__setstate__(member.priorities)
         self._roll = _Roll(buffers, issued, shares)
         self.members()
 
@@ -91,10 +97,6 @@ class FollowedFolders(Mixture):
     @property
     def wrapped(self) -> tuple[FollowedBuffer, ...]:
         return tuple(self._look().buffers.values())
-
-    @wrapped.setter
-    def wrapped(self, replays: Sequence[Replay]) -> None:
-        raise AttributeError("a followed folder finds its buffers by itself")
 
     @property
     def shares(self) -> tuple[float, ...] | None:
@@ -117,7 +119,7 @@ class FollowedFolders(Mixture):
         inner = [buffer.members() for buffer in roll.buffers.values()]
         names = [str(buffer.path) for buffer in roll.buffers.values()]
         members = joined(inner, self._shares_of(roll), self._random, names, list(roll.buffers))
-        members.gone = frozenset(range(roll.issued)).difference(roll.buffers)
+        members.gone = frozenset(roll.issued).difference(roll.buffers)
         self._unbound = [part.core for part in members.parts if not part.is_bound]
         self._joined = roll, members
         return members
@@ -132,6 +134,11 @@ class FollowedFolders(Mixture):
     def _shares_of(self, roll: _Roll) -> tuple[float, ...] | None:
         if roll.shares is None:
             return None
+        for number in roll.buffers.keys() - roll.shares.keys():
+            folder = roll.buffers[number].path
+            raise ValueError(
+                f"{folder} has appeared, and has no share: set shares anew, or to None"
+            )
         shares = [roll.shares[number] for number in roll.buffers]
         if not any(shares):
             raise ValueError(f"each buffer with a share has left {self._path}: set shares anew")
@@ -180,9 +187,12 @@ class FollowedFolders(Mixture):
         roll = self._roll
         if buffer is None:
             return
-        if roll.shares is not None:
-            raise ValueError(f"{folder} has appeared, and has no share: set shares to None")
-        self._roll = _Roll(roll.buffers | {roll.issued: buffer}, roll.issued + 1)
+        number = (max(roll.issued, default=-1) // _GENERATIONS + 1) * _GENERATIONS
+        number += self._own_generation() % _GENERATIONS
+        self._roll = _Roll(roll.buffers | {number: buffer}, (*roll.issued, number), roll.shares)
+
+    def _own_generation(self) -> int:
+        return self._generation + (self._pid != os.getpid())
 
     # Its settings, which later members get too
 
@@ -196,7 +206,12 @@ class FollowedFolders(Mixture):
         super().reseed(seed)
 
     def _setting(self, name: str) -> float | None:
-        return super()._setting(name) if self.wrapped else getattr(self._settings, name)
+        if self.wrapped:
+            return super()._setting(name)
+        value = getattr(self._settings, name)
+        return (
+            self._ranking.beta if name == "beta" and self.prioritized and value is None else value
+        )
 
     def _configure(self, name: str, value: float) -> None:
         self._settings = dataclasses.replace(self._settings, **{name: value})  # type: ignore[arg-type]
@@ -206,13 +221,29 @@ class FollowedFolders(Mixture):
         # The members keep their numbers, so that a copy's ids and shares mean the same.
         roll = self._roll
         known = [
-            _Known(number, x.follower.path, x.follower.state["identity"], x.settings)
+            _Known(
+                number,
+                x.follower.path,
+                x.follower.state["identity"],
+                x.settings,
+                x.own_priorities(),
+            )
             for number, x in roll.buffers.items()
         ]
-        return FollowedFolders, (self._path, self._settings, known, roll.issued, roll.shares)
+        return FollowedFolders, (
+            self._path,
+            self._settings,
+            known,
+            roll.issued,
+            roll.shares,
+            self._own_generation() + 1,
+        )
 
     def __deepcopy__(self, memo: dict[int, object]) -> "FollowedFolders":
         return pickle.loads(pickle.dumps(self))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.wrapped))
 
     def __repr__(self) -> str:
         return f"FollowedFolders({len(self):,} transitions in {len(self.wrapped)} buffers)"

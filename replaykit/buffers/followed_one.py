@@ -15,6 +15,7 @@ from replaykit.buffers.replay import Replay, shape_of
 from replaykit.buffers.sources.mixture import check_shares
 from replaykit.buffers.transitions import PrioritizedReplayBuffer, ReplayBuffer
 from replaykit.sampling import PrioritizedSampler
+from replaykit.schema import as_ids
 from replaykit.snapshot.versions import State
 
 
@@ -84,7 +85,7 @@ class FollowedBuffer(ReplayBuffer):
 
     def source(self, ids: ArrayLike) -> np.ndarray:
         """For each id 0, the position of this reader in `buffers`."""
-        return np.zeros(shape_of(ids), np.int64)[()]
+        return -(as_ids(ids) == -1).astype(np.int64).reshape(shape_of(ids))[()]
 
     @property
     def _spec(self) -> Spec:
@@ -108,7 +109,21 @@ class FollowedBuffer(ReplayBuffer):
         return dataclasses.replace(self._settings, n_step=self.n_step, gamma=self.gamma, beta=beta)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
-        return follow_one, (self.path, self.settings)
+        return follow_one, (self.path, self.settings), self.own_priorities()
+
+    def own_priorities(self) -> tuple[int, np.ndarray] | None:
+        """For replaykit's own use: the oldest id and the priorities from it on, if any was set."""
+        with self._core.held():
+            values = (
+                self._core.priorities(self._core.ring.ids()) if self.prioritized else np.ones(0)
+            )
+            return (self._core.ring.first, values) if (values != 1).any() else None
+
+    def __setstate__(self, priorities: tuple[int, np.ndarray]) -> None:
+        (first, values), core = priorities, self._core
+        with core.held():
+            ids = np.arange(first, min(first + len(values), core.ring.end))
+            core.set_priorities(ids, values[: len(ids)])
 
 
 class PrioritizedFollowedBuffer(FollowedBuffer, PrioritizedReplayBuffer):

@@ -1,9 +1,10 @@
 """The one interface of anything that can be sampled."""
 
+import copy
 import difflib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Self, TypeVar, cast, overload
 
 import numpy as np
 from gymnasium import Space
@@ -24,7 +25,7 @@ from replaykit.buffers.inside.members import (
     with_room,
 )
 from replaykit.buffers.inside.offsets import Reading, SequenceReading
-from replaykit.buffers.inside.prefetch import prefetched
+from replaykit.buffers.inside.prefetch import Prefetched
 from replaykit.buffers.inside.source import SourceLost
 from replaykit.buffers.inside.spec import MAX_BATCH, MAX_CAPACITY
 from replaykit.sampling.stream_index import Span
@@ -37,6 +38,9 @@ if TYPE_CHECKING:
     from replaykit.buffers.transitions import ReplayBuffer
 
 T = TypeVar("T")
+
+# By a replay's `id`: what is called when its settings, or priorities through it, are changed.
+WATCHERS: dict[int, list[Callable[[], None]]] = {}
 
 _MAX_PREFETCH = 1024
 _PROBES = 64  # steps that `is_ready` tries before it lists all whole windows
@@ -60,9 +64,11 @@ class Replay:
         """The replays directly inside this one. A buffer has none."""
         return self._wrapped
 
-    @wrapped.setter
-    def wrapped(self, replays: Sequence["Replay"]) -> None:
-        self._wrapped = tuple(replays)
+    def rewrapped(self, replays: Sequence["Replay"]) -> Self:
+        """For replaykit's own use: a wrapper with the same settings, around other replays."""
+        twin = copy.copy(self)
+        vars(twin)["_wrapped"] = tuple(replays)
+        return twin
 
     def members(self) -> Members:
         """For replaykit's own use: the sources under this replay, and how they are combined."""
@@ -74,7 +80,9 @@ class Replay:
         return combined[1]
 
     def _combine(self, inner: list[Members]) -> Members:
-        raise NotImplementedError
+        raise Unsupported(
+            "Replay is only the interface: subclass a buffer, or a wrapper such as Mixture"
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_combined": None}
@@ -84,12 +92,17 @@ class Replay:
         # A user's subclass may keep attributes of its own.
         if name[0] != "_" and not hasattr(kind, name) and kind.__module__.startswith("replaykit."):
             settings = [x for x in dir(kind) if getattr(getattr(kind, x), "fset", None)]
-            settings.remove("wrapped")
             nearest = difflib.get_close_matches(name, settings, 1) or settings
             raise AttributeError(
                 f"{kind.__name__} has no setting {name!r}: use {', '.join(nearest)}"
             )
         super().__setattr__(name, value)
+        if name[0] != "_" and name != "metadata" and hasattr(kind, name):
+            self._tell_watchers()
+
+    def _tell_watchers(self) -> None:
+        for watcher in WATCHERS.get(id(self), ()):
+            watcher()
 
     # About it
 
@@ -267,7 +280,7 @@ class Replay:
             prefetch: How many batches to keep ready. They were drawn with the steps and priorities
                 of that moment. With 0 there is no thread, and a seed fixes the result.
             transform: Changes each batch in the thread, before it goes to `device`. It returns a
-                batch, or arrays in dicts and tuples.
+                batch, or arrays and batches in dicts, lists and tuples.
         """
         size = integer("batch_size", batch_size, 1, MAX_BATCH)
         ahead = integer("prefetch", prefetch, 0, _MAX_PREFETCH)
@@ -279,9 +292,9 @@ class Replay:
         def draw() -> object:
             batch = self.sample(size)
             result = batch if transform is None else transform(batch)
-            return result if device is None else to_device(result, device)
+            return result if device is None else _placed(result, device)
 
-        return prefetched(draw, ahead)
+        return Prefetched(draw, ahead)
 
     def _draw(
         self, count: int, replace: bool, reading: Reading | None, spans: tuple[Span, ...]
@@ -428,6 +441,7 @@ class Replay:
         routed = members.route(flat, lenient=True)
         if not members.ranked:
             return
+        self._tell_watchers()
         values = members.ranked[0].sampler.check(priorities, len(flat))
         for place, rows, own in routed:  # ids only grow, so what passes here passes below
             source, core, _, number, _ = parts[place]
@@ -468,6 +482,15 @@ def has_axis(ids: ArrayLike) -> bool:
 
 def shape_of(ids: ArrayLike) -> tuple[int, ...]:
     return tuple(np.shape(ids))
+
+
+def _placed(value: Tree, device: Device) -> Tree:
+    """What a transform returns, on a device. Unlike in a batch, lists and named tuples nest."""
+    if isinstance(value, dict):
+        return {key: _placed(part, device) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(_placed(part, device) for part in value)
+    return to_device(value, device)
 
 
 def _in_rows(pieces: list[tuple[np.ndarray, Tree]]) -> Tree:

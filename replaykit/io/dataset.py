@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from replaykit.buffers import Batch, ObjectBatch, ObjectBuffer, Replay, Unsupported
 from replaykit.buffers.inside.members import ID_BITS, no_relabelled_sequences
 from replaykit.buffers.objects import Transform
-from replaykit.io.workers import Changes, buffers_of, flush_folders, for_worker
+from replaykit.io.workers import Changes, flush_folders, for_worker
 from replaykit.schema import integer
 
 
@@ -60,7 +60,7 @@ class BufferDataset(IterableDataset[Batch | ObjectBatch]):
         self._epochs = 0
         self._ranges: list[range] = []  # the ids that items are cut from
         self._order: np.ndarray | None = None  # those of them that items hold, shuffled
-        self._changes = Changes(buffers_of(buffer)) if batches is None else None
+        self._changes = Changes(buffer) if batches is None else None
         flush_folders(buffer)
 
     def __len__(self) -> int:

@@ -99,10 +99,33 @@ def test_a_copy_of_a_followed_parent_keeps_its_settings_and_its_ids(duplicate, t
     while len(replay) < 20:
         pass
     replay.shares, replay.n_step, replay.gamma, replay.beta = [1, 0], 2, 0.5, 0.3
+    replay.update_priorities([3], [50])
     twin = duplicate(replay)
+    assert twin.priorities(3) == duplicate(replay.buffers[0]).priorities(3) == 50
     assert (twin.shares, twin.n_step, twin.gamma, twin.beta) == ((1, 0), 2, 0.5, 0.3)
     assert (twin.sample(99).obs < 100).all()
     assert (twin.column("obs", replay.column("id")) == replay.column("obs")).all()
+    # The two find the next buffers in opposite orders, so those ids must not be mixed up.
+    replay.shares = twin.shares = None
+    for start, name, first in (200, "z", twin), (300, "c", replay):
+        in_folder(tmp_path / name, start, 10)
+        while len(first) < start // 10 + 10:
+            pass
+    with pytest.raises(KeyError, match="never issued"):
+        replay.get(twin.column("id")[20])
+
+
+def test_shares_can_be_given_to_a_buffer_that_has_appeared(tmp_path):
+    in_folder(tmp_path / "a", 0, 10)
+    replay = rk.follow(tmp_path)
+    replay.shares = [1]
+    in_folder(tmp_path / "b", 100, 10)
+    while len(replay) < 20:
+        pass
+    with pytest.raises(ValueError, match="has no share"):
+        replay.sample(1)
+    replay.shares = [0, 1]
+    assert replay.source(replay.sample_sequences(9, 11).id[:, [0, -1]]).tolist() == [[1, -1]] * 9
 
 
 def drawn_by_forks(replay):

@@ -54,7 +54,11 @@ def test_every_call_agrees_with_the_twin(source, wrappers, tmp_path):
 def test_the_contract_covers_every_public_call_and_every_row_of_the_table():
     checks = " ".join(vars(contract.Contract))
     elsewhere = "observation_space action_space extras prioritized is_ready n_step gamma on"
-    public = {name for name in vars(rk.Replay) if name[0] != "_"} - {"members", "wrapped"}
+    public = {name for name in vars(rk.Replay) if name[0] != "_"} - {
+        "members",
+        "wrapped",
+        "rewrapped",
+    }
     assert {name for name in public if f"check_{name}" not in checks} == set(elsewhere.split())
     parts = {"follow", "Hindsight", "Windows", "ShardedReplayBuffer", "No priorities"}
     assert contract.REFUSALS.keys() == parts

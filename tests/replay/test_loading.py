@@ -1,6 +1,8 @@
 """`batches`, and the workers of a `BufferDataset`."""
 
+import dataclasses
 import itertools
+import multiprocessing
 import threading
 
 import numpy as np
@@ -24,7 +26,7 @@ def test_a_thread_draws_ahead_from_the_live_data_and_ends_with_the_loop():
         threads.append(threading.current_thread())
         if len(threads) == 3:
             third.set()
-        return {"x": batch.obs[::-1], "more": (batch, "text")}
+        return {"x": batch.obs[::-1], "more": [batch, "text"]}
 
     for turn, batch in enumerate(buffer.batches(50, device="cpu", transform=transform)):
         if turn == 0:
@@ -39,12 +41,38 @@ def test_a_thread_draws_ahead_from_the_live_data_and_ends_with_the_loop():
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_an_error_is_raised_in_the_loop_after_the_batches_before_it(prefetch):
-    turns = iter([1, 1, 0, 1, 1, 1])
+    turns = iter([1, 1, 0, *[1] * 9])
     batches = counting(0, 3).batches(2, prefetch=prefetch, transform=lambda _: 1 / next(turns))
     assert [next(batches), next(batches)] == [1, 1]
     with pytest.raises(ZeroDivisionError):
         next(batches)
-    assert not drawing_threads()
+    assert not drawing_threads() and next(batches) == 1
+
+
+def test_a_forked_child_draws_with_a_thread_of_its_own():
+    batches = counting(0, 9).batches(4)
+    next(batches)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: [next(batches) for _ in range(5)]
+    )
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0 and len(next(batches)) == 4
+
+
+def test_a_subclass_still_samples_in_a_worker_and_on_a_device(tmp_path):
+    class Paid:
+        def sample(self, *arguments, **options):
+            return dataclasses.replace(
+                super().sample(*arguments, **options), reward=np.float32([self.pay])
+            )
+
+    buffer = type("Own", (Paid, rk.ReplayBuffer), {})(9, path=tmp_path)
+    buffer.merge(counting(0, 3))
+    mixture = type("Own", (Paid, rk.Mixture), {})([buffer])
+    buffer.pay, mixture.pay = 7, 8
+    assert (next(iter(loader(buffer))).reward, mixture.on("cpu").sample(1).reward) == (7, 8)
 
 
 def test_without_prefetching_the_batches_are_those_of_sample():
@@ -82,17 +110,19 @@ def test_workers_follow_a_folder_inside_any_replay_and_refuse_a_stale_copy(start
             list(itertools.islice(batches, 9))
 
 
-@pytest.mark.parametrize("change", ["priorities", "rewards", "objects"])
+@pytest.mark.parametrize("change", ["priorities", "rewards", "objects", "n_step", "shares"])
 def test_any_change_that_a_worker_would_miss_raises_there_but_not_in_the_next(change):
     buffer = rk.ObjectBuffer(9) if change == "objects" else ranked(0, [1, 1])
     if change == "objects":
         buffer.add("first")
-    data = loader(buffer)
+    data = loader(replay := rk.Mixture([buffer]) if change in ("n_step", "shares") else buffer)
     batches = iter(data)
     assert len(list(itertools.islice(batches, 9))) == 9
     {
         "priorities": lambda: buffer.update_priorities([0], [5]),
         "rewards": lambda: buffer.update([0], reward=5),
+        "n_step": lambda: setattr(buffer, "n_step", 3),
+        "shares": lambda: setattr(replay, "shares", [1]),
         "objects": lambda: buffer.add("second"),
     }[change]()
     with pytest.raises(RuntimeError, match="never ends"):

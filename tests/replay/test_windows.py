@@ -98,6 +98,14 @@ def test_whole_windows_keep_a_mixtures_law(shares):
     assert shares is None or counts[:2].sum() == 1200
 
 
+def test_an_epoch_leaves_out_windows_that_have_lost_their_start():
+    buffer = counting(0, 11)
+    buffer.merge(counting(100, 9))
+    batches = rk.Windows(buffer, {"obs": [-2, 0]}, partial=False).epoch(99)
+    buffer.merge(counting(200, 2))
+    assert sorted(next(batches).obs[:, 1])[:2] == [4, 5]
+
+
 def test_it_is_ready_once_a_whole_window_is_stored():
     buffer = episodes(0, [2] * 200)
     whole = rk.Windows(buffer, {"action": range(3)}, partial=False)

@@ -185,10 +185,12 @@ class Members:
         return [Routed(place, np.zeros(0, np.int64), np.zeros(0, np.int64))]
 
     def stored(self, ids: np.ndarray) -> np.ndarray:
-        """Those of `ids`, which were once stored, that still are. Hold the sources."""
+        """Those of `ids`, which were once `drawable`, that still are. Hold the sources."""
         kept = np.zeros(len(ids), bool)
         for place, rows, own in self.route(ids, lenient=True):
-            kept[rows] = own >= self.parts[place].source.window()[0]
+            part = self.parts[place]
+            is_stored = own >= part.source.window()[0]
+            kept[rows[is_stored]] = has_room(part.source, own[is_stored], part.spans)
         return ids[kept]
 
     def drawable(self, spans: tuple[Span, ...] = ()) -> np.ndarray:

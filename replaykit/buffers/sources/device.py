@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import NoReturn, SupportsIndex
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
@@ -32,7 +33,7 @@ class DeviceReplay(Replay):
         if isinstance(source, DeviceReplay):
             (source,) = source.wrapped
         self._wrapped, self._connection = (source,), Connection(device_of(device))
-        # A single buffer takes one of two quick paths. Any other replay has `Replay`'s own calls.
+        # A single buffer takes one of two quick paths. Any other replay is read on the host.
         self._core = source.core if isinstance(source, ReplayBuffer) else None
         if isinstance(source, ReplayBuffer):
             core = source.core
@@ -81,13 +82,13 @@ class DeviceReplay(Replay):
 
     def sample(self, batch_size: int, *, replace: bool = True) -> Batch:
         if not self._core:
-            return super().sample(batch_size, replace=replace)
+            return self._send(self._wrapped[0].sample(batch_size, replace=replace))
         with self._core.held():
             return self._paths.run(lambda path: path.sample(batch_size, replace))
 
     def get(self, ids: ArrayLike) -> Batch:
         if not self._core:
-            return super().get(ids)
+            return self._send(self._wrapped[0].get(ids))
         with self._core.held():
             return self._paths.run(lambda path: path.get(ids))
 
@@ -107,6 +108,10 @@ class DeviceReplay(Replay):
         if self._core:
             with self._core.held():
                 self._paths.run(lambda path: path.sync())
+
+    def _send(self, batch: Batch) -> Batch:
+        is_on_host = isinstance(batch.id, np.ndarray | np.integer)
+        return _send(self._connection, batch) if is_on_host else batch.to(self.device)
 
     def _combine(self, inner: list[Members]) -> Members:
         target = Target(self.device, functools.partial(_send, self._connection))

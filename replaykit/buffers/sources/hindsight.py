@@ -35,7 +35,7 @@ class Hindsight(Replay):
     `epoch` and `batches` relabel, and `column` gives what is stored.
 
     Args:
-        buffer: Tree replay but one with `Windows`.
+        buffer: Any replay but one with `Windows`.
         compute_reward: Called as `compute_reward(achieved_goal, desired_goal, info)` on a batch
             of steps, it returns a reward for each. `info` is a dict of the steps' extras.
         compute_terminated: Called in the same way, it says which steps end their episode under
@@ -59,16 +59,21 @@ class Hindsight(Replay):
         share: float = 0.8,
         seed: int | None = None,
     ) -> None:
-        check_replay("buffer", buffer)
         self.compute_reward, self.compute_terminated = compute_reward, compute_terminated
         self.strategy, self.share = strategy, share
-        self._wrapped, self._random = (buffer,), Seeded(seed)
-        self.members()  # refuses observations without goals
+        self._random = Seeded(seed)
+        self.buffer = buffer
 
     @property
     def buffer(self) -> Replay:
         """The replay whose steps are relabelled."""
         return self._wrapped[0]
+
+    @buffer.setter
+    def buffer(self, replay: Replay) -> None:
+        check_replay("buffer", replay)
+        self._combine([replay.members()])  # refuses observations without goals
+        self._wrapped = (replay,)
 
     @property
     def compute_reward(self) -> GoalFunction:

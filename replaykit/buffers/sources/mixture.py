@@ -55,12 +55,13 @@ class Mixture(Replay):
         self._shares, self._combined = shares, None
 
     def source(self, ids: ArrayLike) -> np.ndarray:
-        """For each id, the position in `buffers` of the one that it belongs to."""
+        """For each id, the position in `buffers` of the one that it belongs to; -1 stays -1."""
         members = self.members()
         owners = np.repeat(np.arange(len(sizes := members.law.child_sizes)), sizes)
-        found = np.empty(len(flat := members.flat(ids)), np.int64)
-        for place, rows, _ in members.route(flat):
-            found[rows] = owners[place]
+        found = np.full(len(flat := members.flat(ids)), -1)
+        real = np.flatnonzero(flat != -1)
+        for place, rows, _ in members.route(flat[real]):
+            found[real[rows]] = owners[place]
         return found.reshape(shape_of(ids))[()]
 
     def reseed(self, seed: int | None) -> None:
