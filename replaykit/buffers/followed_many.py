@@ -317,8 +317,9 @@ class FollowedFolders(Mixture):
         """The stored episodes, buffer after buffer, each as a batch of single steps."""
         members, count = self.members(), 0
         found = [(np.zeros(0, np.int64),) * 3]
+        numbers = {part.number for part in members.parts}
         for number, buffer in self._roll.buffers.items():
-            if number in members.places:
+            if number in numbers:
                 ids, starts, ends = Reader(buffer).episodes()
                 found.append((numbered(ids, number), starts + count, ends + count))
                 count += len(ids)
