@@ -22,8 +22,8 @@ class Options:
     """Merge sources of any kind, in order, into one file. Each one's content tells its kind."""
 
     sources: tyro.conf.Positional[list[str]]
-    """Replaykit files and folders, pickled lists of steps, saved SB3 replay buffers, arrays in an
-    .npz, an HDF5 file or a pickled dict, or Minari datasets (a folder, or minari:ID)."""
+    """Replaykit files and folders, other programs' buffers and demonstrations (.npz, HDF5, zarr,
+    a pickle, or a folder of those), or Minari datasets (a folder, or minari:ID)."""
     out: str
     """NAME.pkl for a replaykit file, NAME/ for a folder, or NAME.npz, NAME.hdf5 or minari:ID."""
     format: Format | None = None
@@ -39,9 +39,11 @@ class Options:
     stack: int | None = None
     """With --env: observations to a stack; by default four on Atari, or none."""
     keys: tuple[str, ...] = ()
-    """FIELD=ARRAY for arrays with other names than D4RL's, as in obs=states,action=moves."""
+    """FIELD=ARRAY for arrays with names of their own, as in obs=states,continues=masks."""
     order: tuple[str, ...] = ()
     """The fields of a pickled step, as in obs,action,next_obs,reward. _ skips a value."""
+    episode_length: int | None = None
+    """The steps after which an episode is cut, for arrays that have no flag for it."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -57,6 +59,7 @@ def main(argv: Sequence[str]) -> None:
         codec=options.codec,
         capacity=options.capacity,
         keys=_keys(options.keys),
+        episode_length=options.episode_length,
         order=" ".join(options.order) if options.order else None,
         **(_environment(options.env, options.stack) if options.env else {}),
     )

@@ -1,11 +1,13 @@
 """`FlagCheck`, which sees steps a chunk at a time and then says what contradicts itself."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import numpy as np
 
-from replaykit.flags.rules import RULES, UNFLAGGED, WRONG_CUTS, Evidence
+from replaykit.flags.rules import RULES, UNFLAGGED, Evidence, Rule
 from replaykit.flags.trace import Leaves, Rows, Trace, features, fingerprints
+from replaykit.schema.tree import take_rows
 
 _WINDOW = 2**15  # steps that are looked at together
 
@@ -45,13 +47,11 @@ class FlagCheck:
     """Compares flags with the continuity of observations, in a few megabytes of memory.
 
     Args:
-        cut_by_length: The truncations come from a stated length of episodes, and not from the
-            data, so that they have to agree with it more closely.
+        more: Rules to apply beside those that hold for any steps.
     """
 
-    def __init__(self, *, cut_by_length: bool = False) -> None:
-        rules = (*RULES, WRONG_CUTS) if cut_by_length else RULES
-        self._tallies = {rule: _Tally() for rule in (*rules, UNFLAGGED)}
+    def __init__(self, more: Iterable[Rule] = ()) -> None:
+        self._tallies = {rule: _Tally() for rule in (*RULES, *more, UNFLAGGED)}
         self._held: list[Rows] = []
         self._waiting = 0
 
@@ -72,10 +72,14 @@ class FlagCheck:
         """
         if not (count := len(ids)):
             return
+        seen = features(obs, count)
+        final, ends = np.zeros_like(seen), np.flatnonzero(terminated | truncated)
+        if next_obs and len(ends):
+            final[ends] = features([take_rows(leaf, ends) for leaf in next_obs], len(ends))
         rows = Rows(
             ids, np.full(count, stream), fingerprints(obs, count),
             fingerprints(next_obs or [], count), np.full(count, next_obs is not None),
-            features(obs, count), fingerprints(action, count) == 0, reward == 0,
+            seen, final, fingerprints(action, count) == 0, reward == 0,
             terminated.copy(), truncated.copy(),
         )  # fmt: skip
         self._held.append(rows)
@@ -84,14 +88,13 @@ class FlagCheck:
             self._judge()
 
     def faults(self) -> list[Fault]:
-        """The first contradiction that was found, and then any resets that have no flag."""
+        """What was found. A fault can cause the pattern of another, so the first is the surest."""
         self._judge()
-        found = [
+        return [
             Fault(rule.kind, rule.message, tally.count, tally.first_id, tally.last_id)
             for rule, tally in self._tallies.items()
             if (tally.sure or tally.hits >= rule.least) and tally.hits > rule.share * tally.chances
         ]
-        return found[:1] + [fault for fault in found[1:] if fault.kind == UNFLAGGED.kind]
 
     def _judge(self) -> None:
         if self._held:

@@ -6,6 +6,7 @@ where it could show, and not for one odd step.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -85,28 +86,28 @@ def _skipping(trace: Trace) -> Evidence | None:
     return Evidence(trace.jump & (rows.next_obs == later(rows.obs, 2)) & farther, trace.jump.sum())
 
 
-def _beside_breaks(trace: Trace, flags: np.ndarray, by: int) -> Evidence | None:
-    """The `flags` after which the steps go on, though they break `by` rows later."""
+def _beside_breaks(trace: Trace, flag: np.ndarray, suspect: np.ndarray, by: int) -> Evidence | None:
+    """The `suspect` flags after which the steps go on, though they break `by` rows later."""
     if not trace.is_ordered:
         return None
-    runs = trace.ended & ~earlier(trace.ended) & trace.followed & earlier(trace.followed)
-    hits = flags & trace.goes_on & later(trace.breaks, by)
+    runs = flag & ~earlier(flag) & trace.followed & earlier(trace.followed)
+    hits = flag & suspect & trace.goes_on & later(trace.breaks, by)
     return Evidence(hits, runs.sum(), later(trace.jump, by))
 
 
-def _late(trace: Trace) -> Evidence | None:
-    return _beside_breaks(trace, trace.ended, -1)
+def _late(name: str, trace: Trace) -> Evidence | None:
+    return _beside_breaks(trace, getattr(trace.rows, name), trace.ended, -1)
 
 
-def _early(trace: Trace) -> Evidence | None:
+def _early(name: str, trace: Trace) -> Evidence | None:
     only_resets = trace.joined & trace.rows.unrewarded
-    return _beside_breaks(trace, trace.ended & ~later(trace.ended | only_resets), 1)
+    return _beside_breaks(trace, getattr(trace.rows, name), ~later(trace.ended | only_resets), 1)
 
 
-def _repeated(trace: Trace) -> Evidence | None:
+def _repeated(name: str, trace: Trace) -> Evidence | None:
     # D4RL's mazes are terminal for as long as the goal is held, up to a timeout.
-    ends, limits = trace.rows.terminated & ~trace.rows.truncated, trace.rows.truncated
-    return _beside_breaks(trace, (ends & later(ends)) | (limits & later(limits)), 1)
+    flag = trace.rows.truncated if name == "truncated" else trace.ended & ~trace.rows.truncated
+    return _beside_breaks(trace, getattr(trace.rows, name), flag & later(flag), 1)
 
 
 def _misplaced(trace: Trace) -> Evidence | None:
@@ -145,14 +146,17 @@ def _reset_steps(trace: Trace) -> Evidence:
 def _hidden_resets(trace: Trace) -> Evidence | None:
     """Leaps that come a fixed number of steps into an episode, as those of a time limit do."""
     hidden = trace.leap & ~trace.ended & ~trace.jump
-    if hidden.sum() < 2 or (trace.rows.truncated & trace.breaks).any():
+    if hidden.sum() < 2:
         return None
     last = trace.rows.terminated | trace.breaks | ~trace.followed
     row = np.arange(len(last))
     start = np.maximum.accumulate(np.where(earlier(last), row, 0))
     age = row - start + 1
-    period = np.bincount(age[hidden]).argmax()
+    period = int(np.bincount(age[hidden]).argmax())
     hits = hidden & (age == period)
+    limits = age[trace.rows.truncated & trace.breaks]
+    if 2 * np.count_nonzero(limits % period) > len(limits):  # the real time limit is another
+        return None
     # An event within every episode also has its fixed time, but leads to nothing like a start.
     recurs = (hits & later(last & (age == period), period)).any()
     returns = later(trace.distance(earlier(start))) < trace.change / 2
@@ -166,6 +170,14 @@ def _wrong_cuts(trace: Trace) -> Evidence:
     large = trace.leap & (trace.change > (0.8 * np.median(at_ends) if len(at_ends) else 0))
     hits = ((trace.jump & trace.is_ordered) | large) & ~trace.ended
     return Evidence(hits, (trace.ended & trace.breaks).sum(), trace.jump)
+
+
+def _shifted_offsets(trace: Trace) -> Evidence:
+    """With a final observation to each episode, a wrong offset puts the reset inside a step."""
+    seams, gap = trace.ended & trace.jump, trace.gap()
+    nearby = np.any([later(trace.leap & ~trace.ended, by) for by in (-3, -2, -1, 1, 2, 3)], axis=0)
+    inside = nearby | (trace.leap & (gap < trace.change / 2))
+    return Evidence(seams & inside & (gap < trace.large), seams.sum())
 
 
 def _unflagged(trace: Trace) -> Evidence:
@@ -183,11 +195,17 @@ UNFLAGGED = Rule(
     _unflagged,
     least=1,
 )
+# These two are for endings that do not come from flags, and may be wrong as a whole.
 WRONG_CUTS = Rule(
     "wrong_cuts",
     "the observations break off inside episodes of the stated length",
     _wrong_cuts,
     share=0.4,
+)
+SHIFTED_OFFSETS = Rule(
+    "shifted_offsets",
+    "the observations leap beside where each episode is said to end: it is shifted by a row",
+    _shifted_offsets,
 )
 # A fault can cause the pattern of a later rule, so the first that holds is the one to report.
 RULES = (
@@ -218,20 +236,14 @@ RULES = (
     ),
     Rule("inverted_flags", _INVERTED, _inverted, least=3, share=0.5),
     Rule("inverted_flags", _INVERTED, _inverted_by_distance, least=8, share=0.5),
-    Rule(
-        "late_flags",
-        "the flags are one row late: they mark the first step of an episode, and not the last",
-        _late,
-    ),
-    Rule(
-        "repeated_flags",
-        "the flags are set on several last steps of an episode, which splits it",
-        _repeated,
-    ),
-    Rule(
-        "early_flags",
-        "the flags are one row early: the observations break off one row after each",
-        _early,
+    *(
+        Rule(kind, f"the flags are {message}", functools.partial(look, name))
+        for kind, look, message in (
+            ("late_flags", _late, "one row late: they mark the first step of an episode"),
+            ("repeated_flags", _repeated, "set on several last steps of an episode, and split it"),
+            ("early_flags", _early, "one row early: the observations break off a row after each"),
+        )
+        for name in ("terminated", "truncated")
     ),
     Rule(
         "misplaced_flags",

@@ -23,33 +23,33 @@ def check_buffer(buffer: ReplayBuffer, *, stop: threading.Event | None = None) -
     newest steps and by those around a sample of its endings. Setting `stop` raises
     `InterruptedError`.
     """
-    access = Reader(buffer)
-    with access.held():
+    reader = Reader(buffer)
+    with reader.held():
         if not len(buffer):
             return []
-        ids, marks, schema = access.ids(), access.marks(), access.schema
+        ids, marks, schema = reader.ids(), reader.marks(), reader.schema
         names = "stream", "reward", "terminated", "truncated"
         stream, reward, terminated, truncated = map(buffer.column, names)
     order, ended = np.argsort(stream, kind="stable"), terminated | truncated
     telling = ended | marks.unflagged | ((reward == 0) & (np.mean(reward == 0) < 0.1))
-    places = _chosen(telling[order], min(MAX_STEPS, max(MAX_BYTES // access.step_bytes, 64)))
+    places = _chosen(telling[order], min(MAX_STEPS, max(MAX_BYTES // reader.step_bytes, 64)))
     rows = order[places]
     # A gap in the sample, or an episode that was closed by hand, is no break in the data.
     closed = (marks.starts & ~marks.unflagged)[rows[1:]] & ~ended[rows[:-1]]
     parted = (np.diff(places) > 1) | (np.diff(stream[rows]) != 0) | closed
     stretch, check = np.cumsum(np.append(0, parted)), FlagCheck()
-    for chunk in access.chunks(len(rows)):
+    for chunk in reader.chunks(len(rows)):
         if stop and stop.is_set():
             raise InterruptedError("the check was stopped")
-        with access.held():
-            live = ids[rows[chunk]] >= access.first
+        with reader.held():
+            live = ids[rows[chunk]] >= reader.first
             at = rows[chunk][live]
             obs, next_obs, action = (
-                access.leaves(schema.numbers(field), ids[at]) for field in schema.fields[:3]
+                reader.leaves(schema.numbers(field), ids[at]) for field in schema.fields[:3]
             )
         flags = terminated[at], truncated[at]
         check.add(ids[at], obs, action, reward[at], next_obs, *flags, stretch[chunk][live])
-    found = [x for x in check.faults() if x.kind not in (UNFLAGGED.kind, _VIEWER_CHECKS)]
+    found = [x for x in check.faults() if x.kind not in (UNFLAGGED.kind, _VIEWER_CHECKS)][:1]
     if len(lost := ids[marks.unflagged]):
         found.append(Fault(UNFLAGGED.kind, UNFLAGGED.message, len(lost), *lost[[0, -1]].tolist()))
     return found

@@ -25,6 +25,7 @@ class Rows:
     next_obs: np.ndarray
     has_next: np.ndarray
     features: np.ndarray
+    final: np.ndarray  # the features of `next_obs`, at endings only
     idle: np.ndarray  # the action is all zeros
     unrewarded: np.ndarray
     terminated: np.ndarray
@@ -104,17 +105,28 @@ class Trace:
 
         changes = np.abs(later(rows.features) - rows.features)[self.followed]
         usual = changes.sum(axis=0, dtype=np.float64) / max(len(changes), 1)
-        self._scaled = (rows.features[:, usual > 0] / usual[usual > 0]).astype(np.float32)
+        self._moving, self._usual = usual > 0, usual[usual > 0]
+        self._features = self._scaled(rows.features)
         self.change = self.distance(later(np.arange(len(rows.id)))) * self.followed
         moves = self.change[self.change > 0]
         around = np.maximum(earlier(self.change), later(self.change))
-        self.leap = self.change > 2 * np.maximum(
-            around, np.quantile(moves, 0.8) if moves.size else 0
-        )
+        self.large = 2 * np.quantile(moves, 0.8) if moves.size else 0
+        self.leap = self.change > np.maximum(2 * around, self.large)
         self.breaks = self.jump | self.leap
         self.goes_on = self.followed & ~self.breaks
 
     def distance(self, others: np.ndarray) -> np.ndarray:
         """From each step's `obs` to that in row `others`. A usual step's is about 1."""
-        changes = np.minimum(np.abs(self._scaled[others] - self._scaled), _MAX_CHANGE)
-        return changes.sum(axis=1) / max(changes.shape[1], 1)
+        return _distance(self._features, self._features[others])
+
+    def gap(self) -> np.ndarray:
+        """At endings, the distance from `next_obs` to the next episode's first `obs`."""
+        return _distance(self._scaled(self.rows.final), later(self._features))
+
+    def _scaled(self, features: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return (features[:, self._moving] / self._usual).clip(-1e30, 1e30).astype(np.float32)
+
+
+def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return np.minimum(np.abs(one - other), _MAX_CHANGE).sum(axis=1) / max(one.shape[1], 1)

@@ -1,4 +1,4 @@
-"""Fitting a buffer to other spaces, by moving its images' channels and casting guessed dtypes."""
+"""Fitting a buffer to other spaces, by moving its pictures' channels and casting guessed dtypes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,22 +12,23 @@ from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.steps import Steps
 from replaykit.buffers.inside.transfer import Change, make, transfer
 from replaykit.schema import ArrayLeaf, Field
+from replaykit.schema.tree import Tree, parts_of
 
-Move = Callable[[Any], Any]
+Move = Callable[[Tree], Tree]
 
 
 def fit(
     buffer: ReplayBuffer, observation_space: Space | None, action_space: Space | None = None
 ) -> ReplayBuffer:
-    """`buffer` with its images laid out as in these spaces: itself if they are, else a copy.
+    """`buffer` with its pictures laid out as in these spaces: itself if they are, else a copy.
 
     Spaces that were only inferred from the data become the given ones, if every value fits
     exactly. What cannot be matched is left as it is, for `merge` to refuse.
     """
-    access = Reader(buffer)
-    with access.held():
-        spec, change = fitting(access.spec, observation_space, action_space)
-        if change is None or not access.is_bound:
+    reader = Reader(buffer)
+    with reader.held():
+        spec, change = fitting(reader.spec, observation_space, action_space)
+        if change is None or not reader.is_bound:
             return buffer
         twin = make(spec, buffer.capacity, like=buffer)
         transfer(buffer, twin, change=change)
@@ -51,7 +52,7 @@ def fitting(
     return spec.but(spaces=(obs_space, act_space)), change
 
 
-def _same(values: Any) -> Any:
+def _same(values: Tree) -> Tree:
     return values
 
 
@@ -72,8 +73,10 @@ def _plan(name: str, own: Any, wanted: Any, inferred: bool) -> tuple[Any, Move]:
 
 
 def _plan_parts(name: str, own: Any, wanted: Any, inferred: bool) -> tuple[Any, Move]:
-    mine, theirs = parts_of(own), parts_of(wanted)
-    plans = {k: _plan(f"{name}[{k!r}]", x, theirs.get(k), inferred) for k, x in mine.items()}
+    mine, theirs = parts_of(own) or {}, parts_of(wanted) or {}
+    plans: dict[Any, tuple[Space, Move]] = {
+        k: _plan(f"{name}[{k!r}]", x, theirs.get(k), inferred) for k, x in mine.items()
+    }
     if all(change is _same for _, change in plans.values()):
         return own, _same
     if isinstance(own, spaces.Dict):
@@ -81,10 +84,6 @@ def _plan_parts(name: str, own: Any, wanted: Any, inferred: bool) -> tuple[Any, 
         return space, lambda values: {key: plans[key][1](values[key]) for key in plans}
     parts = spaces.Tuple([part for part, _ in plans.values()])
     return parts, lambda values: tuple(plans[key][1](values[key]) for key in plans)
-
-
-def parts_of(space: spaces.Dict | spaces.Tuple) -> dict[Any, Space]:
-    return dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
 
 
 def _mover(own: tuple[int, ...], wanted: tuple[int, ...]) -> Move | None:

@@ -57,15 +57,15 @@ def add_source(source: Source, target: ReplayBuffer, alone: bool) -> None:
     """Append the steps of `source`. Its count and its notes are final afterwards."""
     if not is_bound(source.spec):
         return
-    access, metadata = Reader(target), target.metadata
-    (fitted, change), first = _fitted(source, access.spec), access.end
+    reader, metadata = Reader(target), target.metadata
+    (fitted, change), first = _fitted(source, reader.spec), reader.end
     with reading(f"cannot {'read' if alone else 'merge'} {source.name}"):
         if isinstance(source.content, ReplayBuffer):
             transfer(source.content, target, change=change)
         else:
             append_steps(source.spec, source.content, target, change)
     target.metadata = metadata  # `merged_spec` has chosen what holds for all sources
-    source.count = access.end - first
+    source.count = reader.end - first
     source.notes += _changes(source, fitted, target)
 
 

@@ -12,7 +12,7 @@ from replaykit._files import made_folder, temporary_path
 from replaykit.buffers import ReplayBuffer, load
 from replaykit.buffers.inside.spec import MAX_CAPACITY, Spec
 from replaykit.buffers.inside.transfer import make
-from replaykit.io.source import layout
+from replaykit.io.source import empty_reader
 from replaykit.io.target import Target
 
 MAX_IN_MEMORY = 2**30  # bytes of steps before compression
@@ -43,10 +43,10 @@ class Stage:
 
     def new_buffer(self, spec: Spec, capacity: int, steps: int, **options: Any) -> ReplayBuffer:
         """An empty buffer that will be given `steps` steps. `options` are those of `make`."""
-        target, access = self._target, layout(spec)
-        if target and access.is_bound:
-            target.check_holds(access.schema)
-        is_large = access.is_bound and min(steps, capacity) * access.step_bytes > MAX_IN_MEMORY
+        target, reader = self._target, empty_reader(spec)
+        if target and reader.is_bound:
+            target.check_holds(reader.schema)
+        is_large = reader.is_bound and min(steps, capacity) * reader.step_bytes > MAX_IN_MEMORY
         if not target or not (target.format == "folder" or is_large):
             return make(spec, capacity, **options)
         self._on_disk = True

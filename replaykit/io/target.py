@@ -15,7 +15,7 @@ from replaykit.buffers import ReplayBuffer
 from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.spec import Codec
 from replaykit.io import minari_ids as minari
-from replaykit.io.containers.hdf5_checks import load_h5py
+from replaykit.io.containers.hdf5 import load_h5py
 from replaykit.io.exports.arrays import write_arrays
 from replaykit.io.exports.export import check_leaves
 from replaykit.io.exports.hdf5 import Hdf5Writer

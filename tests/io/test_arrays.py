@@ -73,13 +73,13 @@ def test_done_includes_time_limits(keep, given, terminated, truncated):
 
 def test_keys_can_say_that_done_means_terminated():
     arrays = d4rl(terminals=None, dones=flags(1, 4))
-    assert noted(convert(arrays), "1 step truncated only (--keys terminated=dones")
+    assert noted(convert(arrays), "dones includes time limits")
     assert convert(arrays, keys={"terminated": "dones"}).buffer[4].terminated
 
 
 def test_other_names(keep):
     arrays = dict(zip(["s", "a", "r", "s2", "end", "limit"], d4rl().values(), strict=True))
-    with pytest.raises(rk.FormatError, match=r"lacks observations.*it holds.* s2.*--keys obs=NAME"):
+    with pytest.raises(rk.FormatError, match=r"lacks obs and action.*--keys obs=NAME.*holds.* s2"):
         convert(keep(arrays))
     fields = "obs", "actions", "reward", "next_observations", "terminated", "timeouts"
     result = convert([keep(arrays), d4rl()], keys=dict(zip(fields, arrays, strict=True)))

@@ -36,7 +36,7 @@ def test_files_of_older_pythons_and_numpys(name, chunking):
 def test_python_2_text_mode_on_windows(tmp_path):
     text = (FILES / "classic-python2-numpy1-protocol0.pkl").read_bytes()
     (tmp_path / "memory").write_bytes(text.replace(b"\n", b"\r\n"))
-    assert_holds(convert(tmp_path / "memory").buffer, memory())
+    assert_refused(tmp_path / "memory", "as text on Windows: change its line endings to LF")
 
 
 @pytest.mark.parametrize("protocol", range(6))
@@ -113,7 +113,7 @@ X = np.zeros(3)
     [
         ([Call(run, ())], "names tests.io.test_classic.run"),
         ([], "empty list"),
-        ({"memory": []}, "pickled dict"),
+        ({"memory": []}, "lacks obs and action.*holds memory"),
         (X, "pickled array"),
         ([(X, 0, 0, X)], "item 0 has 4 values"),
         ([(X, 0, 0, X, 0), "text"], "item 1 is a str"),

@@ -1,7 +1,9 @@
 """The many ways in which programs lay out the steps that they pickle."""
 
 import collections
+import dataclasses
 import pickle
+import random
 
 import gymnasium as gym
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 
 import replaykit as rk
 from replaykit.io import convert
+from replaykit.io.containers.pickled import values
 from tests.io.classic_memory import memory
 from tests.io.helpers import assert_refused, assert_same, assert_same_episodes, noted, pickled
 
@@ -152,34 +155,64 @@ def test_dict_observations_two_flags_and_infos(tmp_path):
     assert (got.next_obs["t"], got.next_obs["arm"]["angle"].tolist()) == (3, [1.5, 1.5])
     assert (got.terminated, got.truncated, got.extras["lives"]) == (False, True, 1)
     steps[1][-1].clear()
-    assert noted(read(tmp_path, steps, order=order), "left out: infos")
+    assert noted(read(tmp_path, steps, order=order), "infos are left out")
 
 
 def test_steps_as_dicts(tmp_path):
     expected = read(tmp_path, memory()).buffer
     steps = [dict(zip(["s", "action", "reward", "s2", "done"], x, strict=True)) for x in memory()]
-    assert_refused(pickled(tmp_path / "memory", steps), "lacks observations.*--keys")
+    assert_refused(pickled(tmp_path / "memory", steps), "lacks obs.*--keys")
     assert_same_episodes(
         read(tmp_path, steps, keys={"obs": "s", "next_obs": "s2"}).buffer, expected
     )
 
 
 class Memory:
-    def __init__(self):
-        self.steps = memory()
+    def __init__(self, **more):
+        vars(self).update(steps=memory(), kind=Transition, rng=random.Random(0), size=4, **more)
 
 
-@pytest.mark.parametrize("protocol", [0, 4])
-def test_an_object_of_another_class_is_named(tmp_path, protocol):
-    assert_refused(pickled(tmp_path / "memory", Memory(), protocol), "names .*forms.Memory")
+@dataclasses.dataclass(slots=True)
+class Step:
+    obs: object
+    action: object
+    reward: object
+    next_obs: object
+    done: object
+
+
+@pytest.mark.parametrize(
+    "value, protocol",
+    [
+        (Memory(), 0),
+        (Memory(priorities=np.ones(4), losses=[0.5]), 4),
+        ({"memory": list(memory()), "epsilon": 0.1}, 4),
+        ([Step(*step) for step in memory()], 4),
+    ],
+)
+def test_steps_inside_objects_of_other_classes(tmp_path, value, protocol):
+    expected = read(tmp_path, memory()).buffer
+    assert_same_episodes(read(tmp_path, value, protocol).buffer, expected)
+
+
+def test_an_object_with_two_memories_is_refused(tmp_path):
+    path = pickled(tmp_path / "memory", Memory(recent=memory()))
+    assert_refused(path, "several lists: steps, recent")
+
+
+def test_a_pickle_of_dicts_that_repeat_each_other_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(values, "_ENTRY_COST", 2**20)
+    level = {"a": 1}
+    for _ in range(8):
+        level = dict.fromkeys(range(99), level)
+    assert_refused(pickled(tmp_path / "memory", level), "repeats its parts")
 
 
 @pytest.mark.parametrize(
     "order, cause",
     [
-        ("obs,action,rew,done", "'rew' where it needs a field"),
-        ("obs,action,done", "lacks reward"),
-        ("obs,action,reward", "needs next_obs, done or terminated"),
+        ("obs,action,gain,done", "'gain' where it needs a field"),
+        ("obs,reward,done", "lacks action"),
         ("obs,obs,action,reward,done", "names obs twice"),
     ],
 )

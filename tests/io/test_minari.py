@@ -64,13 +64,20 @@ def test_infos_of_every_length():
     assert noted(result, "irregular: once")
 
 
-def test_jpeg_is_reported():
-    image = spaces.Box(0, 255, (40, 40, 3), np.uint8)
-    obs = np.stack([image.sample() for _ in range(4)])
-    dataset = create(obs, observation_space=image, action_space=spaces.Discrete(2))
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.parametrize("jpeg", [False, True])
+def test_pictures_from_before_minari_said_whether_they_are_jpeg(datasets, data_format, jpeg):
+    space = spaces.Box(0, 255, (40, 40, 3), np.uint8, seed=0)
+    obs = np.stack([space.sample() for _ in range(4)])
+    options = {"data_format": data_format, "jpeg_encoding": jpeg}
+    expected = create(obs, observation_space=space, action_space=spaces.Discrete(2), **options)[0]
+    path = datasets / "their/data-v0/data/metadata.json"
+    metadata = json.loads(path.read_text())
+    del metadata["jpeg_encoding"]
+    path.write_text(json.dumps(metadata))
     result = convert("minari:their/data-v0")
-    assert noted(result, "JPEG")
-    assert_same(result.buffer[:3].obs, dataset[0].observations[:-1])
+    assert noted(result, "JPEG") == jpeg
+    assert_same(result.buffer[:3].next_obs, (expected.observations if jpeg else obs)[1:])
 
 
 def test_folders(tmp_path):

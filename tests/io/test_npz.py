@@ -57,14 +57,14 @@ def test_without_next_observations(tmp_path, chunking):
     assert got.next_obs[:, 0].tolist() == [1, 1, 11, 12, 21]
     assert got.reward.tolist() == [0, 1, 2, 3, 5]
     assert list(map(len, result.buffer.episodes())) == [2, 2, 1]
-    assert noted(result, "2 steps left out") and noted(result, "1 terminal step")
+    assert noted(result, "2 steps left out") and noted(result, "1 last step")
 
 
 def test_it_says_what_it_changes(tmp_path):
     more = {"metadata/policy": np.array([{}]), "infos/short": np.zeros(2)}
     result = convert(saved(tmp_path, d4rl(rewards=np.arange(7) / 10, timeouts=None, **more)))
     assert noted(result, "5 rewards rounded") and noted(result, "no timeouts")
-    assert noted(result, "left out: metadata/policy, infos/short")
+    assert noted(result, "left out: metadata/policy") and noted(result, "irregular: short")
 
 
 def test_every_episode_but_the_last_ends_in_a_flag(tmp_path):
@@ -99,14 +99,14 @@ def test_a_file_of_format_version_1(tmp_path):
 @pytest.mark.parametrize(
     "changes, cause",
     [
-        ({"actions": None, "terminals": None}, "lacks actions, terminals"),
-        ({"actions": np.zeros(6)}, r"actions has shape \(6,\), but there are 7 rewards"),
+        ({"actions": None, "terminals": None}, "lacks action"),
+        ({"actions": np.zeros(6)}, r"has shape \(7,\), but actions has 6 rows"),
         ({"actions": np.array([{}] * 7)}, "actions is an array of pickled Python objects"),
         ({"actions": np.zeros(7, complex)}, "complex128 values"),
         ({"next_observations": np.zeros((7, 3))}, "next_obs has shape"),
         ({"rewards": np.zeros((7, 2))}, "not one value a step"),
         ({"rewards": np.full(7, np.inf)}, "not finite"),
-        ({"rewards": np.zeros(0)}, "no steps"),
+        ({name: x[:0] for name, x in d4rl().items()}, "no steps"),
         ({"timeouts": np.full(7, 0.5)}, "holds 0.5"),
     ],
 )

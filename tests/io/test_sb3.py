@@ -173,7 +173,7 @@ def test_hindsight_buffer(tmp_path):
         ({"buffer_size": 10**9}, r"dones has shape \(9, 1\)"),
         ({"observations": np.zeros((9, 1, 4), "f4")}, "observations has shape"),
         ({"rewards": None}, "rewards must be an array"),
-        ({"action_space": spaces.Text(3)}, "names gymnasium.spaces.text.Text"),
+        ({"action_space": spaces.Text(3)}, "is a gymnasium.spaces.text.Text"),
     ],
 )
 def test_refusals(tmp_path, change, cause):

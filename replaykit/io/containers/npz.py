@@ -1,21 +1,23 @@
-"""The arrays of an .npz file, read and written a few rows at a time."""
+"""The arrays of an .npz file, read a few rows at a time."""
 
 import contextlib
 import math
 import zipfile
 import zlib
 from collections.abc import Iterator
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
-from replaykit.io.containers.arrays import MAX_ARRAYS, Column
+from replaykit.io.containers.arrays import UNREADABLE, Array, Arrays, ReadAhead
 from replaykit.io.source import MAX_EXPANSION
 
 MAX_WHOLE_BYTES = 2**30
 
 _HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 _PIECE = 2**24
+_BLOCK_BYTES = 2**16
 
 
 @contextlib.contextmanager
@@ -26,12 +28,9 @@ def damage_named() -> Iterator[None]:
         raise ValueError(f"it is a zip file that is damaged or cut short ({error})") from None
 
 
-def npz_columns(archive: zipfile.ZipFile) -> dict[str, Column]:
-    entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
-    if len(entries) > MAX_ARRAYS:
-        raise ValueError(f"it holds {len(entries):,} arrays; the limit is {MAX_ARRAYS:,}")
-    members = (_Member(archive, entry) for entry in entries)
-    return {x.name: Column(x.dtype, x.shape, x.rows) for x in members}
+def npz_arrays(archive: zipfile.ZipFile) -> Arrays:
+    entries = (entry for entry in archive.infolist() if entry.filename.endswith(".npy"))
+    return {member.name: member.array() for member in (_Member(archive, x) for x in entries)}
 
 
 class _Member:
@@ -39,40 +38,53 @@ class _Member:
 
     def __init__(self, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
         self.name = name = entry.filename.removesuffix(".npy")
+        self._archive, self._entry = archive, entry
+        self._file: IO[bytes] | None = None
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError(f"{name} is compressed in a way that NumPy does not write")
-        self._file = archive.open(entry)
-        if (version := npy.read_magic(self._file)) not in _HEADERS:
-            raise ValueError(f"{name} has .npy version {version}, which holds no plain numbers")
-        self.shape, self._fortran, self.dtype = _HEADERS[version](self._file)
-        self._nbytes = self.dtype.itemsize * math.prod(self.shape)
-        self._whole: np.ndarray | None = None
-        if not self.dtype.hasobject and (
-            min(self.shape, default=0) < 0
-            or self._nbytes != entry.file_size - self._file.tell()
+        with archive.open(entry) as file:
+            if (version := npy.read_magic(file)) not in _HEADERS:
+                raise ValueError(f"{name} has .npy version {version}, which holds no plain numbers")
+            self._shape, fortran, self._dtype = _HEADERS[version](file)
+            self._start = file.tell()
+        self._is_scattered = fortran and len(self._shape) > 1  # a row is spread over the file
+        self._row_bytes = self._dtype.itemsize * math.prod(self._shape[1:])
+        self._nbytes = self._dtype.itemsize * math.prod(self._shape)
+        if not self._dtype.hasobject and (
+            min(self._shape, default=0) < 0
+            or self._nbytes != entry.file_size - self._start
             or self._nbytes > MAX_EXPANSION * entry.compress_size
         ):
             raise ValueError(
-                f"{name} does not hold the {self.dtype} of shape {self.shape} it claims"
+                f"{name} does not hold the {self._dtype} of shape {self._shape} it claims"
             )
 
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        if not (self._fortran and len(self.shape) > 1):
-            return self._next((stop - start, *self.shape[1:]))
-        if self._nbytes > MAX_WHOLE_BYTES:  # in Fortran order, a row is spread over the file
+    def array(self) -> Array:
+        if self._dtype.hasobject:
+            return UNREADABLE
+        length = self._shape[0] if self._shape else 1
+        block = length if self._is_scattered else _BLOCK_BYTES // max(self._row_bytes, 1)
+        return Array(self._dtype, self._shape, ReadAhead(self._rows, length, block))
+
+    def _rows(self, start: int, stop: int) -> np.ndarray:
+        if not self._is_scattered:
+            return self._read(start * self._row_bytes, (stop - start, *self._shape[1:]))
+        if self._nbytes > MAX_WHOLE_BYTES:
             raise ValueError(
                 f"{self.name} has to be read whole, but takes more than {MAX_WHOLE_BYTES:,} bytes; "
                 "save it in C order"
             )
-        if self._whole is None:
-            self._whole = self._next(self.shape[::-1]).T
-        return self._whole[start:stop]
+        return self._read(0, self._shape[::-1]).T[start:stop]
 
-    def _next(self, shape: tuple[int, ...]) -> np.ndarray:
-        size, data = self.dtype.itemsize * math.prod(shape), bytearray()
+    def _read(self, offset: int, shape: tuple[int, ...]) -> np.ndarray:
+        size, data = self._dtype.itemsize * math.prod(shape), bytearray()
         with damage_named():
+            file = self._file = self._file or self._archive.open(self._entry)
+            file.seek(self._start + offset)
             while len(data) < size:
-                if not (piece := self._file.read(min(_PIECE, size - len(data)))):
+                if not (piece := file.read(min(_PIECE, size - len(data)))):
                     raise ValueError(f"{self.name} is cut short")
                 data += piece
-        return np.ndarray(shape, self.dtype, data)
+        if offset + size == self._nbytes:
+            self._file = None
+        return np.ndarray(shape, self._dtype, data)

@@ -1,216 +1,196 @@
-"""Arrays with a row for each step, as a source."""
+"""A stream of episodes as steps for a buffer, with their flags checked against their data."""
 
 import collections
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
-from gymnasium import spaces
 
-from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.steps import Steps
-from replaykit.io.containers.arrays import Column
-from replaykit.io.description import DESCRIPTION, FIELDS, Description
-from replaykit.io.episodes.fields import Naming, require_fields
-from replaykit.io.episodes.next_obs import with_next_obs
-from replaykit.io.notes import count_rounded, counted, listed, rounding_notes
-from replaykit.io.source import Source, array_names, layout, widest_space
-from replaykit.schema import ArrayLeaf, Schema
-from replaykit.schema.fields import MAX_NESTING
-from replaykit.schema.steps import MAX_STEP_BYTES
+from replaykit.flags import Fault, FlagCheck
+from replaykit.flags.trace import earlier, later
+from replaykit.io.containers.arrays import Array
+from replaykit.io.description import Description
+from replaykit.io.episodes.fields import root
+from replaykit.io.episodes.stream import Episodes
+from replaykit.io.episodes.survey import is_extra
+from replaykit.io.episodes.table import Reading
+from replaykit.io.notes import count_rounded, counted, listed
+from replaykit.io.source import array_names, empty_reader
+from replaykit.schema import ArrayLeaf, Field, Leaf
+from replaykit.schema.steps import REWARD
+from replaykit.schema.tree import Tree, take_rows
 
-_FLAGS = "terminals", "timeouts", "dones"
-_MAX_DESCRIPTION = 2**30
-
-
-class _Arrays:
-    """A file's columns by field, and the file's own names of those that are not taken yet."""
-
-    def __init__(self, columns: dict[str, Column], naming: Naming) -> None:
-        self.names = naming.fields(columns)
-        require_fields(self.names, columns, ends=("terminals", "dones"))
-        self.columns = {field: columns[name] for field, name in self.names.items()}
-        self.left = dict.fromkeys(columns)
-        self.steps = (*self.plain("rewards").shape, 0)[0]
-        if not self.steps:
-            raise ValueError(f"{self.names['rewards']} holds no steps")
-
-    def under(self, root: str) -> dict[str, Column]:
-        return {k: v for k, v in self.columns.items() if k == root or k.startswith(f"{root}/")}
-
-    def plain(self, field: str) -> Column:
-        if field not in self.columns:
-            raise ValueError(f"it lacks {field}")
-        if self.columns[field].dtype.hasobject:
-            raise ValueError(
-                f"{self.names[field]} is an array of pickled Python objects, "
-                "or of rows with different shapes, and not of numbers"
-            )
-        return self.columns[field]
-
-    def take(self, field: str) -> Column:
-        column, name = self.plain(field), self.names[field]
-        if column.shape[:1] != (self.steps,):
-            raise ValueError(
-                f"{name} has shape {column.shape}, but there are {self.steps:,} rewards"
-            )
-        if column.nbytes > MAX_STEP_BYTES * self.steps:
-            raise ValueError(f"a row of {name} takes more than {MAX_STEP_BYTES:,} bytes")
-        del self.left[name]
-        return column
-
-    def take_scalars(self, field: str) -> Column:
-        if (column := self.take(field)).shape[1:] not in ((), (1,)):
-            raise ValueError(
-                f"{self.names[field]} has shape {column.shape}, not one value a step: "
-                "put environments or episodes one after another, along the first axis"
-            )
-        return column
+# With the source's own next_obs these faults are in the steps as they were played and stored, so
+# a copy is no misreading. Without it, we would make steps out of resets.
+_IN_THE_STEPS = "reset_steps", "hidden_resets"
 
 
-def read_arrays(kind: str, columns: dict[str, Column], naming: Naming) -> Source:
-    arrays, notes = _Arrays(columns, naming), list[str]()
-    described = _description(columns.get(DESCRIPTION), arrays, notes)
-    spec = described.spec if described else _infer(arrays)
-    reader = _Reader(arrays, layout(spec), described)
-    if arrays.left:
-        notes.append(f"left out: {listed(arrays.left)} (--keys gives an array its field)")
-    chunks = reader.chunks(notes)
-    if "next_observations" not in reader.leaves:
-        chunks = with_next_obs(reader.schema, chunks, notes)
-    return Source(kind, spec, chunks, arrays.steps, arrays.steps, notes)
+class EpisodeReader:
+    """Turns `Episodes` into steps under `spec`, and at the end refuses what contradicts itself.
 
+    An export has a `described`, which gives back the flags that it changed.
+    """
 
-class _Reader:
-    """Takes and checks the columns at once, and reads their rows later."""
+    def __init__(self, spec: Spec, reading: Reading, described: Description | None = None) -> None:
+        self._spec, self._reading, self._described = spec, reading, described
+        self._empty = empty_reader(spec)
+        self._schema = schema = self._empty.schema
+        self._names = {x.name: array_names(x.name, x.space) for x in schema.fields[:3]}
+        self._extras = dict(zip(spec.extras, schema.extras.leaves, strict=True))
+        self._check = FlagCheck(reading.rules)
+        self._rows = self._stretch = 0
+        self._is_open, self._has_own_next = False, True
+        self._hints: dict[str, str] = {}
+        self._counts = collections.Counter[str]()
+        self._narrowed: set[str] = set()
+        self._irregular: set[str] = set()
 
-    def __init__(self, arrays: _Arrays, layout: Reader, described: Description | None) -> None:
-        self.schema, self._slices = layout.schema, layout.chunks(arrays.steps)
-        self._names, self._described = arrays.names, described
-        self._fields = dict(zip(FIELDS, self.schema.fields, strict=True))
-        if not (described or arrays.under("next_observations")):
-            del self._fields["next_observations"]
-        self.leaves = {
-            root: [*map(arrays.take, array_names(root, field.space))]
-            for root, field in self._fields.items()
-        }
-        self._scalars = {
-            x: arrays.take_scalars(x) for x in ("rewards", *_FLAGS) if x in self._names
-        }
-        following = self.leaves.get("next_observations", [])
-        for old, new in zip(self.leaves["observations"], following, strict=False):
-            if old.shape != new.shape:
-                raise ValueError(f"next_obs has shape {new.shape}, but obs has {old.shape}")
+    def read(self, stream: Iterable[Episodes], notes: list[str]) -> Iterator[Steps]:
+        """All steps of `stream`. `notes` is complete once they have been taken."""
+        for episodes in stream:
+            yield from self.steps(episodes)
+        notes += self.finish()
 
-    def chunks(self, notes: list[str]) -> Iterator[Steps]:
-        counts, ended = collections.Counter[str](), False
-        for rows in self._slices:
-            values = {
-                root: field.nest([_values(column, rows) for column in self.leaves[root]])
-                for root, field in self._fields.items()
-            }
-            reward = _values(self._scalars["rewards"], rows, flat=True)
-            counts["rounded"] += count_rounded(reward)
-            terminated, timeout = self._flags(rows, counts)
-            truncated = timeout
-            if self._described:
-                truncated = self._described.truncations(timeout, terminated, rows.start)
-            yield Steps(
-                values["observations"], values["actions"], reward, values.get("next_observations"),
-                terminated, truncated, values["infos"], restart=np.append(ended, timeout[:-1]),
+    def steps(self, episodes: Episodes) -> Iterator[Steps]:
+        """The steps of `episodes`, a few megabytes at a time."""
+        schema, arrays, count = self._schema, episodes.arrays, len(episodes)
+        has_next, has_reward = self._check_fields(episodes), "reward" in arrays
+        terminated, truncated = episodes.endings.terminated, episodes.endings.truncated
+        last = np.append(episodes.endings.ended[:-1], True)
+        # A target would need the next_obs that is missing, unless the step is terminal.
+        kept = ~last | terminated | has_next | (not has_reward)
+        stored = truncated | (later(truncated & ~kept) & ~last)
+        if self._described:
+            stored = self._described.truncations(truncated, terminated, self._rows)
+        restart = earlier(last)
+        restart[0] = not episodes.goes_on
+        self._stretch += self._is_open and not episodes.goes_on
+        for rows in self._empty.chunks(count):
+            size = rows.stop - rows.start
+            ahead = slice(rows.start, min(rows.stop + (not has_next), count))
+            seen = self._leaves(schema.obs, episodes, ahead)
+            obs, action = [x[:size] for x in seen], self._leaves(schema.action, episodes, rows)
+            if has_next:
+                next_obs = self._leaves(schema.next_obs, episodes, rows)
+            else:
+                next_obs = [take_rows(x, np.arange(size) + ~last[rows]) for x in seen]
+            reward = self._reward(arrays.get("reward"), rows)
+            self._check.add(
+                self._rows + np.arange(rows.start, rows.stop), obs, action, reward,
+                next_obs if has_next else None, terminated[rows], truncated[rows], self._stretch,
             )  # fmt: skip
-            ended = timeout[-1]
-        notes += rounding_notes(counts["rounded"]) + self._flag_notes(counts["time limits"])
+            values = (
+                schema.obs.nest(obs), schema.action.nest(action), reward,
+                schema.obs.nest(next_obs), terminated[rows], stored[rows],
+                self._infos(episodes, rows), restart[rows],
+            )  # fmt: skip
+            if not kept[rows].all():
+                values = take_rows(values, np.flatnonzero(kept[rows]))
+            if kept[rows].any():
+                yield Steps(*values[:7], restart=values[7])
+        self._rows, self._is_open = self._rows + count, not episodes.endings.ended[-1]
+        self._has_own_next &= episodes.has_own_next
+        self._hints = episodes.endings.hints | self._hints
+        self._counts["unrewarded"] += not has_reward
+        if not has_next:
+            self._counts.update(derived=1, dropped=int((~kept).sum()))
+            self._counts["stand-ins"] += int((last & kept).sum())
 
-    def _flags(self, rows: slice, counts: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
-        """Terminated and truncated. As in SB3, a done flag means either."""
-        count = rows.stop - rows.start
-        terminals, timeouts, dones = (
-            ArrayLeaf(self._names[x], bool, ()).check(_values(self._scalars[x], rows, True), count)
-            if x in self._scalars
-            else np.zeros(count, bool)
-            for x in _FLAGS
-        )
-        if "terminals" not in self._scalars:
-            terminals = dones & ~timeouts
-        limits = dones & ~terminals
-        counts["time limits"] += int(limits.sum())
-        return terminals, timeouts | limits
+    def finish(self) -> list[str]:
+        """Raise if the flags contradict the data. Otherwise return the notes."""
+        faults = [] if self._described else self._check.faults()
+        if length := self._reading.episode_length:  # which has a rule of its own
+            answered = ("inverted_flags",) if length == 1 else ("hidden_resets",)
+            faults = [fault for fault in faults if fault.kind not in answered]
+        notes = [*self._reading.notes, *judged(faults, self._has_own_next, self._hints)]
+        counts = self._counts
+        if names := listed(self._reading.left_out):
+            notes.append(f"left out: {names} (--keys gives an array its field)")
+        if names := listed(sorted(self._irregular)):
+            notes.append(f"infos are left out where they are irregular: {names}")
+        if names := listed(sorted(self._narrowed)):
+            notes.append(f"values are rounded to the dtype of their space: {names}")
+        if counts["unrewarded"]:
+            notes.append("it has no rewards, so they are 0")
+        if count := counts["rounded"]:
+            notes.append(f"{counted(count, 'reward')} rounded to float32")
+        if counts["derived"]:
+            notes.append("it has no next_obs, so each is the obs of the next row")
+        if count := counts["dropped"]:
+            notes.append(f"{counted(count, 'step')} left out at cuts, which have no next_obs")
+        if count := counts["stand-ins"]:
+            notes.append(f"obs stands in for the next_obs of {counted(count, 'last step')}")
+        return notes
 
-    def _flag_notes(self, limits: int) -> list[str]:
-        names = self._names
-        if sum(flag in names for flag in _FLAGS) == 1:
-            return ["it has no timeouts, so every ending is terminated and no step is truncated"]
-        if not limits:
-            return []
-        note = f"{names['dones']} includes time limits: {counted(limits, 'step')} truncated only"
-        if "terminals" not in names:
-            note += f" (--keys terminated={names['dones']} takes each as a true ending)"
-        return [note]
+    def _check_fields(self, episodes: Episodes) -> bool:
+        """Refuse other parts than the spaces have. Returns whether there is a next_obs."""
+        found: dict[str, set[str]] = {field: set() for field in self._names}
+        for name in episodes.arrays:
+            found.get(root(name), set()).add(name)
+        for field, names in found.items():
+            if (names or field != "next_obs") and (odd := names ^ set(self._names[field])):
+                raise ValueError(f"{min(odd)} is there for some steps, and not for others")
+        return bool(found["next_obs"])
+
+    def _leaves(self, field: Field, episodes: Episodes, rows: slice) -> list[Tree]:
+        pairs = zip(field.leaves, self._names[field.name], strict=True)
+        return [self._values(leaf, episodes.arrays[name], rows) for leaf, name in pairs]
+
+    def _values(self, leaf: Leaf, array: Array, rows: slice) -> Tree:
+        values = array.rows(rows.start, rows.stop)
+        if not isinstance(leaf, ArrayLeaf):
+            return values.tolist()
+        cast = leaf.check(values, len(values))
+        # Minari keeps what it was given, such as float64 values for a space of float32.
+        if leaf.dtype.kind == "f" and count_rounded(values, leaf.dtype):
+            if any(self._spec.inferred):
+                raise ValueError(
+                    f"{leaf.name} holds {values.dtype} values that {leaf.dtype} would round: "
+                    "give all episodes one dtype"
+                )
+            self._narrowed.add(leaf.name.removeprefix("next_"))
+        return cast
+
+    def _reward(self, array: Array | None, rows: slice) -> np.ndarray:
+        if array is None:
+            return np.zeros(rows.stop - rows.start, np.float32)
+        values = array.rows(rows.start, rows.stop).ravel()
+        reward = REWARD.check(values, len(values))
+        self._counts["rounded"] += count_rounded(values)
+        return reward
+
+    def _infos(self, episodes: Episodes, rows: slice) -> dict[str, Tree]:
+        """The infos that the extras can hold. The others are noted, and so are absent ones."""
+        found = {}
+        for field, array in episodes.arrays.items():
+            if root(field) == "extras":
+                leaf = self._extras.get(name := field.removeprefix("extras/"))
+                if leaf and is_extra(field, array, len(episodes)) and _fits(leaf, array):
+                    found[name] = self._values(leaf, array, rows)
+                else:
+                    self._irregular.add(name if name != field else "all")
+        self._irregular |= self._extras.keys() - found.keys()
+        return found
 
 
-def _values(column: Column, rows: slice, flat: bool = False) -> Any:
-    values = column.rows(rows.start, rows.stop)
-    return values.ravel() if flat else values.tolist() if values.dtype.kind == "U" else values
+def _fits(leaf: Leaf, array: Array) -> bool:
+    if not isinstance(leaf, ArrayLeaf):
+        return array.dtype.kind == "U"
+    return array.shape[1:] == leaf.shape and np.can_cast(array.dtype, leaf.dtype)
 
 
-def _description(column: Column | None, arrays: _Arrays, notes: list[str]) -> Description | None:
-    if column is None or column.dtype.kind != "S" or column.nbytes > _MAX_DESCRIPTION:
-        return None
-    del arrays.left[DESCRIPTION]
-    described = Description.from_json(column.rows(0, 1).item().decode())
-    if described.steps == arrays.steps and _agrees(layout(described.spec).schema, arrays):
-        return described
-    notes.append("its arrays changed after replaykit wrote them, so the spaces are inferred")
-    return None
-
-
-def _agrees(schema: Schema, arrays: _Arrays) -> bool:
-    """People load an export, change it and save it again, description and all."""
-    for root, field in zip(FIELDS, schema.fields, strict=True):
-        for name, leaf in zip(array_names(root, field.space), field.leaves, strict=True):
-            column = arrays.columns.get(name)
-            if column is None or (
-                (column.dtype, column.shape[1:]) != (leaf.dtype, leaf.shape)
-                if isinstance(leaf, ArrayLeaf)
-                else column.dtype.kind != "U"
-            ):
-                return False
-    return True
-
-
-def _infer(arrays: _Arrays) -> Spec:
-    infos = {
-        name: column
-        for name, column in arrays.under("infos").items()
-        if name != "infos"
-        and column.shape[:1] == (arrays.steps,)
-        and (column.dtype.kind in "biuf" or (column.dtype.kind, len(column.shape)) == ("U", 1))
-    }
-    roots = {root: arrays.under(root) for root in ("observations", "actions")}
-    used = [column for group in (*roots.values(), infos) for column in group.values()]
-    if (size := sum(column.nbytes for column in used) // arrays.steps) > MAX_STEP_BYTES:
-        raise ValueError(f"a step takes {size:,} bytes; the limit is {MAX_STEP_BYTES:,}")
-    extras = {
-        name.removeprefix("infos/"): "" if x.dtype.kind == "U" else np.zeros(x.shape[1:], x.dtype)
-        for name, x in infos.items()
-    }
-    obs_space, action_space = (_space(root, columns, arrays) for root, columns in roots.items())
-    return Spec((obs_space, action_space), (True, True), extras)
-
-
-def _space(root: str, columns: dict[str, Column], arrays: _Arrays) -> spaces.Space:
-    """observations/a and observations/b make a Dict."""
-    if root in columns:
-        column, following = arrays.plain(root), arrays.columns.get(f"next_{root}")
-        dtype = column.dtype
-        if following and {dtype.kind, following.dtype.kind} <= set("biuf"):
-            dtype = np.result_type(dtype, following.dtype)  # one space must hold both exactly
-        return widest_space(arrays.names[root], dtype, column.shape[1:])
-    if root.count("/") > MAX_NESTING:
-        raise ValueError(f"{root[:60]} nests arrays more than {MAX_NESTING} deep")
-    groups: dict[str, dict[str, Column]] = {}
-    for name, column in columns.items():
-        groups.setdefault(name[len(root) + 1 :].split("/")[0], {})[name] = column
-    return spaces.Dict([(k, _space(f"{root}/{k}", group, arrays)) for k, group in groups.items()])
+def judged(faults: list[Fault], has_own_next: bool, hints: dict[str, str]) -> list[str]:
+    """Raise for a fault that would make us misread the source. The others become notes."""
+    notes: list[str] = []
+    for fault in faults:
+        if fault.kind == "hidden_resets" and notes:  # they are the steps that only reset
+            continue
+        text = f"{fault.message} ({counted(fault.count, 'row')}, from row {fault.first_id:,})"
+        if fault.kind == "unflagged_resets" or (has_own_next and fault.kind in _IN_THE_STEPS):
+            notes.append(text)
+        elif fault.kind == "hidden_resets":
+            raise ValueError(f"{text}. If that limit is N steps, pass --episode-length N")
+        else:
+            raise ValueError(text + hints.get(fault.kind, ""))
+    return notes

@@ -33,7 +33,7 @@ def environment_of(spec: Spec) -> tuple[dict[str, str], list[str]]:
 def _spec_for(env_id: str, spec: Spec) -> str | None:
     """The spec of that environment, if it gives steps like these."""
     try:
-        with contextlib.closing(_make(env_id, spec.spaces[0].shape or ())) as env:
+        with contextlib.closing(_make(env_id, getattr(spec.spaces[0], "shape", None) or ())) as env:
             spec.check_spaces((env.observation_space, env.action_space))
             return env.spec.to_json() if env.spec else None
     except (gym.error.Error, ImportError, TypeError, ValueError):

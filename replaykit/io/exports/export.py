@@ -34,10 +34,10 @@ class Export:
     def __init__(self, buffer: ReplayBuffer, format: str, *, flat: bool) -> None:
         if not len(buffer):
             raise ValueError(f"there are no steps to write as {format}")
-        self._access = access = Reader(buffer)
-        self.spec, self.schema = access.spec, access.schema
+        self._reader = reader = Reader(buffer)
+        self.spec, self.schema = reader.spec, reader.schema
         check_leaves(self.schema, format)
-        ids, starts, ends = access.episodes()
+        ids, starts, ends = reader.episodes()
         self.ends = np.cumsum(ends - starts)
         self._ids = ids[np.arange(len(ids)) + np.repeat(ends - self.ends, ends - starts)]
         self.reward, self.terminated, self.truncated = (
@@ -58,7 +58,7 @@ class Export:
 
     def leaf(self, number: int, rows: slice) -> Tree:
         """Rows of one of the schema's leaves. No other leaf is decoded."""
-        (values,) = self._access.leaves([number], self._ids[rows])
+        (values,) = self._reader.leaves([number], self._ids[rows])
         if self._rescales and self.schema.leaves[number] is self.schema.action.leaves[0]:
             return actions.from_unit(self.spec.spaces[1], values)
         return values
@@ -71,7 +71,7 @@ class Export:
 
     def notes(self) -> list[str]:
         notes = []
-        if isinstance(self._access.buffer, PrioritizedReplayBuffer):
+        if isinstance(self._reader.buffer, PrioritizedReplayBuffer):
             notes.append("priorities are left out")
         if (np.diff(self._ids) < 0).any():
             notes.append("steps are regrouped by episode, so the interleaving of streams is lost")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from replaykit.io.containers.hdf5_checks import load_h5py
+from replaykit.io.containers.hdf5 import load_h5py
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

@@ -1,58 +1,112 @@
-"""The classic DQN memory: a pickled deque or list of (obs, action, reward, next_obs, done)."""
+"""A pickled memory: steps such as (obs, action, reward, next_obs, done), or whole paths."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from replaykit.buffers.inside.spec import MAX_CAPACITY
-from replaykit.io.containers.arrays import UNREADABLE, Column, in_memory
-from replaykit.io.containers.pickled.unpickler import Foreign, kind_of
-from replaykit.io.containers.pickled.values import Stack, Values, items_of
-from replaykit.io.episodes.fields import SKIP, Naming, require_fields, spoken
-from replaykit.io.episodes.reader import read_arrays
+from replaykit.io.containers.arrays import UNREADABLE, Arrays, Contents, in_memory
+from replaykit.io.containers.files import Pickle
+from replaykit.io.containers.pickled.unpickler import Foreign, as_dict, kind_of
+from replaykit.io.containers.pickled.values import CONTAINERS, Values, items_of
+from replaykit.io.episodes.fields import FLAGS, KNOWN, NONE, root
+from replaykit.io.episodes.stream import Episodes, by_flags
+from replaykit.io.episodes.table import Reading, Table
+from replaykit.io.layouts.plain import check_nothing_is_missed
 from replaykit.io.notes import counted, listed
-from replaykit.io.source import Source
 from replaykit.schema import ArrayLeaf, as_array
+from replaykit.schema.tree import Tree
 
-_USUAL = ["observations", "actions", "rewards", "next_observations", "dones"]
-_FLAGS = "terminals", "timeouts", "dones"
-_NEXT = "next_observations"
+_USUAL = ["obs", "action", "reward", "next_obs", "done"]
+_LOOKED_AT = 10_000  # steps
 
-Fields = dict[str, list[Any]]  # for each field, its pickled value in every step
-
-
-def read_classic(memory: Any, values: Values, naming: Naming) -> Source:
-    items, notes = items_of(memory), ["the format has no spaces, so they are inferred"]
-    if not items:
-        raise ValueError(f"it holds an empty {kind_of(memory)}")
-    if isinstance(items[0], dict):
-        columns = _columns(_from_dicts(items, naming, notes), values, notes)
-    elif order := naming.order():
-        with _order_named(order):
-            columns = _columns(_from_tuples(items, order), values, notes)
-    else:
-        with _order_named(_USUAL):
-            columns = _columns(_from_tuples(items, _USUAL), values, notes)
-            _check_usual_order(columns)
-        notes.append(f"its steps are taken as ({_spelled(_USUAL)}); --order states another order")
-    source = read_arrays("classic DQN pickle", columns, Naming(None, None))
-    source.capacity, source.notes[:0] = max(source.capacity, _maxlen(memory)), notes
-    return source
+Columns = dict[str, list[Tree]]  # for each field, its pickled value in every step
 
 
-def _maxlen(container: Any) -> int:
-    match container:
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Pickled steps. `capacity` is a deque's `maxlen`, or 0."""
+
+    items: list[Tree]
+    capacity: int
+    values: Values
+
+
+def unpickled(pickled: Pickle, reading: Reading) -> Memory | Contents:
+    """The steps in a pickle, or else its arrays. Those of a list of paths are in a group each."""
+    value, values = pickled.value, pickled.values
+    parts = as_dict(value)
+    if parts is not None and (value := _only_sequence(parts, values, reading)) is None:
+        return Contents("pickled dict", values.arrays(parts))
+    if (kind := kind_of(value)) not in CONTAINERS:
+        raise ValueError(
+            f"it is a pickled {'array' if kind.startswith('_') else kind}, "
+            "not a list of steps or of episodes, nor a dict of arrays"
+        )
+    if not (items := items_of(value)):
+        raise ValueError(f"it holds an empty {kind}")
+    if any(_is_path(item, values, reading) for item in items[:8]):
+        return Contents("pickled list", values.arrays(dict(enumerate(items))))
+    match value:
         case Foreign(args=(_, int() as maxlen)):
-            return min(maxlen, MAX_CAPACITY)
-    return 0
+            return Memory(items, min(maxlen, MAX_CAPACITY), values)
+    return Memory(items, 0, values)
 
 
-def _spelled(order: list[str]) -> str:
-    return ", ".join(field if field == SKIP else spoken(field) for field in order)
+def _only_sequence(parts: dict[Tree, Tree], values: Values, reading: Reading) -> Tree:
+    """The sequence of steps or paths inside a memory class or a checkpoint, or None."""
+    if reading.stated.spellings("action") & parts.keys():
+        return None
+    lists = {k: items_of(x) for k, x in parts.items() if kind_of(x) in CONTAINERS and items_of(x)}
+    names = [k for k, x in lists.items() if kind_of(x[0]) in CONTAINERS or as_dict(x[0])]
+    if len(names) > 1 and len(names) == len(lists) and not reading.stated.keys:
+        raise ValueError(
+            f"it has several lists: {listed(names)}. Pickle the one that holds the steps alone, or "
+            "if they are fields, state them with --keys obs=NAME,action=NAME"
+        )
+    if len(names) != 1:
+        return None
+    # Beside others of its length it may be one field, such as the observations.
+    others = values.arrays({key: part for key, part in parts.items() if key != names[0]})
+    alike = sum(array.length == len(lists[names[0]]) for array in others.values())
+    return parts[names[0]] if alike < 1 + (kind_of(parts[names[0]]) == "deque") else None
+
+
+def _is_path(item: Tree, values: Values, reading: Reading) -> bool:
+    """Whether an item is a dict of a whole episode, rather than of one step."""
+    arrays = values.arrays(as_dict(item) or {})
+    names = reading.stated.fields(arrays)
+    numbers = [arrays[names[x]] for x in names.keys() & {"reward", *FLAGS}]
+    if (has_rows := any(array.length > 1 for array in numbers)) or "reward" in names:
+        return has_rows
+    rows = [arrays[x] for k, x in names.items() if root(k) in ("obs", "action")]
+    # Under unknown names, only arrays that are long enough to have a row for each step tell.
+    rows = rows or [array for array in arrays.values() if not array.dtype.hasobject]
+    lengths = [array.length for array in rows] or [0]
+    is_wide = not numbers or any(len(array.shape) > 1 for array in rows)
+    return is_wide and min(lengths) > 1 and max(lengths) - min(lengths) <= 1
+
+
+def read_steps(memory: Memory, reading: Reading) -> Episodes:
+    items, values = memory.items, memory.values
+    reading.note("the format has no spaces, so they are inferred")
+    if as_dict(items[0]) is not None:
+        return _episodes(*_from_dicts(items, values, reading), values, reading)
+    if not (order := reading.stated.order()):
+        order = _USUAL
+        reading.note(f"its steps are taken as ({', '.join(order)}); --order states another order")
+    names = {field: f"value {place}" for place, field in enumerate(order, 1)}
+
+    def restate(field: str, name: str) -> str:
+        return "--order " + ",".join(field if names[x] == name else x for x in order)
+
+    reading.restate = restate
+    with _order_named(order):
+        return _episodes(_from_tuples(items, order), names, {}, values, reading)
 
 
 class _Misplaced(ValueError):
@@ -65,58 +119,73 @@ def _order_named(order: list[str]) -> Iterator[None]:
         yield
     except _Misplaced as error:
         raise ValueError(
-            f"{error}. Its steps were taken as ({_spelled(order)}): state their fields with "
-            "--order, as in --order obs,action,next_obs,reward,done"
+            f"{error}. Its steps were taken as ({', '.join(order)}): give --order the field of "
+            f"each value, from {KNOWN} and {NONE}"
         ) from None
 
 
-def _from_tuples(items: list[Any], order: list[str]) -> Fields:
+def _from_tuples(items: list[Tree], order: list[str]) -> Columns:
     for index, item in enumerate(items):
-        if not isinstance(item, list | tuple):
+        if kind_of(item) not in ("list", "tuple"):
             raise ValueError(f"item {index} is a {kind_of(item)}, but a step is a tuple or a dict")
         if len(item) != len(order):
             raise _Misplaced(f"item {index} has {counted(len(item), 'value')}")
-    return {field: [x[i] for x in items] for i, field in enumerate(order) if field != SKIP}
+    return {field: [x[i] for x in items] for i, field in enumerate(order) if field != NONE}
 
 
-def _from_dicts(items: list[Any], naming: Naming, notes: list[str]) -> Fields:
-    keys = items[0].keys()
-    for index, item in enumerate(items):
-        if not isinstance(item, dict) or item.keys() != keys:
+def _from_dicts(
+    items: list[Tree], values: Values, reading: Reading
+) -> tuple[Columns, dict[str, str], Arrays]:
+    """The columns, their names, and the arrays that have no field."""
+    steps = [as_dict(item) or {} for item in items]
+    for index, step in enumerate(steps):
+        if step.keys() != steps[0].keys():
             raise ValueError(f"item {index} is not a dict with the keys of item 0")
-    names = naming.fields(key for key in keys if isinstance(key, str))
-    require_fields(names, keys, ends=(_NEXT, "terminals", "dones"))
-    if unused := [key for key in keys if key not in names.values()]:
-        notes.append(f"left out: {listed(unused)} (--keys gives a name its field)")
-    return {field: [item[name] for item in items] for field, name in names.items()}
+    columns = {key: [step[key] for step in steps] for key in steps[0] if isinstance(key, str)}
+    table = Table.of(dict.fromkeys(columns, in_memory([0])), reading)
+    left = values.arrays({name: columns[name] for name in table.left})
+    return {field: columns[name] for field, name in table.names.items()}, dict(table.names), left
 
 
-def _columns(fields: Fields, values: Values, notes: list[str]) -> dict[str, Column]:
+def _episodes(
+    columns: Columns, names: dict[str, str], left: Arrays, values: Values, reading: Reading
+) -> Episodes:
     # The single numbers come first, since they best show that the order is another.
-    scalars = {x: _scalars(x, fields.pop(x), values) for x in ("rewards", *_FLAGS) if x in fields}
-    columns = {}
-    if _NEXT in fields and "observations" in fields:
-        obs, next_obs = fields.pop("observations"), fields.pop(_NEXT)
-        _mark_final(np.array([value is None for value in next_obs]), scalars, notes)
+    numbers = {x: _numbers(x, columns.pop(x), values) for x in ("reward", *FLAGS) if x in columns}
+    arrays, absent = {}, np.zeros(0, bool)
+    if {"obs", "next_obs"} <= columns.keys():
+        # Many programs store None as the next_obs of a final step, and some keep no other flag.
+        obs, next_obs = columns.pop("obs"), columns.pop("next_obs")
+        if (absent := np.array([value is None for value in next_obs])).any():
+            reading.note(f"no next_obs on {counted(absent.sum(), 'final step')}: obs stands in")
+            if not numbers.keys() - {"reward", "truncated"}:
+                numbers["terminated"], names = absent, names | {"terminated": names["next_obs"]}
         next_obs = [old if new is None else new for old, new in zip(obs, next_obs, strict=True)]
-        columns = _observations(obs, next_obs, values)
-    for field, pickled in fields.items():
+        arrays = _observations(obs, next_obs, values)
+    for field, pickled in columns.items():
         try:
             stacks = values.stacks(pickled, functools.partial(_place, field))
-            columns |= {field + path: _column(stack) for path, stack in stacks.items()}
+            arrays |= {field + path: stack.array() for path, stack in stacks.items()}
         except ValueError as error:
-            if not field.startswith("infos"):
+            if root(field) != "extras":
                 raise _Misplaced(error) from None
-            columns[field] = UNREADABLE  # infos often differ from step to step; a note names them
-    return columns | {field: in_memory(array) for field, array in scalars.items()}
+            arrays[field] = UNREADABLE  # infos often differ from step to step; a note names them
+    arrays |= {field: in_memory(array) for field, array in numbers.items()}
+    table = Table(arrays, {field: names.get(field, field) for field in arrays}, left)
+    check_nothing_is_missed(table, reading)
+    _check_next_obs(table)
+    (episodes,) = by_flags(table, reading)
+    if absent.any() and len(wrong := np.flatnonzero(absent & ~episodes.endings.terminated)):
+        raise ValueError(f"step {wrong[0]} has no next_obs, yet it is not terminated")
+    return episodes
 
 
 def _place(field: str, index: int) -> str:
-    return f"{spoken(field)} of step {index}"
+    return f"{field} of step {index}"
 
 
-def _scalars(field: str, pickled: list[Any], values: Values) -> np.ndarray:
-    name, numbers = spoken(field), []
+def _numbers(field: str, pickled: list[Tree], values: Values) -> np.ndarray:
+    numbers = []
     try:
         for index, value in enumerate(pickled):
             if type(value) not in (bool, int, float):
@@ -125,61 +194,49 @@ def _scalars(field: str, pickled: list[Any], values: Values) -> np.ndarray:
                     raise ValueError(f"{place} has shape {value.shape}, and is not one number")
                 value = np.asarray(value).item()
             numbers.append(value)
-        if field in _FLAGS:
-            return ArrayLeaf(name, bool, ()).check(numbers, len(numbers))
-        return as_array(name, numbers)
+        if field in FLAGS:
+            return ArrayLeaf(field, bool, ()).check(numbers, len(numbers))
+        return as_array(field, numbers)
     except ValueError as error:
         raise _Misplaced(error) from None
 
 
-def _mark_final(absent: np.ndarray, scalars: dict[str, np.ndarray], notes: list[str]) -> None:
-    """Many programs store None as the next_obs of a final step, and some keep no other flag."""
-    if "terminals" not in scalars and "dones" not in scalars:
-        scalars["terminals"] = absent
-        notes.append("it has no done flag, so only steps without a next_obs are terminated")
-    final = scalars.get("terminals")
-    if final is None:
-        final = scalars["dones"] & ~scalars.get("timeouts", np.False_)
-    if len(wrong := np.flatnonzero(absent & ~final)):
-        raise ValueError(f"step {wrong[0]} has no next_obs, yet it is not terminated")
-    if count := int(absent.sum()):
-        notes.append(f"no next_obs on {counted(count, 'final step')}: obs stands in for it")
-
-
-def _observations(obs: list[Any], next_obs: list[Any], values: Values) -> dict[str, Column]:
+def _observations(obs: list[Tree], next_obs: list[Tree], values: Values) -> Arrays:
     """Both fields share one space, so they are stacked as one list."""
     steps = len(obs)
 
     def place(index: int) -> str:
-        return _place("observations" if index < steps else _NEXT, index % steps)
+        return _place("obs" if index < steps else "next_obs", index % steps)
 
     try:
         stacks = values.stacks(obs + next_obs, place)
     except ValueError as error:
         raise _Misplaced(error) from None
-    halves = {"observations": slice(steps), _NEXT: slice(steps, None)}
     return {
-        field + path: _column(Stack(x.dtype, (steps, *x.shape[1:]), x.parts[half]))
-        for field, half in halves.items()
+        field + path: x.array().part(start, start + steps)
+        for field, start in (("obs", 0), ("next_obs", steps))
         for path, x in stacks.items()
     }
 
 
-def _column(stack: Stack) -> Column:
-    return Column(stack.dtype, stack.shape, stack.rows)
-
-
-def _check_usual_order(columns: dict[str, Column]) -> None:
-    """Where an observation is one number, shapes cannot show a wrong order, but values can.
+def _check_next_obs(table: Table) -> None:
+    """Where other values have an observation's shape, only they can show a wrong order.
 
     Within an episode, a step's next_obs is the obs of the step after it.
     """
-    if any(x not in columns or math.prod(columns[x].shape[1:]) != 1 for x in _USUAL):
+    if not {"obs", "next_obs"} <= table.arrays.keys():
         return
-    steps = min(columns["rewards"].shape[0], 10_000)
-    obs, *others = (columns[field].rows(0, steps).ravel() for field in _USUAL)
-    matches = [int((values[:-1] == obs[1:]).sum()) for values in others]
-    best, usual = max(matches), matches[_USUAL.index(_NEXT) - 1]
-    if best > usual + 1 and best > steps / 2:
-        position = matches.index(best) + 2
-        raise _Misplaced(f"value {position} of a step, and not value 4, looks like its next_obs")
+    size = math.prod((obs := table.arrays["obs"]).shape[1:])
+    rivals = {k: x for k, x in table.arrays.items() if x.shape and math.prod(x.shape[1:]) == size}
+    if len(rivals) == 2:
+        return
+    steps = min(obs.length, max(_LOOKED_AT // max(size, 1), 16))
+    rows = {field: array.rows(0, steps).reshape(steps, size) for field, array in rivals.items()}
+    following = rows.pop("obs")[1:]
+    matches = {k: int((x[:-1] == following).all(axis=1).sum()) for k, x in rows.items()}
+    best = max(matches, key=matches.__getitem__)
+    if matches[best] > max(matches["next_obs"] + 1, steps / 2):
+        names = table.names
+        raise _Misplaced(
+            f"{names[best]} of a step, not {names['next_obs']}, looks like its next_obs"
+        )

@@ -1,52 +1,61 @@
 """A Minari dataset as a source, without building its environment."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 from replaykit._files import read_text
 from replaykit.buffers.inside.spec import MAX_CAPACITY, Spec
-from replaykit.buffers.inside.steps import Steps
-from replaykit.io.containers.minari import Dataset, Episode
+from replaykit.io.containers import hdf5
+from replaykit.io.containers.arrays import Arrays, dict_arrays, inside
 from replaykit.io.description import Description
-from replaykit.io.minari_ids import DESCRIPTION, KEPT
-from replaykit.io.notes import count_rounded, listed, rounding_notes
-from replaykit.io.source import Source, layout
-from replaykit.schema import ArrayLeaf, Field, integer
-from replaykit.schema.steps import TERMINATED, TRUNCATED
+from replaykit.io.episodes.endings import Endings, on_last_row
+from replaykit.io.episodes.fields import Stated
+from replaykit.io.episodes.reader import EpisodeReader
+from replaykit.io.episodes.stream import Episodes
+from replaykit.io.episodes.survey import survey
+from replaykit.io.episodes.table import Reading, Table
+from replaykit.io.minari_ids import DESCRIPTION, HDF5_FILE, KEPT, TUPLE_PART, load_minari
+from replaykit.io.notes import named
+from replaykit.io.source import Source, array_names
+from replaykit.schema import integer
+from replaykit.schema.tree import Tree, leaves_in, space_leaves
 from replaykit.snapshot.plain import expect
+
+_NAMES = {"reward": "rewards", "terminated": "terminations", "truncated": "truncations"}
 
 
 def read_minari(folder: Path, stack: contextlib.ExitStack) -> Source:
+    reading = Reading(Stated())
     try:
         metadata = expect("metadata.json", json.loads(read_text(folder / "metadata.json")), dict)
-        dataset = Dataset(folder, metadata, stack)
-        described = (
-            Description.from_json(metadata[DESCRIPTION]) if DESCRIPTION in metadata else None
+        total = integer("total_steps", metadata.get("total_steps"), 1, MAX_CAPACITY)
+        dataset = _Dataset(folder, metadata, reading, stack)
+        text = metadata.get(DESCRIPTION)
+        described = None if text is None else Description.from_json(text)
+        first = next(episodes := dataset.episodes(total))
+        spec = (
+            described.spec if described else Spec(dataset.spaces, extras=survey([first])[0].extras)
         )
-        first = next(episodes := dataset.episodes())
-        spec = described.spec if described else Spec(dataset.spaces, extras=_defaults(first))
         spec = spec.but(metadata=_metadata(spec.metadata, metadata, described is None))
     except json.JSONDecodeError as error:  # spaces and specs are JSON within the JSON
         raise ValueError(f"its metadata.json is damaged ({error})") from None
-    total = integer("total_steps", metadata.get("total_steps"), 1, MAX_CAPACITY)
-    notes = []
-    if dataset.has_jpeg:
-        notes.append("Minari kept its images as JPEG, so they are not the pixels that were played")
     if spec.extras and not described:
-        notes.append("the info of each reset is left out")
-    chunks = _Reader(spec, described).chunks(itertools.chain([first], episodes), total, notes)
-    return Source("Minari dataset", spec, chunks, total, total, notes)
+        reading.note("the info of each reset is left out")
+    notes: list[str] = []
+    steps = EpisodeReader(spec, reading, described).read(itertools.chain([first], episodes), notes)
+    return Source("Minari dataset", spec, steps, total, total, notes)
 
 
-def _metadata(own: dict[str, Any], metadata: dict[str, Any], foreign: bool) -> dict[str, Any]:
+def _metadata(own: dict[str, Tree], metadata: dict[str, Tree], foreign: bool) -> dict[str, Tree]:
     kept = {key: metadata[key] for key in KEPT if metadata.get(key) is not None}
-    found: dict[str, Any] = {}
+    found: dict[str, Tree] = {}
     if not foreign and "minari" not in own:
         kept.pop("env_spec", None)  # the export took it from the buffer's own metadata
     if isinstance(text := kept.get("env_spec"), str):
@@ -54,111 +63,100 @@ def _metadata(own: dict[str, Any], metadata: dict[str, Any], foreign: bool) -> d
     return found | own | ({"minari": kept} if kept else {})
 
 
-class _Reader:
-    def __init__(self, spec: Spec, described: Description | None) -> None:
-        self._layout, self._described = layout(spec), described
-        self._schema = schema = self._layout.schema
-        self._extras = dict(zip(spec.extras, schema.extras.leaves, strict=True))
-        self._count = self._rounded = 0
-        self._narrowed: set[str] = set()
-        self._skipped: set[str] = set()
+class _Dataset:
+    """Minari's own reader holds an episode whole, so it serves only for JPEG and Arrow."""
 
-    def chunks(self, episodes: Iterator[Episode], total: int, notes: list[str]) -> Iterator[Steps]:
-        seeded = False
-        for episode in episodes:
-            yield from self._episode(episode)
-            seeded |= episode.is_seeded
-        if self._count != total:
+    def __init__(
+        self, folder: Path, metadata: dict[str, Tree], reading: Reading, stack: contextlib.ExitStack
+    ) -> None:
+        if not all(isinstance(metadata.get(x), str) for x in ("observation_space", "action_space")):
+            # Minari would call gym.make, and so whatever function the file names.
+            raise ValueError(
+                "it does not state its spaces, and replaykit runs no environment for a file"
+            )
+        library, self._reading = load_minari().dataset.minari_storage, reading
+        storage = self._storage = library.MinariStorage.read(folder)
+        self.spaces: tuple[Space, Space] = storage.observation_space, storage.action_space
+        self._names, pictures = dict(_NAMES), dict[str, Tree]()
+        for field, name, space in zip(
+            ("obs", "action"), ("observations", "actions"), self.spaces, strict=True
+        ):
+            names = array_names(name, space, TUPLE_PART)
+            self._names |= zip(array_names(field, space), names, strict=True)
+            leaves = zip(names, space_leaves(space), strict=True)
+            pictures |= {name: leaf.shape for name, leaf in leaves if library.is_image_space(leaf)}
+        # Every episode takes some bytes on disk.
+        room = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        self._ids = range(integer("total_episodes", metadata.get("total_episodes"), 1, room))
+        self._path, self._groups = folder / HDF5_FILE, dict[str, Arrays]()
+        if metadata.get("data_format") == "hdf5":
+            self._file = hdf5.open_hdf5(self._path, stack)
+            for name, array in hdf5.hdf5_arrays(self._file, self._path).items():
+                group, _, rest = name.partition("/")
+                self._groups.setdefault(group, {})[rest] = array
+        # Minari takes a dataset without the key jpeg_encoding for JPEG, though old ones are not.
+        if pictures and storage.jpeg_encoding and self._has_jpeg(pictures):
+            reading.note("Minari kept its pictures as JPEG, so they are not the pixels played")
+            self._groups = {}
+        elif not self._groups:
+            self._storage = type(storage)(folder, *self.spaces, jpeg_encoding=False)
+
+    def _has_jpeg(self, pictures: dict[str, Tree]) -> bool:
+        if self._groups:
+            first = self._groups["episode_0"]
+            return any(first[name].shape[1:] != shape for name, shape in pictures.items())
+        with contextlib.suppress(TypeError):  # it takes a list of pixels for bytes
+            return bool(next(iter(self._storage.get_episodes([0]))))
+        return False
+
+    def episodes(self, total: int) -> Iterator[Episodes]:
+        count = 0
+        for id, (arrays, is_seeded) in zip(self._ids, self._arrays(), strict=False):
+            if is_seeded:
+                self._reading.note("the seeds and options of resets are left out")
+            with named(f"episode {id}"):
+                if episode := self._episode(arrays):
+                    count += len(episode)
+                    yield episode
+        if count != total:
             raise ValueError(
                 f"its episodes do not hold the {total:,} steps that metadata.json counts"
             )
-        notes += rounding_notes(self._rounded)
-        if seeded:
-            notes.append("the seeds and options of resets are left out")
-        if self._narrowed:
-            names = listed(sorted(self._narrowed))
-            notes.append(f"values are rounded to the dtype of their space: {names}")
-        if self._skipped:
-            names = listed(sorted(self._skipped))
-            notes.append(f"infos are left out where they are irregular: {names}")
 
-    def _episode(self, episode: Episode) -> Iterator[Steps]:
-        schema, count = self._schema, len(episode.rewards)
-        obs = _leaves(episode, "observations", schema.obs.flatten(episode.observations), count + 1)
-        action = _leaves(episode, "actions", schema.action.flatten(episode.actions), count)
-        flags = _leaves(episode, "flags", [episode.terminations, episode.truncations], count)
-        terminated, truncated = TERMINATED.check(flags[0], count), TRUNCATED.check(flags[1], count)
-        if self._described:
-            truncated = self._described.truncations(truncated, terminated, self._count)
-        infos = self._declared(episode)
-        self._count += count
-        self._rounded += count_rounded(episode.rewards)
-        for rows in self._layout.chunks(count):
-            seen = self._read(schema.obs, obs, slice(rows.start, rows.stop + 1))
-            yield Steps(
-                schema.obs.nest([leaf[:-1] for leaf in seen]),
-                schema.action.nest(self._read(schema.action, action, rows)),
-                episode.rewards[rows], schema.obs.nest([leaf[1:] for leaf in seen]),
-                terminated[rows], truncated[rows], {k: v[rows] for k, v in infos.items()},
-                restart=np.arange(rows.start, rows.stop) == 0,
-            )  # fmt: skip
+    def _arrays(self) -> Iterator[tuple[Arrays, bool]]:
+        """Each episode's arrays under HDF5's names, and whether its reset had a seed or options."""
+        with hdf5.damage_named(self._path):
+            for group in (f"episode_{id}" for id in self._ids if self._groups):
+                attributes = self._file[group].attrs
+                yield (
+                    self._groups[group],
+                    any(x.startswith(("seed", "options")) for x in attributes),
+                )
+            if self._groups:
+                return
+            metadata = self._storage.get_episode_metadata(self._ids)
+            for episode, more in zip(self._storage.get_episodes(self._ids), metadata, strict=False):
+                for name, space in zip(("observations", "actions"), self.spaces, strict=True):
+                    leaves = leaves_in(space, episode.pop(name))
+                    episode |= zip(array_names(name, space, TUPLE_PART), leaves, strict=True)
+                yield (
+                    dict_arrays(episode),
+                    more.get("seed") is not None or bool(more.get("options")),
+                )
 
-    def _read(self, field: Field, leaves: list[Any], rows: slice) -> list[Any]:
-        """Minari keeps what it was given, such as float64 values for a space of float32."""
-        found = []
-        for leaf, stored in zip(field.leaves, leaves, strict=True):
-            values = stored[rows]
-            if isinstance(leaf, ArrayLeaf):
-                if leaf.dtype.kind == "f" and count_rounded(values, leaf.dtype):
-                    self._narrowed.add(leaf.name)
-                values = leaf.check(values, len(values))
-            found.append(values)
-        return found
-
-    def _declared(self, episode: Episode) -> dict[str, Any]:
-        """The infos that the extras can hold. The others are noted, and so are absent ones."""
-        infos, unfit = _infos(episode)
-        self._skipped |= unfit | self._extras.keys() - infos.keys()
-        for name, values in list(infos.items()):
-            try:
-                self._extras[name].check(values, len(values))
-            except (KeyError, ValueError):
-                self._skipped.add(name)
-                del infos[name]
-        return infos
-
-
-def _leaves(episode: Episode, name: str, leaves: list[Any], expected: int) -> list[Any]:
-    for leaf in leaves:
-        if len(leaf) != expected:
-            count = len(episode.rewards)
-            raise ValueError(f"episode {episode.id} has {count} rewards but {len(leaf)} {name}")
-    return leaves
-
-
-def _defaults(episode: Episode) -> dict[str, Any]:
-    infos = _infos(episode)[0]
-    return {k: "" if isinstance(v, list) else np.zeros_like(v[0]) for k, v in infos.items()}
-
-
-def _infos(episode: Episode) -> tuple[dict[str, Any], set[str]]:
-    """The infos that each step returned, and the names of those that are no such thing."""
-    count, found, unfit = len(episode.rewards), {}, set()
-    for name, values in _flat(episode.infos or {}):
-        if not count or np.shape(values)[:1] not in ((count,), (count + 1,)):
-            unfit.add(name)
-        elif values.dtype.kind in "biuf":
-            found[name] = values[-count:]
-        elif all(isinstance(value, bytes | str) for value in values):
-            found[name] = [x.decode() if isinstance(x, bytes) else x for x in values[-count:]]
-        else:
-            unfit.add(name)
-    return found, unfit
-
-
-def _flat(infos: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in infos.items():
-        if hasattr(value, "items"):  # a dict, or a group of HDF5
-            yield from _flat(value, f"{prefix}{key}/")
-        else:
-            yield prefix + key, value
+    def _episode(self, arrays: Arrays) -> Episodes | None:
+        infos = {f"extras/{name}": array for name, array in inside(arrays, "infos/").items()}
+        table = Table({k: arrays[name] for k, name in self._names.items()} | infos, self._names)
+        steps = table.length("reward")
+        table.check_aligned(steps, "rewards", but=["obs"])
+        if (seen := table.length("obs")) != steps + 1:
+            raise ValueError(f"it has {steps} rewards but {seen} observations")
+        if not steps:
+            return None
+        terminated, truncated = (
+            on_last_row(table.flag(x), _NAMES[x], self._reading)
+            for x in ("terminated", "truncated")
+        )
+        truncated = np.append(truncated[:-1], truncated[-1] | ~terminated[-1])
+        episode = Episodes.of(table, Endings(terminated, truncated))
+        return dataclasses.replace(episode, has_own_next=True)

@@ -10,12 +10,15 @@ from gymnasium import spaces
 from replaykit.buffers.inside import actions
 from replaykit.buffers.inside.spec import MAX_CAPACITY, MAX_STREAMS, Spec
 from replaykit.buffers.inside.steps import Steps
+from replaykit.flags import FlagCheck
 from replaykit.io.containers.pickled.arrays import PickledArray, pickled_array
 from replaykit.io.containers.pickled.unpickler import Foreign, kind_of
+from replaykit.io.episodes.reader import judged
 from replaykit.io.notes import counted
-from replaykit.io.source import Source, layout
+from replaykit.io.source import Source, empty_reader
 from replaykit.schema import integer
 from replaykit.schema.steps import MAX_LEAVES, MAX_STEP_BYTES
+from replaykit.schema.tree import leaves
 
 BUFFERS = "ReplayBuffer", "NStepReplayBuffer", "DictReplayBuffer", "HerReplayBuffer"
 
@@ -24,7 +27,7 @@ _SLACK = 1e-5  # for float32's rounding
 
 
 class _Saved:
-    """A ring of rows, each one step of every environment."""
+    """A saved buffer: a ring of rows, each one step of every environment."""
 
     def __init__(self, saved: Foreign) -> None:
         self.state = state = _state("the buffer", saved)
@@ -63,7 +66,7 @@ class _Saved:
             if not isinstance(value, dict) or value.keys() != space.spaces.keys():
                 raise ValueError(f"{name} lacks the keys of its space")
             return {
-                k: self._read(f"{name}[{k!r}]", value[k], space[k], start, count) for k in value
+                k: self._read(f"{name}[{k!r}]", value[k], space[k], start, count) for k in space
             }
         # Kept, because an array that is not in C order is put in order at its first read.
         array = self._arrays[name] = self._arrays.get(name) or pickled_array(name, value)
@@ -87,7 +90,7 @@ def read_sb3(pickled: Foreign) -> Source:
     if pickled.kind == "HerReplayBuffer":
         notes.append("it holds the steps as played: goal relabelling and infos are left out")
     capacity = integer("buffer_size * n_envs", saved.size * saved.envs, 1, MAX_CAPACITY)
-    size = math.ceil(next(layout(spec).chunks(capacity)).stop / saved.envs)
+    size = math.ceil(next(empty_reader(spec).chunks(capacity)).stop / saved.envs)
     saved.steps(range(0))  # checks the arrays' shapes, before anything is sized by them
     parts = [range(row, min(row + size, saved.count)) for row in range(0, saved.count, size)]
     if sign := _sign_of_played_actions(saved, parts):
@@ -115,14 +118,18 @@ def _sign_of_played_actions(saved: _Saved, parts: list[range]) -> str | None:
 
 
 def _chunks(saved: _Saved, parts: list[range], notes: list[str]) -> Iterator[Steps]:
-    ends = 0
+    ends, check = 0, FlagCheck()
     for rows in parts:
         steps = saved.steps(rows)
+        obs, action, next_obs = map(leaves, (steps.obs, steps.action, steps.next_obs))
+        ids = rows.start * saved.envs + np.arange(len(steps))
+        flags = steps.terminated, steps.truncated
+        check.add(ids, obs, action, steps.reward, next_obs, *flags, steps.stream)
         # Nothing has overwritten the next_obs of the newest row.
         newest = saved.envs if rows.stop == saved.count else 0
         ends += int(steps.terminated[: len(steps) - newest].sum())
         yield steps
-    notes += _notes(saved, ends)
+    notes += _notes(saved, ends) + judged(check.faults(), True, {})
 
 
 def _notes(saved: _Saved, ends: int) -> list[str]:
@@ -171,6 +178,8 @@ def _plain(state: dict[str, Any], name: str) -> Any:
 
 
 def _space(name: str, value: Any, budget: list[int], nested: bool = False) -> Any:
+    if not isinstance(value, Foreign):
+        raise ValueError(f"{name} is a {kind_of(value)}, which SB3 does not store there")
     state = _state(name, value)
 
     def array(key: str) -> np.ndarray:

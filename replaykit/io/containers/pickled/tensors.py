@@ -1,6 +1,8 @@
 """torch's pickled tensors as arrays, without torch.
 
 A tensor is an offset, a shape and strides within a storage, which is a run of bytes.
+`torch.load(weights_only=True)` would not serve: it refuses a deque or a named tuple, and cannot
+read the tensors in a file of `pickle.dump`.
 """
 
 import io

@@ -1,7 +1,8 @@
 """Other programs' pickles as inert data.
 
 Every name on the allow-list stands for a `Foreign`, which only remembers what it was given. No
-code of NumPy, Gymnasium, torch or SB3 sees the file. Any other name may only be a named tuple.
+code of NumPy, Gymnasium, torch or SB3 sees the file. Any other name may only be a named tuple, or
+an object with attributes.
 """
 
 import collections
@@ -65,11 +66,12 @@ class Foreign:
 class _Unknown(tuple[Any, ...]):
     """Stands for a name that is not on the allow-list.
 
-    A pickle makes a named tuple with `__new__` alone, which gives its values. Anything else that
-    a pickle can do with a name, such as calling it or setting attributes, is refused.
+    A pickle makes a named tuple with `__new__` alone, which gives its values, and an ordinary
+    object with `__new__` and its attributes. Anything else, such as calling it, is refused.
     """
 
     origin: ClassVar[str]
+    attributes: dict[Any, Any] | None = None
 
     def __new__(cls, *values: Any) -> "_Unknown":
         return super().__new__(cls, values)
@@ -77,10 +79,21 @@ class _Unknown(tuple[Any, ...]):
     def _refuse(self, *_: Any) -> None:
         raise _refusal(self.origin)
 
-    __init__ = __setstate__ = append = extend = _refuse
+    def __setstate__(self, state: Any) -> None:
+        match state:
+            case dict():
+                self.attributes = state
+            case (dict() | None as own, dict() as slots):
+                self.attributes = (own or {}) | slots
+            case _:
+                self._refuse()
+
+    __init__ = append = extend = _refuse
 
 
 def _refusal(name: str) -> FormatError:
+    if name.startswith("tensordict."):
+        return FormatError("it is a pickled TensorDict: save it with memmap, to_h5 or to_dict")
     return FormatError(
         f"it is a pickle that names {name}, which is no part of a list of steps, "
         "a dict of arrays or an SB3 replay buffer"
@@ -88,7 +101,16 @@ def _refusal(name: str) -> FormatError:
 
 
 def kind_of(value: Any) -> str:
+    if isinstance(value, _Unknown) and value.attributes is not None:
+        return value.origin
     return value.kind if isinstance(value, Foreign) else type(value).__name__
+
+
+def as_dict(value: Any) -> dict[Any, Any] | None:
+    """A dict itself, the attributes of an object of some unknown class, or None."""
+    if isinstance(value, _Unknown):
+        return value.attributes
+    return value if isinstance(value, dict) else None
 
 
 @dataclasses.dataclass(slots=True)
@@ -127,13 +149,15 @@ _NAMES = {
     "stable_baselines3.common.buffers": "ReplayBuffer NStepReplayBuffer DictReplayBuffer",
     "stable_baselines3.her.her_replay_buffer": "HerReplayBuffer",
     "stable_baselines3.her.goal_selection_strategy": "GoalSelectionStrategy",
-    "torch": f"device {' '.join(STORAGES)}",
+    "torch": f"device Size {' '.join(STORAGES)}",
     "torch._utils": "_rebuild_tensor_v2 _rebuild_parameter",
     "torch.storage": "_load_from_bytes",
     **{f"{gym}.spaces.{m}": name for gym in ("gym", "gymnasium") for m, name in _SPACES.items()},
     # A space that has been seeded or sampled holds a generator.
     "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
     "numpy.random._pcg64": "PCG64",
+    "numpy.random._mt19937": "MT19937",
+    "random": "Random",
     "numpy.random.bit_generator": "SeedSequence __pyx_unpickle_SeedSequence",
 }
 
@@ -141,9 +165,9 @@ _NAMES = {
 def _instance(kind: Any, base: Any, state: Any) -> Any:
     """Stands for `copyreg._reconstructor`, by which protocols 0 and 1 make an object."""
     if _Unknown in getattr(kind, "__bases__", ()):
-        if not isinstance(state, tuple):
+        if not isinstance(state, tuple | None):
             raise _refusal(kind.origin)
-        return kind.__new__(kind, *state)
+        return kind.__new__(kind, *state or ())
     if not (isinstance(kind, type) and issubclass(kind, Foreign)):
         raise FormatError("the data makes an object of something that is not a class")
     return kind()
@@ -182,21 +206,23 @@ class _Unpickler(SafeUnpickler):
     def __init__(self, file: IO[bytes], start: int = 0) -> None:
         size = file.seek(0, io.SEEK_END) - start
         file.seek(start)
-        first_line = file.readline(64)
+        if (first_line := file.readline(64)).isascii() and first_line.endswith(b"\r\n"):
+            raise FormatError(
+                "it is a pickle that was written as text on Windows: "
+                "change its line endings to LF, as dos2unix does"
+            )
         file.seek(start)
         # Python 2's strings are bytes, which Latin-1 keeps.
         super().__init__(file, size, _ALLOWED, encoding="latin1")
         self._file = file
         self._unknown: dict[str, type] = {}
         self._file_readline = self._line
-        # Python 2 on Windows wrote its default protocol this way to a file opened as text.
-        self._has_crlf = first_line.isascii() and first_line.endswith(b"\r\n")
 
     def _line(self) -> bytes:
         line = self.source.readline()
         if not line.endswith(b"\n"):
             raise FormatError("the data is cut short")
-        return line.replace(b"\r\n", b"\n") if self._has_crlf else line
+        return line
 
     def skip(self, size: int) -> Extent:
         frame = self._unframer.current_frame

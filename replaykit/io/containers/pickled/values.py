@@ -1,27 +1,30 @@
-"""The numbers, arrays, tensors and lists in a pickle, as columns with a row for each step."""
+"""The numbers, arrays, tensors and lists in a pickle, as arrays with a row for each step."""
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from replaykit.io.containers.arrays import MAX_ARRAYS, Column
+from replaykit.io.containers.arrays import Array, Arrays, by_key, named_arrays
 from replaykit.io.containers.pickled.arrays import ARRAY_KINDS, pickled_array
 from replaykit.io.containers.pickled.tensors import TENSOR_KINDS, pickled_tensor
-from replaykit.io.containers.pickled.unpickler import Foreign, kind_of
+from replaykit.io.containers.pickled.unpickler import Foreign, as_dict, kind_of
 from replaykit.schema import as_array
+from replaykit.schema.steps import MAX_LEAVES
+from replaykit.schema.tree import Tree
+from replaykit.snapshot.errors import FormatError
 
 CONTAINERS = "deque", "list", "tuple"
 
 _MAX_DEPTH = 8
 _VALUE_COST = 128  # so that many tiny values count too
+_ENTRY_COST = 1024  # of a name in a dict, which becomes an array
 _NUMBERS = frozenset({bool, int, float})
 _SMALL = 64  # bytes; a list of larger parts, such as frames, is joined only when it is read
 
 
-def items_of(container: Any) -> Any:
+def items_of(container: Tree) -> Tree:
     """The items of a deque, a list or a tuple."""
     if not isinstance(container, Foreign):
         return container
@@ -38,10 +41,13 @@ class Stack:
 
     dtype: np.dtype
     shape: tuple[int, ...]
-    parts: list[Any]
+    parts: list[Tree]
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: Tree = None, copy: Tree = None) -> np.ndarray:
         return self.rows(0, len(self.parts))
+
+    def array(self) -> Array:
+        return Array(self.dtype, self.shape, self.rows)
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         stacked = np.empty((stop - start, *self.shape[1:]), self.dtype)
@@ -59,9 +65,9 @@ class Values:
     def __init__(self, file_size: int) -> None:
         self._left = max(2**30, 64 * file_size)
 
-    def read(self, name: str, value: Any, depth: int = 0) -> Any:
+    def read(self, name: str, value: Tree, depth: int = 0) -> Tree:
         kind = kind_of(value)
-        found: Any
+        found: Tree
         if kind in ARRAY_KINDS:
             found = pickled_array(name, value)
         elif kind in TENSOR_KINDS:
@@ -75,15 +81,23 @@ class Values:
         self._spend(_VALUE_COST + _nbytes(found))
         return found
 
-    def column(self, value: Any) -> Column:
-        """One value of a pickled dict, which has a row for each step."""
+    def arrays(self, values: dict[Tree, Tree]) -> Arrays:
+        """The values of a pickled dict, each of which may have a row for each step."""
+        return named_arrays(values, self._as_group, self._array)
+
+    def _as_group(self, value: Tree) -> dict[Tree, Tree] | None:
+        self._spend(_ENTRY_COST)
+        is_list = kind_of(value) in CONTAINERS
+        return by_key(items_of(value)) if is_list else as_dict(value)
+
+    def _array(self, value: Tree) -> Array:
         found = self.read("an array", value)
         if isinstance(found, np.ndarray) or not found.shape:
-            return Column(found.dtype, found.shape, lambda a, b: np.atleast_1d(found)[a:b])
-        return Column(found.dtype, found.shape, found.rows)
+            return Array(found.dtype, found.shape, lambda a, b: np.atleast_1d(found)[a:b])
+        return Array(found.dtype, found.shape, found.rows)
 
     def stacks(
-        self, values: list[Any], place: Callable[[int], str], depth: int = 0
+        self, values: list[Tree], place: Callable[[int], str], depth: int = 0
     ) -> dict[str, Stack]:
         """One stack of `values`, named "". If they are dicts, one for each key, named "/key".
 
@@ -99,11 +113,11 @@ class Values:
         for key in values[0]:
             parts = self.stacks([x[key] for x in values], _inside(place, key), depth + 1)
             found |= {f"/{key}{path}": stack for path, stack in parts.items()}
-            if len(found) > MAX_ARRAYS:
-                raise ValueError(f"{place(0)} has more than {MAX_ARRAYS:,} parts")
+            if len(found) > MAX_LEAVES:
+                raise ValueError(f"{place(0)} has more than {MAX_LEAVES:,} parts")
         return found
 
-    def _list(self, name: str, items: Any, depth: int) -> Any:
+    def _list(self, name: str, items: Tree, depth: int) -> Tree:
         if set(map(type, items)) <= _NUMBERS:
             return as_array(name, list(items))
         parts = [self.read(name, item, depth + 1) for item in items]
@@ -113,18 +127,18 @@ class Values:
     def _spend(self, cost: int) -> None:
         self._left -= cost
         if self._left < 0:
-            raise ValueError("it repeats its parts to more than 1 GiB and 64 times its size")
+            raise FormatError("it repeats its parts to more than 1 GiB and 64 times its size")
 
 
-def _inside(place: Callable[[int], str], key: Any) -> Callable[[int], str]:
+def _inside(place: Callable[[int], str], key: Tree) -> Callable[[int], str]:
     return lambda index: f"{key!r} in {place(index)}"
 
 
-def _nbytes(value: Any) -> int:
+def _nbytes(value: Tree) -> int:
     return value.dtype.itemsize * math.prod(value.shape)
 
 
-def _stacked(values: list[Any], place: Callable[[int], str]) -> Stack:
+def _stacked(values: list[Tree], place: Callable[[int], str]) -> Stack:
     """In a dtype that holds every value. Programs mix 3 with array([3]), and int with int32."""
     shape = values[0].shape
     for index, value in enumerate(values):
