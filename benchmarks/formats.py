@@ -1,17 +1,20 @@
 """How the time to write and read each format grows with the job: `python -m benchmarks.formats`.
 
 Each job is run at a usual size and at ten times that size. The figure is the ratio of the two CPU
-times, so 10 is linear growth, and 1 means that the size does not matter.
+times, so 10 is linear growth, and 1 means that the size does not matter. Name `formats` or
+`episodes` to run one part.
 """
 
 import dataclasses
 import functools
 import pickle
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+import h5py
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer
@@ -90,7 +93,46 @@ def classic(buffer: rk.ReplayBuffer) -> list[tuple]:
     return list(zip(old, *numbers, new, batch.terminated.tolist(), strict=True))
 
 
-def main() -> None:
+def episodes_apart(count: int) -> dict[str, float]:
+    """Episodes of 20 steps, each in a group, a set of arrays, a file or a dict of its own."""
+    rng, times = np.random.default_rng(0), {}
+    episodes = [
+        {"obs": rng.random((21, 8), "f4"), "action": rng.random((20, 2)), "reward": rng.random(20)}
+        for _ in range(count)
+    ]
+    with tempfile.TemporaryDirectory() as name:
+        (files := (folder := Path(name)) / "files").mkdir()
+        with h5py.File(folder / "groups", "w") as groups, h5py.File(folder / "sets", "w") as sets:
+            sets["num_episodes"] = count
+            for index, episode in enumerate(episodes):
+                groups.create_group(f"data/demo_{index}").update(episode)
+                names = (f"{field}_{index}" for field in ("observations", "actions", "rewards"))
+                sets.update(zip(names, episode.values(), strict=True))
+                np.savez(files / f"{index}.npz", **episode)
+        (folder / "paths").write_bytes(pickle.dumps(episodes))
+        sources = {
+            "HDF5 groups": folder / "groups",
+            "d3rlpy 2's sets": folder / "sets",
+            ".npz files": files,
+            "a pickled list of paths": folder / "paths",
+            "a generator": iter(episodes),
+        }
+        for kind, source in sources.items():
+            start = time.process_time()
+            assert len(convert(source).buffer) == 20 * count
+            times[kind] = time.process_time() - start
+    return times
+
+
+def many_episodes() -> list[float]:
+    episodes_apart(10)  # imports the libraries and loads the kernels
+    usual, large = episodes_apart(1000), episodes_apart(10_000)
+    rows = [[kind, usual[kind], large[kind], large[kind] / usual[kind]] for kind in usual]
+    print_table("CPU seconds to read episodes", ["Kept as", "1,000", "10,000", "Times"], rows)
+    return [row[-1] for row in rows]
+
+
+def every_format() -> list[float]:
     measure(Job(steps=10, sources=2))  # imports the libraries and loads the kernels
     times = {
         size: (measure(job), measure(dataclasses.replace(job, **{size: 10 * getattr(job, size)})))
@@ -102,7 +144,12 @@ def main() -> None:
     rows = [[call, *(large[call] for _, large in times.values())] for call in calls]
     print_table("CPU seconds at the larger size", header, rows)
     print_table("Times the usual size's", header, [[call, *growth[call]] for call in calls])
-    worst = max(map(max, growth.values()))
+    return [*map(max, growth.values())]
+
+
+def main() -> None:
+    parts = {"formats": every_format, "episodes": many_episodes}
+    worst = max(growth for name in sys.argv[1:] or parts for growth in parts[name]())
     print(f"\n{'Met' if worst <= LIMIT else 'MISSED'}: the worst growth is {worst:.1f}x for 10x.")
 
 

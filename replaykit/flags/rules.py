@@ -92,7 +92,7 @@ def _beside_breaks(trace: Trace, flag: np.ndarray, suspect: np.ndarray, by: int)
         return None
     runs = flag & ~earlier(flag) & trace.followed & earlier(trace.followed)
     hits = flag & suspect & trace.goes_on & later(trace.breaks, by)
-    return Evidence(hits, runs.sum(), later(trace.jump, by))
+    return Evidence(hits, runs.sum(), later(trace.jump & ~trace.ended, by))
 
 
 def _late(name: str, trace: Trace) -> Evidence | None:

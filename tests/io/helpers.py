@@ -1,4 +1,5 @@
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -99,3 +100,11 @@ def assert_refused(source, cause):
         convert(source, source.parent / "out.pkl")
     assert source.name in str(caught.value)
     assert set(source.parent.iterdir()) == before
+
+
+def recipe(name):
+    """A function from the manual."""
+    page = (Path(__file__).parents[2] / "docs" / "converting.md").read_text("utf-8")
+    blocks = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
+    exec(next(block for block in blocks if f"def {name}" in block), names := {"np": np})
+    return names[name]

@@ -14,7 +14,7 @@ import replaykit as rk
 from replaykit.cli import main
 from replaykit.io import convert
 from tests.io import layouts
-from tests.io.helpers import assert_refused, assert_same, noted
+from tests.io.helpers import assert_refused, assert_same, noted, recipe
 from tests.io.layouts import D4RL, LAYOUTS, Layout, hdf5, joined, named, npz, pickled, walks
 
 FLAGLESS = "d3rlpy_2", "isaac_lab", "pickled_demonstrations", "list_of_episodes"
@@ -309,6 +309,27 @@ def test_datasets_with_readers_of_their_own_get_a_recipe(tmp_path, file, cause):
     (path := tmp_path / "data" / file).parent.mkdir(parents=True)
     path.write_text("{}")
     assert_refused(tmp_path / "data", cause)
+
+
+def test_the_recipes_for_lerobot_and_rlds():
+    episodes, picture = walks(0), np.arange(256, dtype="u1").reshape(1, 16, 16)
+    frames = [
+        {"episode_index": index, "observation.state": obs, "action": action, "task": "walk"}
+        | {"observation.image": picture.astype("f4") / 255}
+        for index, episode in enumerate(episodes)
+        for obs, action in zip(episode["obs"], episode["action"], strict=False)
+    ]
+    got, steps = convert(recipe("lerobot_episodes")(frames)).buffer, joined(episodes)
+    assert_same((got[:].obs["observation.state"], got[:].action), (steps["obs"], steps["action"]))
+    assert_same((got[5].obs["observation.image"], got[:].truncated), (picture, steps["done"]))
+
+    def rlds(rows):
+        columns = rows["obs"], rows["taken"], np.roll(rows["reward"], -1), rows["terminal"]
+        names = "observation", "action", "reward", "is_terminal"
+        return {"steps": (dict(zip(names, x, strict=True)) for x in zip(*columns, strict=True))}
+
+    dataset = map(rlds, map(layouts.rows_of, episodes))
+    Layout(None).assert_read(convert(recipe("rlds_episodes")(dataset)).buffer, episodes)
 
 
 RAN = []

@@ -18,7 +18,7 @@ NPZ = ".npz"
 
 _KNOWN = "a replaykit buffer, a pickle, an .npz, an HDF5 file, a zarr store or a Minari dataset"
 _RECIPE = "read it with {}, and give convert its episodes, as docs/converting.md#{} shows"
-_LEROBOT = "it is a LeRobot dataset: " + _RECIPE.format("LeRobot or pyarrow", "lerobot")
+_LEROBOT = "it is a LeRobot dataset: " + _RECIPE.format("LeRobot", "lerobot")
 _RLDS = "it is an RLDS dataset: " + _RECIPE.format("tensorflow_datasets", "rlds")
 _SUFFIXES = ".npz", ".hdf5", ".h5", ".hdf", ".pkl", ".pickle", ".pt", ".pth", ".zarr", ".zip"
 _PICKLE_STARTS = b"\x80", b"(", b"]", b"}", b"ccollections", b"ccopy_reg", b"ccopyreg", b"c__main__"
@@ -29,7 +29,7 @@ _OTHER_STARTS = {
     b"\x93NUMPY": "it is one .npy array: name the folder that has one for each field",
     b"\x80\x02\x8a\x0al\xfc\x9cF": "it is in the format of torch.save before torch 1.6",
     b"version https://git-lfs": "it is a Git LFS pointer, not the file itself",
-    b"PAR1": "it is a Parquet file, as LeRobot writes: " + _RECIPE.format("pyarrow", "lerobot"),
+    b"PAR1": "it is a Parquet file: " + _RECIPE.format("pyarrow", "episodes-from-python"),
 }
 
 
