@@ -395,7 +395,7 @@ class Agent:
     def _ready_for(self, batch: AnyBatch, rate: float) -> Iterator[AnyBatch]:
         """Yield `batch` as tensors, with the modules and the optimizers ready to learn from it."""
         learner, batch = self._learner, batch.to(self.device)
-        learner.follow(self.config)
+        learner.reconfigure(self.config)
         learner.calibrate(batch.obs)  # type: ignore[attr-defined]
         learner.set_rate(rate)
         self.stats["learning_rate"] = rate

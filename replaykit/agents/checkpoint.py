@@ -51,7 +51,7 @@ def completed(settings: Settings, algorithm: str) -> Settings:
 
 
 def _with_parts(state: State) -> State:
-    """Version 2 saves whatever an agent's `setup` made, and names the agent's own class."""
+    """A state of version 1 as version 2 has it, which saves whatever an agent's `setup` made."""
     parts: State = {x: state[x] for x in ("network", "target", "return_spread") if x in state}
     parts["optimizer"] = {"state": state["optimizer"], "changed": []}
     renamed = {"owed": "_owed", "collector": "counters"}

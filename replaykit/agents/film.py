@@ -38,7 +38,7 @@ def film(agent: Agent, games: Evaluation, path: StrPath) -> None:
 
 
 def _shows_its_stack(env: VectorEnv) -> bool:
-    """ALE's vector environment cannot render, so its video shows what the agent sees."""
+    """Whether to film what the agent sees, since ALE's vector environment cannot render."""
     return is_atari_game(env) and picture_axes(env.single_observation_space) == (1, 2)
 
 

@@ -85,7 +85,7 @@ class Learner:
         self._uncalibrated = [layer for layer in layers if isinstance(layer, Encoder)]
         self._with_modes = [module for module in modules if _trains_differently(module)]
 
-    def follow(self, config: AgentConfig) -> None:
+    def reconfigure(self, config: AgentConfig) -> None:
         """Take up changed settings. A graph holds the ones that it was recorded with."""
         if config is not self.config:
             if config != self.config.replace(steps=config.steps, minutes=config.minutes):

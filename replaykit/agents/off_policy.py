@@ -200,7 +200,7 @@ class OffPolicyAgent(Agent):
         return replay
 
     def _find_spaces(self) -> tuple[gym.Space, gym.Space]:
-        """Offline, the data may stand in for an environment."""
+        """The environment's spaces or, offline and without an environment, the data's."""
         given = self.environments.given or self.environments.can_copy(self.config)
         if self.config.offline and not given and isinstance(self.buffer, Replay):
             observation_space, action_space = (

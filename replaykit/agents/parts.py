@@ -63,7 +63,7 @@ class Parts:
             setattr(self.owner, name, _unpacked(state["values"][name], device))
 
     def _found(self) -> dict[str, Any]:
-        """By path. A tensor that appeared after `setup` is a passing result, and no part."""
+        """The parts by their paths. A tensor that appeared after `setup` is a passing result."""
         return {
             path: part
             for name, value in vars(self.owner).items()

@@ -34,7 +34,7 @@ def protocol_of(spec: EnvSpec) -> dict[str, Any]:
 
 
 def frames_to_a_step(spec: EnvSpec, given: dict[str, Any]) -> Any:
-    """An id registered with `frameskip=1` leaves the skipping to us; `given` overrides it."""
+    """How many frames an action lasts: four for an id with `frameskip=1`, unless that is `given`."""
     skip = spec.kwargs.get("frameskip", _SKIP)
     return _SKIP if skip == 1 and "frameskip" not in given else skip
 

@@ -176,7 +176,7 @@ def _single(spec: EnvSpec, stack: int | None) -> gym.Env:
 
 @contextlib.contextmanager
 def _starting(spec: EnvSpec) -> Iterator[None]:
-    """Environments refuse their arguments in many ways; ALE's emulator with a `RuntimeError`."""
+    """Report any of the many ways in which an environment fails to start as one clear error."""
     try:
         yield
     except gym.error.DependencyNotInstalled as error:

@@ -74,7 +74,7 @@ def _is_base(env: Any) -> bool:
 
 
 def _task(spec: EnvSpec) -> str:
-    """As text, because arguments may be arrays."""
+    """What decides the task of `spec`, as text, because arguments may be arrays."""
     arguments = {"max_episode_steps": spec.max_episode_steps} | spec.kwargs
     wrappers = [wrapper for wrapper in spec.additional_wrappers if wrapper.name not in _ONLOOKERS]
     kept = [item for item in sorted(arguments.items()) if item[0] not in _INCIDENTAL]

@@ -10,8 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from replaykit.agents import DQN, PPO, evaluate, load_agent, train
-from replaykit.agents import cuda_graphs as graphs
+from replaykit.agents import DQN, PPO, cuda_graphs, evaluate, load_agent, train
 from replaykit.agents.checkpoint import read_checkpoint
 from replaykit.agents.networks.cpu_kernels.pixels import shrink_with_torch
 from replaykit.buffers import ReplayBuffer
@@ -60,8 +59,8 @@ def as_on_cuda(device, monkeypatch):
 
     def switch():
         if device == "cpu":
-            monkeypatch.setattr(graphs, "queues_work", lambda _: True)
-            monkeypatch.setattr(graphs, "Recorder", Tape)
+            monkeypatch.setattr(cuda_graphs, "queues_work", lambda _: True)
+            monkeypatch.setattr(cuda_graphs, "Recorder", Tape)
             monkeypatch.setattr(torch, "compile", lambda function, **_: function)
             monkeypatch.setattr("replaykit.agents.networks.cnn.shrink", shrink_with_torch)
             monkeypatch.setattr(
@@ -104,7 +103,7 @@ def test_graphs_learn_what_plain_updates_do(kind, env, settings, device, as_on_c
 )
 def test_the_loss_and_acting_compile_in_one_piece(kind, settings, device, as_on_cuda, monkeypatch):
     traced = []
-    monkeypatch.setattr(graphs, "_WARM_UP", 999)  # torch compiles nothing under the tape
+    monkeypatch.setattr(cuda_graphs, "_WARM_UP", 999)  # torch compiles nothing under the tape
 
     def backend(graph, _):
         traced.append(graph)
@@ -250,7 +249,7 @@ def test_a_run_moves_between_the_gpu_and_the_cpu(kind, device, as_on_cuda, tmp_p
     for steps, place in ((96, "cpu"), (160, device)):
         with monkeypatch.context() as patch:
             if steps == 96:
-                patch.setattr(graphs, "queues_work", lambda _: False)
+                patch.setattr(cuda_graphs, "queues_work", lambda _: False)
             agent = train(config.replace(steps=steps, device=place), tmp_path, env=env, resume=True)
         counts = {int(state["step"]) for state in agent.optimizer.state.values()}
         assert counts == {agent.updates} and agent.num_timesteps == steps

@@ -48,7 +48,7 @@ class Run:
     finished: bool
 
     def method_key(self, *, with_data: bool) -> str:
-        """Equal for two runs of one method. Other games have other data, so that may not count."""
+        """Text that is equal for the runs of one method, `with_data` or on any data."""
         data = {role: with_data and name.digest for role, name in self.data.items()}
         return repr((self.algorithm, sorted(self.method.items()), sorted(data.items())))
 

@@ -12,7 +12,7 @@ from replaykit.agents.runs.folder import RunFolder
 
 
 class Backend:
-    """By default the agent does both. Stable-Baselines3 and Ray's actors each have a subclass."""
+    """Lets the agent itself play and update. SB3 and Ray's actors each have a subclass."""
 
     def settings(self, kind: type[Agent], config: AgentConfig, resume: bool) -> AgentConfig:
         """`config` as this backend will follow it for `kind`. `ValueError` if it cannot."""
@@ -34,7 +34,7 @@ class Backend:
 
 
 def check_plain_data(agent: Agent, backend: str) -> None:
-    """For a backend that learns only from a buffer of its own."""
+    """Refuse data that `backend` would leave out, as it learns only from a buffer of its own."""
     if is_offline(agent.config):
         raise ValueError(f"{backend} cannot learn offline")
     if getattr(agent, "demonstrations", None) is not None:

@@ -28,7 +28,7 @@ _OF_THE_ID = ("sticky_actions", "max_frames")
 
 
 def _complete(table: State) -> State:
-    """Version 1 has no number, and left unset whatever only repeats what an Atari id decides."""
+    """Add the settings that a file of version 1 lacks, and leave an Atari id's rules to the id."""
     table = completed(table, table["algorithm"])
     unset = [*_OF_THE_ID, *(name for name, value in table.items() if value is None)]
     return {name: value for name, value in table.items() if value is not None} | {"unset": unset}

@@ -28,7 +28,7 @@ _STATS = {
 
 
 class SB3Backend(Backend):
-    """The agent keeps its clock, reports and checkpoints, and SB3 plays and updates for it."""
+    """Lets SB3 play and update for an agent, which keeps its clock, reports and checkpoints."""
 
     def settings(self, kind: type[Agent], config: AgentConfig, resume: bool) -> AgentConfig:
         if kind not in (DQN, PPO):
@@ -85,10 +85,10 @@ def _model_for(agent: Any) -> Any:
 
 
 def _rounds(agent: Any, model: Any) -> Generator[None, None, None]:
-    follower, steps = _Follower(agent), agent.config.steps
+    keeper, steps = _Scorekeeper(agent), agent.config.steps
     while True:
         stretch = max(1, min(_STRETCH, steps // 200, steps - agent.num_timesteps))
-        model.learn(stretch, follower, log_interval=None, reset_num_timesteps=False)
+        model.learn(stretch, keeper, log_interval=None, reset_num_timesteps=False)
         logged = model.logger.name_to_value
         agent.stats |= {ours: float(logged[key]) for ours, key in _STATS.items() if key in logged}
         if "train/entropy_loss" in logged:
@@ -99,7 +99,7 @@ def _rounds(agent: Any, model: Any) -> Generator[None, None, None]:
         yield
 
 
-class _Follower(BaseCallback):
+class _Scorekeeper(BaseCallback):
     """Keeps the agent's scores, and measures the background of pictures as the agent would."""
 
     def __init__(self, agent: Any) -> None:

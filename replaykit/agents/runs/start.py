@@ -173,7 +173,7 @@ class Start:
 
 
 def _check_unchanged(saved: AgentConfig, config: AgentConfig) -> None:
-    """The saved weights and steps mean something else under other values of some settings."""
+    """Refuse a change of the settings that the saved weights and steps depend on."""
     before, after = explicit(saved), explicit(config)
     for name, rule in rules_of(type(saved)).items():
         if (rule.fixed or name in OF_AN_ID) and (was := before[name]) != (now := after[name]):

@@ -60,7 +60,7 @@ _PPO = _SHARED | {
 
 
 def to_sb3(agent: Any, env: Any = None) -> BaseAlgorithm:
-    """See `Agent.to_sb3`."""
+    """The SB3 model of an agent. See `Agent.to_sb3`."""
     if not isinstance(getattr(agent, "network", None), QNetwork | ActorCritic):
         raise ValueError(f"only DQN and PPO become SB3 models, not {agent.algorithm}")
     _check_spaces(agent.observation_space, agent.action_space)
@@ -295,7 +295,7 @@ def _own_environment(model: Any) -> AnyEnv:
 
 
 def _observation_space(model: Any, env: AnyEnv | None) -> gym.Space:
-    """That of `env`, after a check that the model can play there, or else the model's."""
+    """The observation space of `env`, which must suit the model, or without one the model's."""
     if env is None:
         return model.observation_space
     if isinstance(env, gym.Env | VectorEnv):

@@ -28,7 +28,10 @@ _LIFE_LOST = "life_lost"
 
 
 class VectorAsVecEnv(VecEnv):
-    """Resets an ended environment within the same step, as SB3 expects, in any autoreset mode."""
+    """A vector environment as a `VecEnv`.
+
+    In any autoreset mode it resets an ended environment within the same step, as SB3 expects.
+    """
 
     def __init__(self, env: VectorEnv, *, watch_lives: bool = False) -> None:
         self.env = env
@@ -170,7 +173,10 @@ def _resettable_by_row(env: Any) -> VectorEnv:
 
 
 class _NormalisedByRow(VectorWrapper):
-    """Of Gymnasium's two normalisers, one refuses a mask and the other forgets every row's sum."""
+    """One of Gymnasium's two normalisers, made to reset single rows.
+
+    Left alone, one refuses a mask and the other forgets every row's sum.
+    """
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         env: Any = self.env
@@ -183,7 +189,10 @@ class _NormalisedByRow(VectorWrapper):
 
 
 class _KeptOptions(dict):
-    """Gymnasium pops the mask as it reads it, which hides it from the wrappers further out."""
+    """Options of a reset from which nothing can be popped.
+
+    Gymnasium pops the mask as it reads it, which hides it from the wrappers further out.
+    """
 
     def pop(self, *key_and_default: Any) -> Any:
         return self.get(*key_and_default)

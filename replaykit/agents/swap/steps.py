@@ -14,7 +14,7 @@ from replaykit.schema.tree import Tree
 
 
 def stored_steps(model: Any, normalizer: VecNormalize | None) -> ReplayBuffer | None:
-    """A copy of them, if there are any. With `normalizer`, scaled as it would scale them now."""
+    """A copy of the model's steps, if it has any, scaled as `normalizer` would scale them now."""
     held = getattr(model, "replay_buffer", None)
     if held is None or not held.size():
         return None
@@ -33,7 +33,7 @@ def stored_steps(model: Any, normalizer: VecNormalize | None) -> ReplayBuffer | 
 
 
 def _from_arrays(held: Any) -> ReplayBuffer:
-    """From SB3's own buffers, which are rings of rows with one step of every environment."""
+    """The steps in one of SB3's own buffers: a ring of rows, each a step of every environment."""
     size, count, shares_arrays = held.buffer_size, held.n_envs, held.optimize_memory_usage
     steps = ReplayBuffer(size * count, held.observation_space, held.action_space)
     shapes = held.observation_space

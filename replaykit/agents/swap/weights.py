@@ -218,7 +218,7 @@ def _fold(ours: QNetwork, layer: nn.Linear) -> None:
 
 
 def _unfold(layer: nn.Linear, ours: Any) -> None:
-    """Only for plain dueling heads: SB3 is never asked to train quantiles or streams."""
+    """Give dueling heads the values of SB3's one layer. SB3 never trains quantiles or streams."""
     for name, whole in layer.named_parameters():
         getattr(ours.head, name).copy_(whole)
         getattr(ours.value, name).copy_(whole.mean(0, keepdim=True))
