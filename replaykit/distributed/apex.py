@@ -43,6 +43,7 @@ class ApeX:
             shards=shards,
             n_step=config.n_step,
             gamma=config.gamma,
+            extras=local.extras,
             seed=config.seed,
             prioritized=config.prioritized,
             alpha=config.alpha,
@@ -120,6 +121,8 @@ class Actors(Backend):
                 raise ValueError(
                     f"actors play as DQN does, so {kind.algorithm}'s {hook} would not run"
                 )
+        if config.resident:
+            raise ValueError("with actors the steps lie on the shards: turn resident off")
         return config
 
     def check(self, agent: Agent) -> None:
@@ -135,8 +138,7 @@ class Actors(Backend):
             shards = folder.saved_shards or min(2, size)
         shards = integer("shards", shards, 1, min(MAX_SHARDS, size))
         with connect(self.address, cpus=self.actors):
-            self.apex = ApeX(agent, self.actors, shards, folder.shards)
-            agent.rounds = self.apex.rounds
+            agent.rounds = ApeX(agent, self.actors, shards, folder.shards).rounds
             with contextlib.closing(agent.buffer):
                 yield
         del agent.rounds

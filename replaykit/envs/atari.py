@@ -34,7 +34,7 @@ def protocol_of(spec: EnvSpec) -> dict[str, Any]:
 
 
 def frames_to_a_step(spec: EnvSpec, given: dict[str, Any]) -> Any:
-    """How many frames an action lasts: four for an id with `frameskip=1`, unless that is `given`."""
+    """How many frames an action lasts: four for an id's `frameskip=1`, unless it is `given`."""
     skip = spec.kwargs.get("frameskip", _SKIP)
     return _SKIP if skip == 1 and "frameskip" not in given else skip
 

@@ -8,7 +8,7 @@ import stable_baselines3 as sb3
 from replaykit.agents import DQNConfig, PPOConfig, load_agent, train
 from replaykit.agents.runs.metrics import read_metrics
 from replaykit.agents.runs.sb3_backend import SB3Backend
-from replaykit.buffers import load
+from replaykit.buffers import ReplayBuffer, load
 from replaykit.cli import main
 from tests.agents.helpers import CORRIDOR, Sampled
 from tests.sb3.conftest import one_thread  # noqa: F401
@@ -66,6 +66,15 @@ def test_pictures_are_centred_and_reports_keep_true_rewards(kind, tmp_path, monk
     assert saved.network.encoder.parts[0].background.mean() > 100
     # Either backend can go on from the folder, so the buffer has the environment's layout.
     assert load(tmp_path / "run" / "buffer.pkl").observation_space == pictures
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_a_recording_keeps_its_codec_and_extras(prioritized, tmp_path):
+    recorded = ReplayBuffer(9, codec="dense", extras={"lives": 3})
+    recorded.add(np.zeros(4, np.float32), 1, 0.0, np.ones(4, np.float32), True, extras={"lives": 7})
+    config = DQNConfig(env=CORRIDOR, steps=8, prioritized=prioritized)
+    buffer = train(config, tmp_path, buffer=recorded, backend=SB3Backend()).buffer
+    assert buffer.codec == "dense" and buffer[:2].extras["lives"].tolist() == [7, 3]
 
 
 def test_atari(tmp_path):

@@ -111,6 +111,9 @@ class Start:
             self.config = self.config.with_own_encoder()
         if is_offline(saved):  # it is part of the data that the run began with
             self.config = self.config.replace(offline=True)
+        if folder.keeps_its_steps(self.config):  # opened with less room, it would lose some
+            sizes = (getattr(config, "buffer_size", 0) for config in (saved, self.config))
+            self.config = self.config.replace(buffer_size=max(sizes))
         if self.env is None and not saved.env and (self.fills or "env" in folder.own_parts()):
             raise ValueError(f"the run in {folder.path} has your own environment: pass it as env=")
         if self.env is None and self.config.env:

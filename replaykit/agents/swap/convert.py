@@ -202,10 +202,14 @@ def _dqn_options(agent: Any) -> tuple[Any, dict[str, Any]]:
         "learning_starts": max(min(config.learning_starts, config.buffer_size) - held, 0),
         "target_update_interval": max(round(config.target_every * config.train_every), 1),
     }
+    buffer_options = {} if config.resident is None else {"resident": config.resident}
+    if not config.offline:
+        buffer_options |= {"extras": agent.buffer.extras, "codec": agent.buffer.codec}
     if config.prioritized:
+        options["replay_buffer_kwargs"] = buffer_options
         options |= {"alpha": config.alpha, "beta": config.beta, "double_q": config.double}
         return PrioritizedDQN, options | {"n_steps": config.n_step}
-    buffer_options = {"n_steps": config.n_step, "gamma": config.gamma}
+    buffer_options |= {"n_steps": config.n_step, "gamma": config.gamma}
     return sb3.DQN, options | {
         "replay_buffer_class": Adapter,
         "replay_buffer_kwargs": buffer_options,
