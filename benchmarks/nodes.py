@@ -85,7 +85,7 @@ def _steps(run: Path) -> int:
     return 0
 
 
-def train(worker: Worker, run: Path, steps: int = 60_000) -> Iterator[Check]:
+def train(worker: Worker, run: Path, steps: int = 30_000) -> Iterator[Check]:
     """`replaykit train`, with a collector and a shard on each node."""
     from replaykit.agents import evaluate, load_agent
 

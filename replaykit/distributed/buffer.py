@@ -234,8 +234,13 @@ class ShardedReplayBuffer(Replay):
         deadline = Deadline(timeout, "the writers to add more steps")
         self._pass_gate(total, deadline)
         batch = None
-        while batch is None:
-            batch = self._draw_at_once(self._await_steps(deadline), total)
+        try:
+            while batch is None:
+                batch = self._draw_at_once(self._await_steps(deadline), total, deadline)
+        except TimeoutError:
+            if self._gate:
+                self._gate.sampled.remote(-total)
+            raise
         return [self._weighted(batch[start : start + size]) for start in range(0, total, size)]
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
@@ -322,11 +327,11 @@ class ShardedReplayBuffer(Replay):
         self._largest = max(self._largest, status.largest)
         return status
 
-    def _statuses(self) -> dict[int, Status]:
+    def _statuses(self, deadline: Deadline | None = None) -> dict[int, Status]:
         with self._talking:
-            return self._ask_statuses()
+            return self._ask_statuses(deadline)
 
-    def _ask_statuses(self) -> dict[int, Status]:
+    def _ask_statuses(self, deadline: Deadline | None) -> dict[int, Status]:
         require_connection()
         for index, probe in list(self._away.items()):
             if ray.wait([probe], timeout=0)[0]:
@@ -334,7 +339,7 @@ class ShardedReplayBuffer(Replay):
         calls = {index: shard.status.remote(self._largest) for index, shard in self._present()}
         statuses = {}
         for index, call in calls.items():
-            if (status := answer(call)) is AWAY:
+            if (status := answer(call, deadline)) is AWAY:
                 # Each further call would take Ray a second to refuse; this one waits its turn.
                 self._away[index] = self._shards[index].status.options(max_task_retries=-1).remote()
             else:
@@ -349,7 +354,7 @@ class ShardedReplayBuffer(Replay):
     def _await_steps(self, deadline: Deadline) -> dict[int, Status]:
         """The statuses of the shards that have something to draw."""
         while True:
-            statuses = {i: status for i, status in self._statuses().items() if status.mass}
+            statuses = {i: x for i, x in self._statuses(deadline).items() if x.mass}
             if sum(status.size for status in statuses.values()) >= self._min_size:
                 self._min_size = 1  # from now on, a lost shard does not stop the learner
                 self._flowing = True
@@ -359,7 +364,7 @@ class ShardedReplayBuffer(Replay):
                 self._gate.starving.remote()
             deadline.pause()
 
-    def _draw_at_once(self, statuses: dict[int, Status], count: int) -> Batch | None:
+    def _draw_at_once(self, statuses: dict[int, Status], count: int, deadline: Deadline) -> Batch | None:
         """A shard in proportion to its mass, then a step within it. None if a shard went away."""
         shares = np.array([status.mass for status in statuses.values()])
         shares /= shares.sum()
@@ -378,7 +383,7 @@ class ShardedReplayBuffer(Replay):
         ]
         pieces = []
         for reference, life, share, rows in asked:
-            if not isinstance(drawn := answer(reference), Drawn):
+            if not isinstance(drawn := answer(reference, deadline), Drawn):
                 return None
             batch = drawn.unpack()
             batch.id, batch.probability = (

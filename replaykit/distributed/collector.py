@@ -28,17 +28,17 @@ class Collector:
     """One actor, whose environments explore at least as often as `ladder` says."""
 
     def __init__(
-        self, config: DQNConfig, writer: Writer, ladder: np.ndarray, encoder: EncoderMaker | None
+        self, config: DQNConfig, ladder: np.ndarray, encoder: EncoderMaker | None
     ) -> None:
-        self.config, self.writer, self.ladder, self.encoder = config, writer, ladder, encoder
+        self.config, self.ladder, self.encoder = config, ladder, encoder
         self.started = False
 
     def ping(self) -> None:
         """Answer, which shows that the process is up."""
 
-    def start(self, seed: int) -> int:
+    def start(self, seed: int, writer: Writer) -> int:
         """Build the environments, and return the id of this process."""
-        config, writer = self.config, self.writer
+        config, self.writer = self.config, writer
         torch.set_num_threads(1)
         env = env_from(config.replace(env_threads=1), config.num_envs)
         self.player = Player(env, terminal_on_life_loss=config.terminal_on_life_loss)

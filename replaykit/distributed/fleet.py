@@ -27,10 +27,11 @@ class Fleet:
         remote = ray.remote(Collector).options(num_cpus=1, max_restarts=-1)
         self.collectors: list[Any] = [
             remote.remote(
-                config, writer, exploration_ladder(index, actors, config.num_envs), encoder
+                config, exploration_ladder(index, actors, config.num_envs), encoder
             )
             for index in range(actors)
         ]
+        self.writer = writer  # Ray cannot restart an actor for sure if it is made with handles
         self.shift, self.seed, self.starts = shift, seed, 0
         self.pids: dict[int, int] = {}
         self.deaths = [0] * actors
@@ -83,7 +84,7 @@ class Fleet:
         """Only a collector that has answered gets steps, so one that awaits a CPU holds none."""
         self.starts += 1
         seed = derive_seed(self.seed, self.starts)
-        self.calls[self.collectors[index].start.remote(seed)] = index, 0
+        self.calls[self.collectors[index].start.remote(seed, self.writer)] = index, 0
 
     def _revive(self, index: int) -> None:
         self.deaths[index] += 1
