@@ -1,6 +1,6 @@
 """The twin scenario on a folder: it is reopened, loaded and followed, and meets with mishaps.
 
-`python -m benchmarks.folders --parts mishaps` is the long form of the test.
+`python -m benchmarks.upkeep --parts mishaps` is the long form of the test.
 """
 
 import collections
@@ -105,7 +105,7 @@ class InFolder(Scenario):
         self.aside.rename(self.folder)
         self.buffer, self.reader = self.open(self.twin.capacity), None
         self.twin.check_all(self.buffer)
-        self.met["lost names"] += 1
+        self.met["names lost"] += 1
 
     def copy_live(self):
         """As `cp -r` does it: a list of the files, then each in pieces, while steps are added."""
