@@ -48,7 +48,8 @@ def locked(path: StrPath, busy: str, leased: bool = True) -> Iterator[Lock]:
     """Hold the lock file `path`, or raise `BlockingIOError(busy)` if someone else holds it."""
     directory = Directory(Path(path).parent, pinned=True)
     try:
-        lock = Lock(directory, Path(path).name, busy, leased)
+        with writing(directory.path):
+            lock = Lock(directory, Path(path).name, busy, leased)
         try:
             yield lock
         finally:

@@ -64,13 +64,13 @@ class Lock:
         return named is not None and os.path.samestat(named, self._identity)
 
     def release(self) -> None:
-        is_held = self.is_held()
+        was_ours = self.is_held()
         if not self._file.closed:
             self._released.set()
             with self._closing, contextlib.closing(self._file), contextlib.suppress(OSError):
                 if sys.platform == "win32":  # there an open file cannot be deleted
                     self._file.close()
-                if is_held:
+                if was_ours:
                     self._directory.remove(self._name)
 
     def touch(self) -> None:
@@ -94,9 +94,9 @@ class Lock:
         except BaseException:
             self.release()
             raise
-        if not (is_held := self.is_held()):  # we were so slow that it passed for abandoned
+        if not (is_ours := self.is_held()):  # we were so slow that it passed for abandoned
             file.close()
-        return is_held
+        return is_ours
 
 
 class Holder(NamedTuple):
@@ -120,6 +120,13 @@ def holder_of(directory: Directory, name: str, probe: bool = False) -> Holder | 
     except FileNotFoundError:
         return None
     return Holder(_is_alive(text, found, is_free), found.st_mtime, text)
+
+
+def is_held(directory: Directory, name: str) -> bool:
+    """Whether a lock has a live holder, as far as can be told at once and without disturbing it."""
+    if (holder := holder_of(directory, name)) is None:
+        return False
+    return time.time() - holder.touched < LEASE if holder.is_alive is None else holder.is_alive
 
 
 def _is_alive(text: bytes, found: os.stat_result, is_free: bool | None) -> bool | None:

@@ -12,18 +12,18 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from replaykit._directory import SPARE
+from replaykit._directory import SPARE, Directory
 from replaykit._files import (
     StrPath,
     atomic_path,
     expanded,
-    locked,
     made_folder,
     remove,
     sync_folder,
     temporary_path,
     writing,
 )
+from replaykit._lock import is_held
 
 WRITER_LOCK = "writer.lock"
 BUFFER_FILES = (
@@ -101,9 +101,6 @@ def check_folder(
             f"cannot write {path}: it holds {other.name}, so name a new or an empty folder"
         )
     _check_replaced(path, [folder] if found else [], overwrite, sources)
-    if (folder / WRITER_LOCK).exists():
-        with locked(folder / WRITER_LOCK, f"cannot write {path}: it has a writer"):
-            found.remove(folder / WRITER_LOCK)
     return found
 
 
@@ -174,6 +171,9 @@ def _check_replaced(
             f"{path} already {what}: choose another name, or pass "
             f"{'--resume to go on or ' if resumable else ''}--overwrite to replace it"
         )
+    for old in replaced:
+        if old.is_dir() and is_held(Directory(old), WRITER_LOCK):
+            raise BlockingIOError(f"cannot write {path}: {old} has a writer")
 
 
 def _is_within(inner: Path, outer: Path) -> bool:

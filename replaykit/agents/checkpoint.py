@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from replaykit._files import StrPath, atomic_path, expanded
+from replaykit._files import StrPath, expanded
+from replaykit._outputs import new_file
 from replaykit.agents.settings import Settings
 from replaykit.snapshot.errors import FormatError, reading
 from replaykit.snapshot.plain import Unpacker
@@ -115,7 +116,7 @@ def write_checkpoint(state: State, path: StrPath) -> None:
         raise ValueError(
             f"a checkpoint holds only tensors and plain values, but a state_dict has a {classes[0]}"
         )
-    with atomic_path(path) as temporary:
+    with new_file(path, overwrite=True) as temporary:
         temporary.write_bytes(data.getbuffer())
 
 

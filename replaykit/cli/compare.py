@@ -35,8 +35,8 @@ def main(argv: Sequence[str]) -> None:
         raise ValueError("compare needs at least one run folder")
     results, notes = compare(options.runs)
     if options.out:
-        curves = [RunFolder(run.path).curve for result in results for run in result.runs]
-        check_file(options.out, overwrite=options.overwrite, sources=curves)
+        read = [x for result in results for run in result.runs for x in RunFolder(run.path).files()]
+        check_file(options.out, overwrite=options.overwrite, sources=read)
         from replaykit.agents.compare.chart import draw  # matplotlib is slow to import
 
         draw(results, options.out)

@@ -123,11 +123,13 @@ def _run(study: Study, options: Options) -> None:
 
 def _check_out(folder: Path, options: Options) -> list[Path]:
     """Refuse a folder whose files the search may not replace, and return those that it would."""
+    file = read_config(options.config) if options.config else None
+    data = data_paths(file, options.buffer, options.demonstrations)
     return check_in_folder(
         folder,
         FILES,
         overwrite=options.overwrite or options.resume,
-        sources=[path for path in (options.config, options.space) if path],
+        sources=[*filter(None, [options.config, options.space]), *data.values()],
         resumable=(folder / STATE).exists(),
     )
 

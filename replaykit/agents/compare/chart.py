@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from replaykit._files import atomic_path
+from replaykit._outputs import new_file
 from replaykit.agents.compare.results import Curve, Result
 
 
@@ -35,7 +35,7 @@ def draw(results: list[Result], path: Path) -> None:
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
-    with atomic_path(path) as temporary:
+    with new_file(path, overwrite=True) as temporary:
         figure.savefig(temporary, format=path.suffix[1:].lower() or "png", dpi=110)
 
 

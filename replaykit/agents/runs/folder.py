@@ -63,6 +63,10 @@ class RunFolder:
             return is_ours and read_config(self.config).of_a_run
         return False
 
+    def files(self) -> list[Path]:
+        """What the run has written here."""
+        return [path for name in _NAMES for path in self.path.glob(name)]
+
     def check_unused(self, *, overwrite: bool, sources: Iterable[StrPath]) -> list[Path]:
         """Refuse to begin a run over other files. Returns those that `overwrite` gives up."""
         return check_in_folder(

@@ -65,8 +65,7 @@ def writer_status(folder: Path) -> WriterStatus:
     seen = max(holder.touched if holder else 0, published.st_mtime if published else 0)
     if holder is None:
         return WriterStatus("died" if history.is_unclosed(directory) else "closed", seen)
-    is_alive = time.time() - seen < _lock.LEASE if holder.is_alive is None else holder.is_alive
-    return WriterStatus("writing" if is_alive else "died", seen)
+    return WriterStatus("writing" if _lock.is_held(directory, WRITER_LOCK) else "died", seen)
 
 
 def is_in_flux(folder: Path) -> bool:

@@ -40,7 +40,9 @@ def write_video(path: StrPath, frames: Iterable[ArrayLike], *, fps: float) -> No
         if first is None:
             raise ValueError(f"cannot write {path}: there are no frames")
         if not write(temporary, itertools.chain([first], checked), first.shape[:2], fps):
-            raise OSError(f"cannot write {path}: the encoder lost frames; is the disk full?")
+            with open(temporary, "ab") as file:  # OpenCV would not say that the disk is full
+                file.write(bytes(2**16))
+            raise OSError(f"cannot write {path}: OpenCV cannot encode it, so write a .gif instead")
 
 
 def as_rgb(name: str, image: ArrayLike) -> np.ndarray:
@@ -73,7 +75,7 @@ def _write_mp4(path: Path, frames: Iterator[np.ndarray], size: tuple[int, ...], 
     even = size[1] + size[1] % 2, size[0] + size[0] % 2
     writer = cv2.VideoWriter(str(path), cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*"vp09"), fps, even)
     if not writer.isOpened():
-        raise OSError("OpenCV cannot encode this video as MP4: write a .gif instead")
+        return False
     count = 0
     try:
         for frame in frames:
