@@ -91,7 +91,7 @@ def train(worker: Worker, run: Path, steps: int = 30_000) -> Iterator[Check]:
 
     command = [sys.executable, "-m", "replaykit", "train", "dqn", "--out", str(run), "--quiet"]
     command += ["--actors", "2", "--shards", "2", "--ray", ADDRESS]
-    settings = ["--env", "CartPole-v1", "--steps", str(steps), "--checkpoint-minutes", "0.05"]
+    settings = ["--env", "CartPole-v1", "--steps", str(steps), "--checkpoint-minutes", "0.5"]
     learner = subprocess.Popen([*command, *settings, "--prioritized", "--target-every", "50"])
 
     def wait(condition: Any) -> float:

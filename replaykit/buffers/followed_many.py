@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from replaykit._files import StrPath
 from replaykit.buffers.folder import listing
-from replaykit.buffers.folder.follow import PERIOD, only_follows
+from replaykit.buffers.folder.follow import PERIOD, UNREADABLE, only_follows
 from replaykit.buffers.followed_one import FollowedBuffer, Settings, follow_one, own_sampler
 from replaykit.buffers.inside import gathering, locks, transfer
 from replaykit.buffers.inside.core import ids_at
@@ -29,7 +29,6 @@ from replaykit.sampling import PrioritizedSampler
 from replaykit.sampling.generator import Seeded
 from replaykit.schema.batch import Batch
 from replaykit.schema.tree import Tree
-from replaykit.snapshot.errors import FormatError
 
 _NO_SPACES = Spec((None, None))
 # A copy, pickled or forked, may find new members in another order than its original. So each
@@ -168,7 +167,7 @@ class FollowedFolders(Mixture):
         for number, buffer in self._roll.buffers.items():
             try:
                 buffer.follower.look()
-            except (FormatError, FileNotFoundError):
+            except UNREADABLE:
                 if not (buffer.follower.has_left or listing.is_in_flux(buffer.follower.path)):
                     raise
                 buffer.follower.is_member = False
@@ -375,7 +374,7 @@ def _follow_member(folder: Path, settings: Settings) -> FollowedBuffer | None:
     """A reader of the folder; None if that is gone, or is on its way out or in."""
     try:
         buffer = follow_one(folder, settings)
-    except (FormatError, FileNotFoundError):
+    except UNREADABLE:
         if listing.is_in_flux(folder):
             return None
         raise

@@ -9,6 +9,7 @@ import numpy as np
 import ray
 from gymnasium import Space
 from numpy.typing import ArrayLike
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from replaykit._files import StrPath, expanded
 from replaykit.buffers import Batch, PrioritizedReplayBuffer, Replay, ReplayBuffer
@@ -97,9 +98,12 @@ class ShardedReplayBuffer(Replay):
 
         self._random, seeds = Seeded(seed), np.random.default_rng(seed)
         self._folder = None if checkpoint_dir is None else expanded(checkpoint_dir).resolve()
+        # Ray's own "SPREAD" may put them all on one node. A shard whose node dies goes to another.
+        nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
+        places = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes]
         self._shards: list[Any] = [
             ray.remote(Shard)
-            .options(**_ACTOR, scheduling_strategy="SPREAD")
+            .options(**_ACTOR, scheduling_strategy=places[index % len(places)])
             .remote(
                 whole(kind((self.capacity + index) // shards, *spaces, **options)),
                 (index, shards),
@@ -364,7 +368,9 @@ class ShardedReplayBuffer(Replay):
                 self._gate.starving.remote()
             deadline.pause()
 
-    def _draw_at_once(self, statuses: dict[int, Status], count: int, deadline: Deadline) -> Batch | None:
+    def _draw_at_once(
+        self, statuses: dict[int, Status], count: int, deadline: Deadline
+    ) -> Batch | None:
         """A shard in proportion to its mass, then a step within it. None if a shard went away."""
         shares = np.array([status.mass for status in statuses.values()])
         shares /= shares.sum()

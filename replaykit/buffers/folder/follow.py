@@ -25,6 +25,7 @@ from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store
 
 PERIOD = 0.25  # seconds between looks for what no counter announces
+UNREADABLE = FormatError, FileNotFoundError
 
 
 class Follower(Backing):
@@ -64,22 +65,22 @@ class Follower(Backing):
 
     def look(self, excused: bool = False) -> None:
         """Catch up now. If the folder stands still, that reads no file."""
-        core = self._core()
-        if core is None or _is_held_here(core.lock):  # ids that the caller has in hand must stay
+        if (core := self._core()) is None:
             return
-        with core.lock:
-            published = self._counters[PUBLISHED]
-            if core.store:
-                opening.folder_store(core).check_sizes()
-            with contextlib.suppress(*(FormatError, FileNotFoundError) if excused else ()):
-                found = self._directory.stat(manifest.NAME)
-                stamp = published, found and (found.st_ino, found.st_size, found.st_ctime_ns)
-                if stamp != self._stamp:
-                    opening.with_manifest(self._directory, lambda state: self._take(core, state))
-                    self._stamp = stamp
-            # A parent looks at its members itself, and so more often than this.
-            period = 2 * PERIOD if self.is_member else PERIOD
-            self._published, self._due = published, time.monotonic() + period
+        published = self._counters[PUBLISHED]
+        if core.store:
+            opening.folder_store(core).check_sizes()
+        found = self._directory.stat(manifest.NAME)
+        stamp = published, found and (found.st_ino, found.st_size, found.st_ctime_ns)
+        if stamp != self._stamp:
+            if _is_held_here(core.lock):  # the ids that the caller has in hand must stay
+                return
+            with core.lock, contextlib.suppress(*UNREADABLE if excused else ()):
+                opening.with_manifest(self._directory, lambda state: self._take(core, state))
+                self._stamp = stamp
+        # A parent looks at its members itself, and so more often than this.
+        period = 2 * PERIOD if self.is_member else PERIOD
+        self._published, self._due = published, time.monotonic() + period
 
     def stored_priorities(self) -> np.ndarray | None:
         """The writer's priorities for the buffer's steps, oldest first; None if it has none."""
