@@ -7,6 +7,7 @@ from replaykit._files import StrPath, expanded
 from replaykit.buffers.folder.listing import is_buffer
 from replaykit.buffers.followed_many import FollowedFolders
 from replaykit.buffers.followed_one import FollowedBuffer, Settings, follow_one
+from replaykit.buffers.followed_roster import Roster
 from replaykit.buffers.inside.spec import MAX_CAPACITY
 from replaykit.schema import integer, number
 
@@ -47,4 +48,4 @@ def follow(
     )
     if is_buffer(folder):
         return follow_one(folder, settings)
-    return FollowedFolders(folder, settings)
+    return FollowedFolders(Roster(folder, settings))

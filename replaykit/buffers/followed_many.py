@@ -1,28 +1,25 @@
 """What `follow` gives for a folder that has buffers under it."""
 
 import dataclasses
-import os
 import pickle
-import threading
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, NoReturn, Self, SupportsIndex
+from typing import NoReturn, Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from replaykit._files import StrPath
-from replaykit.buffers.folder import listing
-from replaykit.buffers.folder.follow import PERIOD, UNREADABLE, only_follows
-from replaykit.buffers.followed_one import FollowedBuffer, Settings, follow_one, own_sampler
+from replaykit.buffers.folder.follow import only_follows
+from replaykit.buffers.followed_one import FollowedBuffer, own_sampler
+from replaykit.buffers.followed_roster import Present, Roster
 from replaykit.buffers.inside import gathering, locks, transfer
 from replaykit.buffers.inside.core import ids_at
 from replaykit.buffers.inside.members import ID_BITS, Members, Part, joined, numbered
 from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.spec import MAX_CAPACITY, Codec, Spec
 from replaykit.buffers.inside.transition_core import TransitionCore
-from replaykit.buffers.sources.mixture import Mixture, check_shares
+from replaykit.buffers.sources.mixture import Mixture
 from replaykit.buffers.summaries import Episodes, RewardCounts
 from replaykit.buffers.transitions import ReplayBuffer
 from replaykit.sampling import PrioritizedSampler
@@ -31,28 +28,6 @@ from replaykit.schema.batch import Batch
 from replaykit.schema.tree import Tree
 
 _NO_SPACES = Spec((None, None))
-# A copy, pickled or forked, may find new members in another order than its original. So each
-# generation numbers them apart, and an id that is passed back is refused instead of misread.
-_GENERATIONS = 3
-
-
-class _Known(NamedTuple):
-    """A member as a pickle holds it."""
-
-    number: int
-    path: Path
-    identity: str
-    settings: Settings
-    priorities: tuple[int, np.ndarray] | None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Roll:
-    """The members at one moment. No number is given out twice, so old ids never name new steps."""
-
-    buffers: dict[int, FollowedBuffer]  # by the number in their ids
-    issued: tuple[int, ...] = ()
-    shares: dict[int, float] | None = None
 
 
 class FollowedFolders(Mixture):
@@ -61,29 +36,10 @@ class FollowedFolders(Mixture):
     It has the calls of a followed buffer, which go through the members in turn.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        settings: Settings,
-        known: Sequence[_Known] = (),
-        issued: tuple[int, ...] = (),
-        shares: dict[int, float] | None = None,
-        generation: int = 0,
-    ) -> None:
-        self._path, self._settings = path, settings
-        self._random, self._seeds = Seeded(settings.seed), Seeded(settings.seed)
-        self._due, self._generation, self._pid = 0.0, generation, os.getpid()
-        self._locks: dict[int, threading.RLock] = {}  # by process, since a fork may copy one held
-        self._joined: tuple[_Roll, Members] | None = None
+    def __init__(self, roster: Roster) -> None:
+        self._roster, self._random = roster, Seeded(roster.settings.seed)
+        self._joined: tuple[Present, Members] | None = None
         self._unbound: list[TransitionCore] = []  # the members that had no spaces then
-        buffers = {}
-        for member in known:
-            buffer = _follow_member(member.path, member.settings)
-            if buffer is not None and buffer.follower.state["identity"] == member.identity:
-                buffers[member.number] = buffer
-                if member.priorities:
-                    buffer.__setstate__(member.priorities)
-        self._roll = _Roll(buffers, issued, shares)
         self.members()
 
     # Its members
@@ -91,36 +47,36 @@ class FollowedFolders(Mixture):
     @property
     def path(self) -> Path:
         """The folder that is followed."""
-        return self._path
+        return self._roster.path
 
     @property
     def wrapped(self) -> tuple[FollowedBuffer, ...]:
-        return tuple(self._look().buffers.values())
+        return tuple(self._roster.look().buffers.values())
 
     @property
     def shares(self) -> tuple[float, ...] | None:
         """Each buffer's fraction of a batch. If one leaves, the others keep their proportions."""
-        return self._shares_of(self._roll)
+        return self._roster.shares_of(self._roster.present)
 
     @shares.setter
     def shares(self, values: ArrayLike | None) -> None:
-        with self._looking:
-            buffers, shares = self._roll.buffers, None
-            if values is not None:
-                shares = dict(zip(buffers, check_shares(values, len(buffers)), strict=True))
-            self._roll = dataclasses.replace(self._roll, shares=shares)
+        self._roster.set_shares(values)
 
     def members(self) -> Members:
-        roll, cached = self._look(), self._joined
+        present, cached = self._roster.look(), self._joined
         # Only a member that has no spaces yet can change what it is made of.
-        if cached and cached[0] is roll and not self._has_been_bound():
+        if cached and cached[0] is present and not self._has_been_bound():
             return cached[1]
-        inner = [buffer.members() for buffer in roll.buffers.values()]
-        names = [str(buffer.path) for buffer in roll.buffers.values()]
-        members = joined(inner, self._shares_of(roll), self._random, names, list(roll.buffers))
-        members.gone = frozenset(roll.issued).difference(roll.buffers)
+        inner = [buffer.members() for buffer in present.buffers.values()]
+        names = [str(buffer.path) for buffer in present.buffers.values()]
+        members = joined(
+            inner, self._roster.shares_of(present), self._random, names, list(present.buffers)
+        )
+        members = dataclasses.replace(
+            members, gone=frozenset(present.issued).difference(present.buffers)
+        )
         self._unbound = [part.core for part in members.parts if not part.is_bound]
-        self._joined = roll, members
+        self._joined = present, members
         return members
 
     def _has_been_bound(self) -> bool:
@@ -130,116 +86,38 @@ class FollowedFolders(Mixture):
                     return True
         return False
 
-    def _shares_of(self, roll: _Roll) -> tuple[float, ...] | None:
-        if roll.shares is None:
-            return None
-        for number in roll.buffers.keys() - roll.shares.keys():
-            folder = roll.buffers[number].path
-            raise ValueError(
-                f"{folder} has appeared, and has no share: set shares anew, or to None"
-            )
-        shares = [roll.shares[number] for number in roll.buffers]
-        if not any(shares):
-            raise ValueError(f"each buffer with a share has left {self._path}: set shares anew")
-        return tuple(share / sum(shares) for share in shares)
-
-    def _look(self) -> _Roll:
-        """The members, after a look for those that have come and gone, if one is due."""
-        if time.monotonic() > self._due or not self._roll.buffers:
-            # Waiting could deadlock: this thread may hold a member that the other is waiting for.
-            lock, taken = self._looking, list[bool]()
-            try:
-                taken.extend(filter(None, map(lock.acquire, [False])))  # Ctrl-C cannot split this
-                if taken:
-                    self._drop_those_that_left()
-                    self._add_those_that_came()
-                    self._due = time.monotonic() + PERIOD
-            finally:
-                if taken:
-                    lock.release()
-        return self._roll
-
-    @property
-    def _looking(self) -> threading.RLock:
-        return self._locks.setdefault(os.getpid(), threading.RLock())
-
-    def _drop_those_that_left(self) -> None:
-        for number, buffer in self._roll.buffers.items():
-            try:
-                buffer.follower.look()
-            except UNREADABLE:
-                if not (buffer.follower.has_left or listing.is_in_flux(buffer.follower.path)):
-                    raise
-                buffer.follower.is_member = False
-                others = {k: other for k, other in self._roll.buffers.items() if k != number}
-                self._roll = dataclasses.replace(self._roll, buffers=others)
-
-    def _add_those_that_came(self) -> None:
-        followers = [buffer.follower for buffer in self._roll.buffers.values()]
-        known = {os.fspath(follower.path): follower.found for follower in followers}
-        for folder in listing.buffer_folders(self._path, known):
-            self._add(folder)
-
-    def _add(self, folder: Path) -> None:
-        seed = int(self._seeds.rng().integers(2**63))
-        buffer = _follow_member(folder, dataclasses.replace(self._settings, seed=seed))
-        roll = self._roll
-        if buffer is None:
-            return
-        number = (max(roll.issued, default=-1) // _GENERATIONS + 1) * _GENERATIONS
-        number += self._own_generation() % _GENERATIONS
-        self._roll = _Roll(roll.buffers | {number: buffer}, (*roll.issued, number), roll.shares)
-
-    def _own_generation(self) -> int:
-        return self._generation + (self._pid != os.getpid())
-
     # Its settings, which later members get too
 
     @property
     def prioritized(self) -> bool:
-        return self._settings.prioritized
+        return self._roster.settings.prioritized
 
     def reseed(self, seed: int | None) -> None:
-        self._seeds.reseed(seed)
-        self._settings = dataclasses.replace(self._settings, seed=seed)
+        self._roster.seeds.reseed(seed)
+        self._roster.settings = dataclasses.replace(self._roster.settings, seed=seed)
         super().reseed(seed)
 
     def _setting(self, name: str) -> float | None:
         if self.wrapped:
             return super()._setting(name)
-        value = getattr(self._settings, name)
+        value = getattr(self._roster.settings, name)
         return (
             self._ranking.beta if name == "beta" and self.prioritized and value is None else value
         )
 
     def _configure(self, name: str, value: float) -> None:
-        self._settings = dataclasses.replace(self._settings, **{name: value})  # type: ignore[arg-type]
+        changed: dict[str, Tree] = {name: value}
+        self._roster.settings = dataclasses.replace(self._roster.settings, **changed)
         super()._configure(name, value)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
-        # The members keep their numbers, so that a copy's ids and shares mean the same.
-        roll = self._roll
-        known = [
-            _Known(
-                number,
-                x.follower.path,
-                x.follower.state["identity"],
-                x.settings,
-                x.own_priorities(),
-            )
-            for number, x in roll.buffers.items()
-        ]
-        return FollowedFolders, (
-            self._path,
-            self._settings,
-            known,
-            roll.issued,
-            roll.shares,
-            self._own_generation() + 1,
-        )
+        return FollowedFolders, (self._roster,)
+
+    def __copy__(self) -> "FollowedFolders":
+        return pickle.loads(pickle.dumps(self))
 
     def __deepcopy__(self, memo: dict[int, object]) -> "FollowedFolders":
-        return pickle.loads(pickle.dumps(self))
+        return self.__copy__()
 
     def __len__(self) -> int:
         return sum(map(len, self.wrapped))
@@ -317,7 +195,7 @@ class FollowedFolders(Mixture):
         members, count = self.members(), 0
         found = [(np.zeros(0, np.int64),) * 3]
         numbers = {part.number for part in members.parts}
-        for number, buffer in self._roll.buffers.items():
+        for number, buffer in self._roster.present.buffers.items():
             if number in numbers:
                 ids, starts, ends = Reader(buffer).episodes()
                 found.append((numbered(ids, number), starts + count, ends + count))
@@ -337,7 +215,7 @@ class FollowedFolders(Mixture):
 
     def subset(self, ids: ArrayLike) -> ReplayBuffer:
         """A new buffer in memory with these steps, which get new ids and keep their priorities."""
-        members, buffers = self.members(), self._roll.buffers
+        members, buffers = self.members(), self._roster.present.buffers
         chosen = members.route(members.flat(ids))
         return self._merged([buffers[members.parts[x.place].number].subset(x.ids) for x in chosen])
 
@@ -365,21 +243,9 @@ class FollowedFolders(Mixture):
         self.close()
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise only_follows(self._path)
+        raise only_follows(self._roster.path)
 
     add = add_batch = extend = merge = clear = end_episode = _refuse
-
-
-def _follow_member(folder: Path, settings: Settings) -> FollowedBuffer | None:
-    """A reader of the folder; None if that is gone, or is on its way out or in."""
-    try:
-        buffer = follow_one(folder, settings)
-    except UNREADABLE:
-        if listing.is_in_flux(folder):
-            return None
-        raise
-    buffer.follower.is_member = True
-    return buffer
 
 
 def _steps(members: Members, ids: np.ndarray) -> Batch:

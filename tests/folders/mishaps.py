@@ -163,7 +163,8 @@ class InFolder(Scenario):
                     old.add(step.next_obs, 1, 77, step.obs, False, stream=stream)
                 old.close()
         self.twin.check_all(rk.load(self.folder))
-        self.follow()
+        self.reload(), self.follow()
+        old.save(self.path)
         self.met["takeovers"] += 1
 
     def interrupt(self):

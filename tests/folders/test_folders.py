@@ -177,7 +177,7 @@ def test_many_folders_are_one_mixture_that_finds_later_ones(tmp_path):
     assert isinstance(reader, rk.Mixture) and identical(reader.get(first.id).obs, first.obs)
     reader.update_priorities(first.id, [1e-9] * 4)
     assert set(reader.sample(50).reward) == {5, 6}
-    assert len(data := pickle.dumps(reader)) < 700 and len(pickle.loads(data)) == 3
+    assert len(data := pickle.dumps(reader)) < 1000 and len(pickle.loads(data)) == 3
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")

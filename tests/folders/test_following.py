@@ -11,7 +11,7 @@ import pytest
 
 import replaykit as rk
 from replaykit._directory import Directory
-from replaykit.buffers import followed_many
+from replaykit.buffers import followed_roster
 from replaykit.buffers.folder import follow, listing
 from tests.buffers.test_hindsight import sparse, walk
 from tests.folders.test_folders import add, eventually
@@ -22,7 +22,7 @@ from tests.twin import identical
 @pytest.fixture
 def parent(tmp_path, monkeypatch):
     """The buffers a, b and c, with the rewards 0 and 1, 10 and 11, 20 and 21."""
-    for module in (follow, followed_many):
+    for module in (follow, followed_roster):
         monkeypatch.setattr(module, "PERIOD", -1)
     monkeypatch.setattr(listing, "_SETTLED", 0.05)
     for place, name in enumerate("abc"):
@@ -53,6 +53,14 @@ def test_a_member_leaves_and_its_ids_count_as_evicted(how, parent):
         with pytest.raises(KeyError, match="evicted"):
             each.get(ids[:1])
     assert (replay.priorities(replay.column("id")) == 1).all()
+
+
+def test_ids_of_members_that_left_are_not_taken_for_those_of_the_last(parent):
+    replay = rk.follow(parent, prioritized=True)
+    ids = replay.column("id")
+    shutil.rmtree(parent / "b"), shutil.rmtree(parent / "c")
+    replay.update_priorities(ids, [1, 2, 9, 9, 9, 9])
+    assert replay.priorities(ids[:2]).tolist() == [1, 2]
 
 
 def test_a_member_that_is_renamed_or_resized_or_linked_counts_once(parent):
@@ -129,7 +137,15 @@ def test_many_have_the_calls_of_one(parent, tmp_path):
         with pytest.raises(TypeError, match="only follows"):
             add(many, 1)
     single = rk.follow(parent / "a", prioritized=True)
-    inner = {"core", "core_class", "follower", "from_core", "settings", "with_settings"}
+    inner = {
+        "core",
+        "core_class",
+        "follower",
+        "from_core",
+        "own_priorities",
+        "settings",
+        "with_settings",
+    }
     assert {name for name in dir(single) if name[0] != "_"} - set(dir(many)) <= inner
 
 

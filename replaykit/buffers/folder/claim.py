@@ -80,7 +80,8 @@ def check_path(path: Path) -> None:
             f"{path} holds the buffer {inner}, which a buffer around it would hide: "
             "name a new folder beside that one, or read them all with replaykit.follow"
         )
-    if path.name[:1] != "." and (outer := next(filter(listing.is_buffer, path.parents), None)):
+    around = (x for x in path.parents if (x / SIGNALS).exists() and listing.is_buffer(x))
+    if path.name[:1] != "." and (outer := next(around, None)):
         raise FileExistsError(
             f"{path} lies in the buffer {outer}, which would hide it: name a folder beside that one"
         )

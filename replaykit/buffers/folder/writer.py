@@ -256,6 +256,8 @@ class FolderWriter(Backing):
     def _stop(self, loss: str = "") -> None:
         self.wants_notice, self._loss = True, loss
         self._stopped.set()
+        if loss:
+            self._store = None  # the next writer may cut off the room that we had reserved
         if self._priorities:
             self._priorities.retired = True
         self._at_exit.cancel()

@@ -34,6 +34,8 @@ class _Found(NamedTuple):
 def whole_steps(directory: Directory, plan: Plan, saved: State, ring: Ring) -> tuple[State, Ring]:
     """A manifest's "store" and its ring, cut down to what the files have. It reads them all."""
     shift = shifts(plan, saved)[1]
+    if len(ring) > len(saved["rows"]) << shift:
+        raise ValueError("its segments of rows do not hold its steps")
     rows = FolderRows(plan, shift, directory, writable=False)
     moments = [x for x in history.read(directory) if x.end <= ring.end]
     moments.append(Moment.of(ring.end, saved))
