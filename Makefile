@@ -1,14 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 LOWEST ?= .venv-lowest
+BUFFERS ?= .venv-buffers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-lowest test-gpu bench
+.PHONY: demo docs test test-buffers test-lowest test-gpu bench
 
 demo: $(VENV)/.base
 	$(BIN)/python agents/demo.py
 
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+# Its tests include a strict build of the manual's site.
 test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -18,6 +23,13 @@ test: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -q -rs --gpu
+
+# The install without torch, as docs/installing.md gives it.
+test-buffers:
+	$(PYTHON) -m venv --clear $(BUFFERS)
+	$(BUFFERS)/bin/pip install --quiet filelock gymnasium "numba<0.69" "zstandard[cffi]<0.27"
+	$(BUFFERS)/bin/pip install --quiet --no-deps .
+	$(BUFFERS)/bin/python -I tests/only_buffers.py
 
 # The tests on the oldest versions that pyproject.toml admits. Torch alone is a download of 3 GB.
 test-lowest:
@@ -36,6 +48,6 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.dev $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --editable ".[$*]"
 	touch $@

@@ -1,7 +1,10 @@
-"""The code in the README and the docs runs, and their links lead somewhere."""
+"""The code in the README and the docs runs, and the site that is built from them is whole."""
 
+import importlib
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,15 +27,32 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     assert any(not name.startswith("__") for name in names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"^```.*?^```|`[^`]*`", "", page.read_text("utf-8"), flags=re.M | re.S)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """Built strictly, so a dead link or anchor, or a page outside the navigation, fails."""
+    folder = tmp_path_factory.mktemp("site")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return folder
+
+
+def test_the_site_can_be_searched_and_loads_nothing_from_other_hosts(site):
+    assert "update_priorities" in (site / "search/search_index.json").read_text("utf-8")
+    outside = r"""(?:\bsrc=|<link[^>]*href=|url\(|@import )["']?(?:https?:)?//"""
+    files = [*site.rglob("*.html"), *site.rglob("*.css")]
+    assert len(files) > len(PAGES)
+    assert [path.name for path in files if re.search(outside, path.read_text("utf-8"))] == []
+
+
+def test_the_reference_describes_all_that_the_public_packages_export(site):
+    for page in (ROOT / "docs/api").glob("*.md"):
+        names = ["replaykit", "replaykit.buffers"]
+        packages = names if page.stem == "replaykit" else [f"replaykit.{page.stem}"]
+        exported = {name for x in packages for name in importlib.import_module(x).__all__}
+        html = (site / "api" / f"{page.stem}.html").read_text("utf-8")
+        described = {x for path in re.findall(r'<h2 id="([\w.]+)"', html) for x in path.split(".")}
+        assert exported - described == set(), page.name
 
 
 def test_the_readme_lists_every_page():
