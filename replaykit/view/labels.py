@@ -78,7 +78,8 @@ def on_one_scale(*values: float) -> list[str]:
     """Numbers with as many digits as it takes to tell the lowest well from the highest."""
     size, width = max(map(abs, values)), max(values) - min(values)
     shared = int(math.log10(size / width)) if 0 < width < size else 0
-    return [f"{value:.{min(4 + shared, 17)}g}" for value in values]
+    whole = len(f"{size:.0f}") if size < 1e7 else 0  # such a number needs no exponent
+    return [f"{value:.{min(max(4 + shared, whole), 17)}g}" for value in values]
 
 
 def pieces(value: Tree, label: str = "") -> Iterator[tuple[str, Tree]]:
