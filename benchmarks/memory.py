@@ -1,6 +1,5 @@
 """Process memory a transition after the ring has wrapped, game by game."""
 
-import itertools
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,12 +17,7 @@ TEN_GAMES = [
     "pong", "breakout", "space_invaders", "ms_pacman", "seaquest",
     "enduro", "beam_rider", "qbert", "riverraid", "battle_zone",
 ]  # fmt: skip
-MORE_GAMES = [
-    "alien", "amidar", "assault", "asterix", "asteroids", "atlantis", "bank_heist", "boxing",
-    "centipede", "chopper_command", "crazy_climber", "demon_attack", "freeway", "frostbite",
-    "gopher", "hero", "kangaroo", "krull", "road_runner", "up_n_down",
-]  # fmt: skip
-_SHORT = 3000  # steps recorded of everything but the ten games
+_SHORT = 3000  # steps recorded of the other kinds of frame
 
 
 def per_transition(data: Recording, capacity: int) -> float:
@@ -74,15 +68,10 @@ def other_sources(played: Path | None) -> Iterator[tuple[str, Recording]]:
 
 
 def main(capacity: int = 100_000, wide: bool = False, played: Path | None = None) -> None:
-    """`--wide` adds twenty games and other kinds of frame; `--played` a run's buffer.pkl."""
-    sizes = {game: per_transition(recordings.atari(game), capacity) for game in TEN_GAMES}
-    rows = [*sizes.items(), ("median of ten", statistics.median(sizes.values()))]
-    if wide:
-        more = {
-            game: per_transition(recordings.atari(game, _SHORT), capacity) for game in MORE_GAMES
-        }
-        every = itertools.chain(sizes.values(), more.values())
-        rows += [*more.items(), ("median of thirty", statistics.median(every))]
+    """`--wide` takes all 57 games and other kinds of frame; `--played` adds a run's buffer.pkl."""
+    games = recordings.GAMES if wide else TEN_GAMES
+    sizes = {game: per_transition(recordings.atari(game), capacity) for game in games}
+    rows = [*sizes.items(), ("median", statistics.median(sizes.values()))]
     print_table(f"Random play, capacity {capacity:,}", ["game", "bytes a transition"], rows)
     if wide:
         print_table(
