@@ -18,7 +18,7 @@ from benchmarks.recordings import Recording
 
 CASES = {"32, one core": (32, 1), "256, one core": (256, 1), "256, two cores": (256, 2)}
 _SIZES = sorted({size for size, _ in CASES.values()})
-_PEER_BYTES = 2**30  # far more than any cache; a larger buffer would only slow a peer down
+_PEER_BYTES = 2**29  # far more than any cache; a larger buffer would only slow a peer down
 _CAMERA_SHARE = 10  # a camera's step takes about this many times the bytes and the time
 _ROUNDS = 11
 
