@@ -13,11 +13,13 @@ _PANELS = {
 }
 
 
-def draw(rows: dict[str, dict[str, float]], path: Path) -> None:
+def draw(rows: dict[str, dict[str, float]], game: str, path: Path) -> None:
     names = [name for name, row in rows.items() if "bytes" in row]
     offering = {peer.name for peer in PEERS if peer.has_priorities}
     figure = Figure(figsize=(10, 2.7), layout="constrained")
-    figure.suptitle("Atari stacks of 4x84x84: less is better", fontsize=11)
+    figure.suptitle(
+        f"{game.title().replace('_', '')} in stacks of 4x84x84: less is better", fontsize=11
+    )
     for axes, (key, title) in zip(figure.subplots(1, 3, sharey=True), _PANELS.items(), strict=True):
         values = [rows[name].get(key, 0) for name in names]
         colours = ["#1f6feb" if name == "replaykit" else "#aab2bd" for name in names]

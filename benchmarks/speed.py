@@ -103,7 +103,7 @@ def compare_libraries(game: str, capacity: int, chart_to: Path | None) -> None:
         rows, ratios = compare(data, capacity)
         if data.stacked:
             if chart_to:
-                chart.draw(rows, chart_to)
+                chart.draw(rows, game, chart_to)
             names = "a plain copy of the output", "replaykit's time over the copy's"
             rows.update(zip(names, beside_copy(data, capacity), strict=True))
         rows["times faster than the fastest peer"] = ratios
