@@ -19,15 +19,15 @@ def dense_gain(buffer: ReplayBuffer) -> float | None:
 
     None if it is dense already, has no pictures, or takes under a kilobyte a step as it is.
     """
-    access = Reader(buffer)
-    with access.held():
-        if buffer.codec == "dense" or not len(buffer) or not access.images:
+    reader = Reader(buffer)
+    with reader.held():
+        if buffer.codec == "dense" or not len(buffer) or not reader.pictures:
             return None
-        length = max(2, min(_RUN_STEPS, _RUN_BYTES // access.step_bytes))
-        starts = np.unique(np.linspace(access.first, access.end, _RUNS, False, dtype=np.int64))
-        runs = [run[run >= 0] for run in access.walk(starts, 0, length - 1)]
-        fast = _bytes_a_step(access, runs, "fast")
-        return fast / _bytes_a_step(access, runs, "dense") if fast >= _SMALL_STEP else None
+        length = max(2, min(_RUN_STEPS, _RUN_BYTES // reader.step_bytes))
+        starts = np.unique(np.linspace(reader.first, reader.end, _RUNS, False, dtype=np.int64))
+        runs = [run[run >= 0] for run in reader.walk(starts, 0, length - 1)]
+        fast = _bytes_a_step(reader, runs, "fast")
+        return fast / _bytes_a_step(reader, runs, "dense") if fast >= _SMALL_STEP else None
 
 
 def _bytes_a_step(source: Reader, runs: list[np.ndarray], codec: Codec) -> float:

@@ -1,4 +1,4 @@
-"""Reading steps into fresh tensors: one launch for the small fields, and one an image leaf."""
+"""Reading steps into fresh tensors: one launch for the small fields, and one a picture leaf."""
 
 from typing import NamedTuple
 
@@ -50,10 +50,10 @@ class Reader:
         ]
         starts = range(0, len(columns) or 1, _GROUP)
         self._gathers = [self._plan_gather(dict(columns[at : at + _GROUP])) for at in starts]
-        self._decodes = [self._plan_decode(index) for index in plan.images]
+        self._decodes = [self._plan_decode(index) for index in plan.pictures]
 
     def _sources(self) -> list[tuple[int, int, int]]:
-        """(number, source, offset) of each leaf that is not an image."""
+        """(number, source, offset) of each leaf that is not a picture."""
         plan, extras = self._plan, self._plan.schema.numbers(self._plan.schema.extras)
         in_row = {index: plan.columns_at + plan.offsets[index] for index in plan.columns}
         return [

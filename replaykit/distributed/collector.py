@@ -27,9 +27,7 @@ def exploration_ladder(index: int, actors: int, num_envs: int) -> np.ndarray:
 class Collector:
     """One actor, whose environments explore at least as often as `ladder` says."""
 
-    def __init__(
-        self, config: DQNConfig, ladder: np.ndarray, encoder: EncoderMaker | None
-    ) -> None:
+    def __init__(self, config: DQNConfig, ladder: np.ndarray, encoder: EncoderMaker | None) -> None:
         self.config, self.ladder, self.encoder = config, ladder, encoder
         self.started = False
 

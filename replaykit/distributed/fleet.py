@@ -26,9 +26,7 @@ class Fleet:
     ) -> None:
         remote = ray.remote(Collector).options(num_cpus=1, max_restarts=-1)
         self.collectors: list[Any] = [
-            remote.remote(
-                config, exploration_ladder(index, actors, config.num_envs), encoder
-            )
+            remote.remote(config, exploration_ladder(index, actors, config.num_envs), encoder)
             for index in range(actors)
         ]
         self.writer = writer  # Ray cannot restart an actor for sure if it is made with handles

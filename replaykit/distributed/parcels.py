@@ -50,7 +50,7 @@ class Drawn:
     @classmethod
     def of(cls, batch: Batch, source: ReplayBuffer) -> Self:
         """A batch of `source`, with its pictures compressed again."""
-        if not (len(batch) and Reader(source).images):
+        if not (len(batch) and Reader(source).pictures):
             return cls(batch)
         frames, zeros = (
             ReplayBuffer(len(batch), source.observation_space, Discrete(1)),

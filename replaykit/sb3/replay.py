@@ -278,7 +278,7 @@ class ReplayBuffer(Attributes):
         if self._on_device is None or self._on_device[0] != wanted:
             device = torch.device(self.device)
             # Without pictures there is nothing to decode, and sending SB3's few fields is quickest.
-            gains = device.type in _DECODING_DEVICES and bool(self._reader.images)
+            gains = device.type in _DECODING_DEVICES and bool(self._reader.pictures)
             there = gains or self.resident
             source = self._buffer.on(device, resident=self.resident) if there else self._buffer
             self._on_device = wanted, source

@@ -40,7 +40,7 @@ def action_rows(space: Space, action: Tree, count: int) -> np.ndarray:
 def info_rows(infos: Tree, count: int, keys: list[str] | None) -> Sequence[Info]:
     """An info for each environment, from SB3's list of them or from Gymnasium's dict of arrays.
 
-    Only `keys`, or with None all, are sure to be there. As in SB3, nothing is read that is not needed.
+    Only `keys` are sure to be there, or all if it is None. As in SB3, no other is read.
     """
     if isinstance(infos, dict):
         # In SAME_STEP autoreset mode, the info of an episode's last step is under "final_info".

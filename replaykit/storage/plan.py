@@ -37,7 +37,7 @@ def check_frames(frames: object) -> Frames:
 
 
 def choose_stackings(schema: Schema, frames: Frames) -> list[list[Stacking]]:
-    """For each observation leaf, the stackings that it may have; none if it is not an image."""
+    """For each observation leaf, the stackings that it may have; none if it is not a picture."""
     chosen, stated = [], False
     for leaf in schema.obs.leaves:
         options: list[Stacking] = []
@@ -72,26 +72,28 @@ class Plan:
         self.arrays = {i: leaf for i, leaf in leaves.items() if isinstance(leaf, ArrayLeaf)}
         self.blobs = {i: leaf for i, leaf in leaves.items() if isinstance(leaf, BlobLeaf)}
         self.flat = [i for i in self.arrays if i < self.width and not stackings[i]]
-        self.images = [i for i in self.arrays if i < self.width and stackings[i]]
+        self.pictures = [i for i in self.arrays if i < self.width and stackings[i]]
         self.columns = [i for i in self.arrays if i >= 2 * self.width]
         # Offsets within the observation, or within the row's columns.
         self.offsets: dict[int, int] = {}
         self.flat_bytes = self._place(self.flat, 0)
-        self.obs_bytes = self._place(self.images, self.flat_bytes)
-        self.first_image = 1 + (self.flat_bytes > 0)  # its row in the table
-        self.channel_of = {i: channel for channel, i in enumerate(self.images, self.first_image)}
-        self.channels = self.first_image - 1 + len(self.images)
+        self.obs_bytes = self._place(self.pictures, self.flat_bytes)
+        self.first_picture = 1 + (self.flat_bytes > 0)  # its row in the table
+        self.channel_of = {
+            i: channel for channel, i in enumerate(self.pictures, self.first_picture)
+        }
+        self.channels = self.first_picture - 1 + len(self.pictures)
         self.columns_at = r.REFS + 16 * self.channels
         self.row_bytes = self.columns_at + self._place(self.columns, 0)
 
         self.staged_obs = aligned(r.S_COLUMNS + self.row_bytes - self.columns_at)
         self.staged_next = self.staged_obs + aligned(self.obs_bytes)
         self.staged_bytes = self.staged_next + aligned(self.obs_bytes)
-        largest = max((self.arrays[i].nbytes for i in self.images), default=0)
-        self.largest_image, self.is_dense = largest, codec == "dense" and bool(self.images)
+        largest = max((self.arrays[i].nbytes for i in self.pictures), default=0)
+        self.largest_picture, self.is_dense = largest, codec == "dense" and bool(self.pictures)
         self.largest_record = max(largest + records.KEY_HEADER, self.flat_bytes) + PAD
         self.work_bytes = aligned(records.WORK_HEADER + 4 * aligned(largest + PAD) + 2 * PAD)
-        headers = len(self.images) * records.MAX_DEPTH * records.KEY_HEADER
+        headers = len(self.pictures) * records.MAX_DEPTH * records.KEY_HEADER
         # Two whole observations, and the end of a block that a record did not fit.
         self.worst_step = 3 * (self.obs_bytes + headers) + self.largest_record
         self.table, self.layouts = self._tables()
@@ -147,7 +149,7 @@ class Plan:
             self.staged_bytes, self.staged_obs, self.staged_next, self.worst_step,
         )  # fmt: skip
         table[1:, r.REFS_AT] = r.REFS + 16 * np.arange(self.channels)
-        table[1 : self.first_image, r.NBYTES] = self.flat_bytes
+        table[1 : self.first_picture, r.NBYTES] = self.flat_bytes
         found: list[tuple[int, ...]] = []
         for index, channel in self.channel_of.items():
             leaf, options = self.arrays[index], self.stackings[index]

@@ -1,6 +1,6 @@
 """The rows: one for each stored step, all of one size.
 
-A *channel* is a part of the observation that goes to the log as one piece: each image leaf, and
+A *channel* is a part of the observation that goes to the log as one piece: each picture leaf, and
 all other leaves together. A row is the fields below, two references (`obs`, `next_obs`) for each
 channel, then the action and the extras.
 """

@@ -273,7 +273,7 @@ class Store:
             plan.layouts, self.streams.lanes, stage.memory,
         )  # fmt: skip
         if plan.is_dense:
-            return lambda: run(work_for(plan.work_bytes, plan.largest_image), count)
+            return lambda: run(work_for(plan.work_bytes, plan.largest_picture), count)
         return functools.partial(run, self.reader.work, count)
 
     def _unbind(self) -> None:
@@ -305,7 +305,7 @@ class Store:
             return streams.assign(stream, None, None)
         # The episode was open when it was saved. It goes on if the next `obs` follows.
         plan, ids = self.plan, np.array([step])
-        parts = [self.leaf(plan.width + index, ids) for index in plan.flat + plan.images]
+        parts = [self.leaf(plan.width + index, ids) for index in plan.flat + plan.pictures]
         if self.blobs:
             self.blobs.resume(stream, step)
         last_obs = b"".join(part.tobytes() for part in parts)

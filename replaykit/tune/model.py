@@ -55,7 +55,7 @@ def rank(
         features, values = _prepared(*results, rng)
         process = _fit(features, values, running)
         # Of noisy results the best is partly luck, so the record to beat is the model's estimate.
-        acquisition.y_max = process.predict(features).max()
+        acquisition.y_max = process.predict(features).max()  # type: ignore[attr-defined]
 
         def promise(points: np.ndarray) -> np.ndarray:
             return acquisition.base_acq(*process.predict(space.encode(points), return_std=True))

@@ -89,9 +89,9 @@ class Reader:
         return self._store.plan.schema
 
     @property
-    def images(self) -> list[int]:
+    def pictures(self) -> list[int]:
         """The numbers of the observation's leaves that are compressed, and so slow to read."""
-        return list(self._store.plan.images)
+        return list(self._store.plan.pictures)
 
     @property
     def step_bytes(self) -> int:

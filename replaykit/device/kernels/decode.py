@@ -127,7 +127,7 @@ def decode(
     LANES: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """Fill the stacks of one image leaf. `places` has two row offsets a step, or -1 for zeros.
+    """Fill the stacks of one picture leaf. `places` has two row offsets a step, or -1 for zeros.
 
     Each stack gets `LANES` programs, which share out its frames. That is one frame a program
     for the usual stacks, but the depth may differ from step to step, and the grid cannot.

@@ -1,4 +1,4 @@
-"""A cursor is a stream's place in the log, for one image leaf. Only the writer needs it."""
+"""A cursor is a stream's place in the log, for one picture leaf. Only the writer needs it."""
 
 from replaykit._jit import Ints, inline
 

@@ -1,7 +1,7 @@
 """The ways in which an array can be a stack of frames.
 
 A layout sees the array's bytes as (outer, depth, inner): frame j is [:, j, :]. With outer 1 the
-frames lie one after another; otherwise they are interleaved, as in channel-last images.
+frames lie one after another; otherwise they are interleaved, as in channel-last pictures.
 """
 
 import math
@@ -42,7 +42,7 @@ def candidates(shape: tuple[int, ...], nbytes: int) -> list[Stacking]:
         (axis, depth)
         for depth in range(32, 1, -1)
         for axis, length in enumerate(shape)
-        # An axis may also hold several channels a frame, but a long one is a side of the image.
+        # An axis may also hold several channels a frame, but a long one is a side of the picture.
         if (length == depth or (length % depth == 0 and depth <= 16 and length <= 48))
         and nbytes // depth >= MIN_FRAME
     ]

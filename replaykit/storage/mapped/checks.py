@@ -131,5 +131,5 @@ def _newest_block(store: "FolderStore", step: int) -> int:
     """The last block that a step refers to. Earlier steps refer to none after it."""
     row = store.raw_rows(np.array([step]))[0, r.REFS : store.plan.columns_at].copy()
     references = row.view(np.int64).reshape(-1, 2).max(axis=1)
-    references[store.plan.first_image - 1 :] >>= LAYOUT_BITS
+    references[store.plan.first_picture - 1 :] >>= LAYOUT_BITS
     return int(references.max(initial=-1)) >> store.log.shift

@@ -23,14 +23,14 @@ class Output:
     batch: Batch
     block: np.ndarray
     padded: int
-    pictures: list[np.ndarray]  # for each image leaf, `obs` and then `next_obs`
+    pictures: list[np.ndarray]  # for each picture leaf, `obs` and then `next_obs`
 
 
 class Route(NamedTuple):
     """Where one buffer's leaves go. Buffers may list the keys of a Dict in different orders."""
 
     columns: np.ndarray  # as `gather` takes them
-    images: list[int]  # its number for each image leaf of the output
+    leaves: list[int]  # its number for each picture leaf of the output
 
 
 class JointReader(Reader):
@@ -60,9 +60,9 @@ class JointReader(Reader):
         For a buffer with the same spaces. None if it stores them in a way that does not fit.
         """
         plan, reader = store.plan, store.reader
-        images = {plan.arrays[index].name: index for index in plan.images}
-        wanted = [self._plan.arrays[index].name for index in self._plan.images]
-        if plan.blobs or images.keys() != set(wanted):
+        leaves = {plan.arrays[index].name: index for index in plan.pictures}
+        wanted = [self._plan.arrays[index].name for index in self._plan.pictures]
+        if plan.blobs or leaves.keys() != set(wanted):
             return None
         columns = []
         for index, leaf in plan.arrays.items():
@@ -71,16 +71,16 @@ class JointReader(Reader):
                 columns.append((side, offset, leaf.nbytes, self._starts[leaf.name]))
                 if start := self._later_starts.get(leaf.name):
                     columns.append((g.FROM_LAST_ROW, offset, leaf.nbytes, start))
-        return Route(np.array(columns, np.int64).reshape(-1, 4), [images[name] for name in wanted])
+        return Route(np.array(columns, np.int64).reshape(-1, 4), [leaves[name] for name in wanted])
 
     def output(self, count: int) -> Output:
         plan, (block, values), pictures = self._plan, self.allocate(count, True), []
-        if not (plan.images or self._extra_leaves):
+        if not (plan.pictures or self._extra_leaves):
             fields = *self._batch_fields(values), {}, {}
             return Output(Batch(*fields), block, count + 15 & -16, pictures)
         next_extras = self._later_extras(values)
         del values[self._later_from :]
-        for index in plan.images:
+        for index in plan.pictures:
             leaf = plan.arrays[index]
             side = aligned(count * leaf.nbytes + PAD)
             pictures.append(out := self._pools[plan.channel_of[index]].take(2 * side))
@@ -113,5 +113,5 @@ def fill_rows(
         block, rows, padded, n_step, gamma, ids, probability, id_offset, share,
     )  # fmt: skip
     if pictures:
-        for index, out in zip(route.images, pictures, strict=True):
+        for index, out in zip(route.leaves, pictures, strict=True):
             store.reader.decode_into(store, index, places, BOTH, out)

@@ -54,7 +54,7 @@ class Source(Protocol):
 class Reader:
     """Reads batches and single leaves from a store.
 
-    Small columns share one block. Each image leaf has its own, so that keeping a batch's rewards
+    Small columns share one block. Each picture leaf has its own, so that keeping a batch's rewards
     does not keep its frames.
     """
 
@@ -62,8 +62,8 @@ class Reader:
         """`guard` wraps the kernels that read values which another process may be editing."""
         self._plan, self._guard = plan, guard
         small = [side * plan.width + i for i in plan.flat for side in (0, 1)] + plan.columns
-        images = [side * plan.width + i for i in plan.images for side in (0, 1)]
-        order = [*small, *images, *plan.blobs]
+        pictures = [side * plan.width + i for i in plan.pictures for side in (0, 1)]
+        order = [*small, *pictures, *plan.blobs]
         self.positions = {index: position for position, index in enumerate(order, len(_FIXED))}
         indices = (self.positions[index] for index in range(len(order)))
         self.obs, self.next_obs, self.action, self.extras = (
@@ -89,7 +89,7 @@ class Reader:
         self._splitter = functools.lru_cache(8)(functools.partial(_splitter, self._views))
 
     def source_of(self, index: int) -> tuple[int, int]:
-        """Where `gather` finds a leaf that is neither an image nor a blob, and at what offset."""
+        """Where `gather` finds a leaf that is neither a picture nor a blob, and at what offset."""
         plan = self._plan
         if index >= 2 * plan.width:
             return g.FROM_ROW, plan.columns_at + plan.offsets[index]
@@ -153,9 +153,9 @@ class Reader:
             source.ring.state, source.rows.table, source.log.table, plan.table, self._copies,
             block, count, padded, n_step, gamma,
         )  # fmt: skip
-        if plan.images:
+        if plan.pictures:
             places = np.ndarray((2 * count,), np.int64, block, g.PLACES * padded)
-            for index in plan.images:
+            for index in plan.pictures:
                 values += self._decode(source, index, places, BOTH, reuse)
         if not (plan.blobs or self._extra_leaves):
             return Batch(*self._batch_fields(values), {}, {})  # type: ignore[call-arg]
@@ -203,14 +203,14 @@ class Reader:
     def decode_into(
         self, source: Source, index: int, places: np.ndarray, sides: int, out: np.ndarray
     ) -> None:
-        """Run the `decode` kernel on one image leaf."""
+        """Run the `decode` kernel on one picture leaf."""
         plan, log, channel = self._plan, source.log.table, self._plan.channel_of[index]
         threads.decode(plan, log, channel, places, sides, out, self.work)
 
     def _decode(
         self, source: Source, index: int, places: np.ndarray, sides: int, reuse: bool
     ) -> list[np.ndarray]:
-        """The stacks of one image leaf: an array for each side."""
+        """The stacks of one picture leaf: an array for each side."""
         plan, leaf, count = self._plan, self._plan.arrays[index], len(places) // 2
         channel, side = plan.channel_of[index], aligned(count * leaf.nbytes + PAD)
         size = side * (1 + (sides == BOTH))

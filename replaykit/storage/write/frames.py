@@ -1,4 +1,4 @@
-"""Writing the frames of one image leaf of one stream. Nothing is assumed: bytes are compared."""
+"""Writing the frames of one picture leaf of one stream. Nothing is assumed: bytes are compared."""
 
 from replaykit._jit import Ints, helper, inline
 from replaykit._jit.memory import (

@@ -58,7 +58,7 @@ def check(
     found = [
         *(Finding(**dataclasses.asdict(fault)) for fault in check_buffer(buffer, stop=stop)),
         *_check_rewards(catalog),
-        *_check_scans(scans, reader.images, ids[marks.unshifted]),
+        *_check_scans(scans, reader.pictures, ids[marks.unshifted]),
         *check_priorities(catalog.ids, catalog.priorities),
     ]
     return {
