@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from replaykit._files import StrPath
 from replaykit.agents import names
@@ -133,8 +134,8 @@ class Agent:
         """Make the modules and optimizers, as attributes. All are saved and resumed.
 
         They are moved to `device`, and rest in eval mode between updates. Weights that no
-        optimizer holds are given to `self.optimizer`. Tensors, numbers, arrays and anything with a
-        `state_dict` are saved too, also inside lists and dicts.
+        optimizer holds are given to `self.optimizer`. Tensors, numbers, arrays, random generators
+        and anything with a `state_dict` are saved too, also inside collections and plain objects.
         """
 
     def act(self, obs: Tree, *, deterministic: bool = False) -> np.ndarray:
@@ -374,8 +375,19 @@ class Agent:
                 self.optimizer.add_param_group({"params": left})
             else:
                 self.optimizer = self.adam(*left)
-        self._learner.take(modules, parts.of_kind(torch.optim.Optimizer))
-        self._parts = Parts(self, made)
+        self._parts = Parts(self, made | {"optimizer"} & vars(self).keys())
+        self._hand_to_learner()
+
+    def _hand_to_learner(self) -> None:
+        modules = [module.to(self.device) for module in self._parts.of_kind(nn.Module)]
+        optimizers = self._parts.of_kind(torch.optim.Optimizer)
+        self._learner.take(modules, optimizers, self._parts.of_kind(LRScheduler))
+        self._handed = self._optimizers()
+
+    def _optimizers(self) -> list[tuple[torch.optim.Optimizer, int]]:
+        """Those from `setup`, with the number of their groups, to tell when one has changed."""
+        held = map(vars(self).get, self._parts.names)
+        return [(x, len(x.param_groups)) for x in held if isinstance(x, torch.optim.Optimizer)]
 
     def _play_round(self, rounds: Rounds) -> None:
         usual, self.rng = self.rng, self._training_rng
@@ -396,9 +408,11 @@ class Agent:
         """Yield `batch` as tensors, with the modules and the optimizers ready to learn from it."""
         learner, batch = self._learner, batch.to(self.device)
         learner.reconfigure(self.config)
+        if self._optimizers() != self._handed:  # as when an algorithm resets its network
+            self._hand_to_learner()
         learner.calibrate(batch.obs)  # type: ignore[attr-defined]
         learner.set_rate(rate)
-        self.stats["learning_rate"] = rate
+        self.stats["learning_rate"] = learner.first_rate(rate)
         try:
             self._updating = True
             learner.set_training(True)

@@ -41,16 +41,18 @@ class BufferSettings(NamedTuple):
 
 
 def own_buffer(
-    config: BufferSettings, spaces: Spaces, given: Replay | None, extras: dict[str, Tree]
+    config: BufferSettings, spaces: Spaces, given: Replay | None, demonstrations: Replay | None
 ) -> ReplayBuffer:
     """The buffer for an agent to fill: `given` if it is empty or fits, else a whole copy of it.
 
-    A buffer that is all new declares `extras`.
+    A buffer that is all new declares the extras of the `demonstrations`.
     """
     if given is None:
+        extras = {} if demonstrations is None else demonstrations.extras
         return new_buffer(config, Spec(spaces, extras=extras))
     check_replay("buffer", given)
-    if isinstance(given, ReplayBuffer) and _can_take_over(given, config, spaces):
+    is_shown = demonstrations is not None and any(x is given for x in replays_in(demonstrations))
+    if isinstance(given, ReplayBuffer) and not is_shown and _can_take_over(given, config, spaces):
         Filler(given).bind(spaces)
         given.n_step, given.gamma = config.n_step, config.gamma
         return given

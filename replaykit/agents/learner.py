@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from replaykit.agents import cuda_graphs
 from replaykit.agents.config import AgentConfig
@@ -51,6 +52,7 @@ class Learner:
         # for torch's gradient scaler, until `check` gets to see it.
         self._failed = torch.zeros((), device=device)
         self._adams: list[Optimizer] = []
+        self._shares: dict[tuple[Optimizer, int], float] = {}  # of the rate, for each group
         self._update: cuda_graphs.Accelerated | None = None
 
     def adam(self, weights: list[torch.Tensor]) -> torch.optim.Adam:
@@ -63,8 +65,11 @@ class Learner:
         self._adams.append(adam)
         return adam
 
-    def take(self, modules: list[nn.Module], optimizers: list[Optimizer]) -> None:
-        """Take charge of all that `setup` made. The modules rest in eval mode from now on."""
+    def take(
+        self, modules: list[nn.Module], optimizers: list[Optimizer], schedulers: list[LRScheduler]
+    ) -> None:
+        """Take charge of the agent's parts. The modules rest in eval mode from now on."""
+        self.forget_graph()
         self._stepped: list[Optimizer] = []
         self._weights: list[torch.Tensor] = []
         for optimizer in optimizers:
@@ -74,13 +79,13 @@ class Learner:
                 self._weights += weights
         self._adams = [adam for adam in self._adams if adam in optimizers]
         self._waits = not (self.queued and all(x in self._adams for x in self._stepped))
-        self._shares = []  # a group that was added with a rate of its own keeps the proportion
-        for adam in self._adams:
+        known, self._shares, usual = self._shares, {}, self.config.learning_rate
+        for adam in set(self._adams) - {scheduler.optimizer for scheduler in schedulers}:
             for index, group in enumerate(adam.param_groups):
-                usual = self.config.learning_rate
-                self._shares.append((adam, index, group["lr"] / usual if usual else 1.0))
+                rate = float(group["lr"])  # a group with a rate of its own keeps the proportion
+                self._shares[adam, index] = known.get((adam, index), rate / usual if usual else 1.0)
                 if self.queued:  # a graph would keep a number as it was, and reads a tensor anew
-                    group["lr"] = torch.tensor(group["lr"], device=self.device)
+                    group["lr"] = torch.tensor(rate, device=self.device)
         layers = [layer for module in modules for layer in module.eval().modules()]
         self._uncalibrated = [layer for layer in layers if isinstance(layer, Encoder)]
         self._with_modes = [module for module in modules if _trains_differently(module)]
@@ -97,12 +102,18 @@ class Learner:
         self._update = None
 
     def set_rate(self, rate: float) -> None:
-        """Set the learning rate of the optimizers that `adam` made."""
-        for adam, index, share in self._shares:
+        """Set the learning rate of the optimizers that `adam` made, unless a scheduler does."""
+        for (adam, index), share in self._shares.items():
             if self.queued:
                 adam.param_groups[index]["lr"].fill_(rate * share)
             else:
                 adam.param_groups[index]["lr"] = rate * share
+
+    def first_rate(self, scheduled: float) -> float:
+        """The rate of the first optimizer, which need not follow the `scheduled` one."""
+        if not self._stepped or (self._stepped[0], 0) in self._shares:
+            return scheduled
+        return float(self._stepped[0].param_groups[0].get("lr", scheduled))
 
     def set_training(self, training: bool) -> None:
         """Switch between train mode and eval mode, where that makes a difference."""

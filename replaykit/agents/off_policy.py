@@ -17,6 +17,7 @@ from replaykit.agents.presets import Preset
 from replaykit.agents.seeding import derive_seed
 from replaykit.agents.settings import Settings, setting
 from replaykit.buffers import Batch, Mixture, Replay
+from replaykit.schema.tree import on_host
 from replaykit.wrappers.autoreset import VectorStep
 
 
@@ -123,7 +124,7 @@ class OffPolicyAgent(Agent):
         data.describe(self.buffer, env)
         with ThreadPoolExecutor(1) as thread:
             while True:
-                actions = self.act(player.obs)
+                actions = on_host(self.act(player.obs))
                 # The updates see only earlier steps, so a thread cannot change the result.
                 stepping = thread.submit(player.step, actions) if config.overlap else None
                 while self._owed >= 1 and len(self.buffer):
@@ -218,8 +219,7 @@ class OffPolicyAgent(Agent):
         if (demos := self.demonstrations) is not None:
             self.demonstrations = data.readable("demonstrations", demos, spaces, exactly=True)
         if not config.offline:
-            extras = {} if demos is None else demos.extras
-            self.buffer = buffer = data.own_buffer(config.of_buffer(), spaces, self.buffer, extras)
+            self.buffer = buffer = data.own_buffer(config.of_buffer(), spaces, self.buffer, demos)
             alpha = getattr(buffer, "alpha", config.alpha)
             self.config = config.replace(buffer_size=buffer.capacity, alpha=alpha)
             return
@@ -231,3 +231,5 @@ class OffPolicyAgent(Agent):
                 raise ValueError(
                     "prioritized is on, and the offline data has no priorities: turn it off"
                 )
+            if config.prioritized:  # the data's own exponent is the one that counts
+                self.config = config.replace(alpha=getattr(self.buffer, "alpha", config.alpha))

@@ -21,7 +21,7 @@ from replaykit.agents.presets import NATURE, Preset, emulator_threads, usable_co
 from replaykit.agents.settings import Settings, setting
 from replaykit.buffers import ReplayBuffer, RolloutBatch, RolloutBuffer
 from replaykit.schema.pictures import has_picture
-from replaykit.schema.tree import Tree
+from replaykit.schema.tree import Tree, on_host
 from replaykit.wrappers.vector import RecordTransitions
 
 _COUNTERS = ("collections", "env_steps", "transitions", "seed_position")
@@ -218,7 +218,7 @@ class PPO(Agent):
         """Ask `act`, which a subclass may change, without running the network a second time."""
         self._drawn = _Drawn(obs, drawn)
         try:
-            return self.act(obs)
+            return on_host(self.act(obs))
         finally:
             self._drawn = None
 

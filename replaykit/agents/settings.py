@@ -87,6 +87,13 @@ def _rules_of(config_class: type) -> dict[str, Rule]:
                 "above the class"
             )
     names = [field.name for field in dataclasses.fields(config_class)]
+    for base in config_class.__mro__:
+        # A dataclass would silently keep its base's default.
+        if bare := sorted(vars(base).keys() & set(names) - set(declared_in(base))):
+            raise ValueError(
+                f"{base.__name__}.{bare[0]} needs a type to become the setting's default, as in "
+                "gamma: float = 0.9, and @dataclass(frozen=True, kw_only=True) above the class"
+            )
     if clash := set(names) & set(RESERVED):
         raise ValueError(f"config.toml needs the name {clash.pop()} itself: rename that setting")
     return {name: Rule(hints[name], *declared.get(name, ())) for name in names}

@@ -80,6 +80,17 @@ def test_an_empty_buffer_is_filled_where_it_lies():
         DQN(CORRIDOR, buffer=rk.ReplayBuffer(9), prioritized=True)
 
 
+def test_a_buffer_that_is_also_the_demonstrations_is_copied():
+    shown = walks(n_step=10)
+    agent = DQN(CORRIDOR, buffer=shown, demonstrations=shown, buffer_size=40, **QUICK["dqn"])
+    assert agent.learn(20).buffer[-1].id == 59 and shown[-1].id == 39
+
+
+def test_an_offline_config_states_the_alpha_of_its_data():
+    data = walks(kind=rk.PrioritizedReplayBuffer, alpha=0.9)
+    assert DQN(CORRIDOR, buffer=data, offline=True, prioritized=True).config.alpha == 0.9
+
+
 def test_a_recording_is_not_taken_over_for_having_the_configs_size():
     recorded = walks(capacity=100_000)
     assert len(DQN(CORRIDOR, buffer=recorded).learn(10).buffer) == 50 and len(recorded) == 40

@@ -1,5 +1,6 @@
 """A class of the user's own: its hooks run, all of it is saved, and every command takes it."""
 
+import collections
 import copy
 import dataclasses
 import json
@@ -7,6 +8,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers.utils import RunningMeanStd
 
 import replaykit as rk
 from replaykit.agents import (
@@ -108,6 +111,119 @@ def test_what_follows_from_a_setting_follows_it_on_loading():
     assert (loaded.twice, loaded.other.param_groups[0]["lr"]) == (8, 4)
     assert loaded.history == [3] and loaded.table.tolist() == [5, 5]
     assert loaded.heads["one"][0].weight == 1
+
+
+def test_counters_generators_and_helpers_come_back(caplog):
+    class Novelty:
+        def __init__(self, agent):
+            self.agent, self.space, self.scale = agent, agent.action_space, agent.config.bonus
+            self.spread, self.net = RunningMeanStd(), torch.nn.Linear(1, 1)
+
+    class Counting(Curious):
+        def setup(self):
+            super().setup()
+            self.visits, self.keys, self.recent = (
+                collections.Counter(),
+                set(),
+                collections.deque(maxlen=3),
+            )
+            self.table = collections.defaultdict(lambda: collections.defaultdict(lambda: 7))
+            self.noise = [np.random.default_rng(0), torch.Generator().manual_seed(0)]
+            self.mixed, self.novelty = {"weight": torch.zeros(1), "n": 0}, Novelty(self)
+            self.lock, self.note = threading.Lock(), None
+
+        def loss(self, batch):
+            self.visits[batch.obs[0].numpy().tobytes()] += 1
+            self.keys.add((self.updates, "x"))
+            self.recent.append(batch.reward.mean())
+            self.table[self.updates % 2][0] += 1
+            self.mixed["n"] += 1
+            self.mixed["weight"] += self.noise[0].random() + torch.rand(1, generator=self.noise[1])
+            self.novelty.spread.update(batch.reward.numpy())
+            self.novelty.last, self.note = self.updates, self.lock
+            loss, errors = super().loss(batch)
+            return loss + self.novelty.net.bias.sum(), errors
+
+        def kept(self):
+            novelty = self.novelty.last, self.novelty.spread.count, self.novelty.net.bias.item()
+            mixed = self.mixed["n"], self.mixed["weight"].item()
+            return self.visits, self.keys, self.recent, self.table, mixed, novelty
+
+    agent = Counting(CORRIDOR, **QUICK["dqn"])
+    bias = agent.novelty.net.bias.item()
+    agent.learn(60).save("a.pt")
+    assert agent.novelty.net.bias < bias and "note is not saved" in caplog.text
+    twin = Counting.load("a.pt", buffer=copy.deepcopy(agent.buffer))
+    assert twin.kept() == agent.kept() and twin.learn(20).kept() == agent.learn(20).kept()
+    assert twin.table[0]["new"] == 7 and twin.novelty.agent is twin
+    assert Counting.load("a.pt", bonus=3).novelty.scale == 3
+
+
+def test_a_network_and_its_optimizer_may_be_replaced_during_a_run():
+    class Resetting(DQN):
+        def update(self, batch):
+            errors = super().update(batch)
+            if self.updates == 3:
+                self.network = self.make_network(2)
+                self.optimizer, self.born = self.adam(self.network), self.network.state_dict()
+                self.born = copy.deepcopy(self.born)
+            return errors
+
+    agent = Resetting(CORRIDOR, **QUICK["dqn"]).learn(60)
+    assert not all(map(torch.equal, agent.born.values(), agent.network.state_dict().values()))
+    assert agent.stats["learning_rate"] < agent.config.learning_rate / 2
+    agent.save("a.pt")
+    assert same_weights(Resetting.load("a.pt"), agent)
+
+
+def test_a_weight_that_joins_the_optimizer_later_is_trained_and_saved():
+    class Late(DQN):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+            self.optimizer.add_param_group({"params": [self.weight]})
+
+        def loss(self, batch):
+            return super().loss(batch)[0] + self.weight
+
+    agent = Late(CORRIDOR, **QUICK["dqn"]).learn(60)
+    agent.save("a.pt")
+    assert agent.weight.grad == 1 and Late.load("a.pt").weight == agent.weight < 0
+
+
+def test_a_scheduler_takes_over_the_rate_of_the_agents_optimizer():
+    class Halving(DQN):
+        def setup(self):
+            super().setup()
+            self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.5)
+
+        def update(self, batch):
+            errors = super().update(batch)
+            self.scheduler.step()
+            return errors
+
+    Halving(CORRIDOR, learning_rate=0.1, **QUICK["dqn"]).learn(40).save("a.pt")
+    agent = Halving.load("a.pt").learn(40)
+    assert agent.stats["learning_rate"] == pytest.approx(0.1 * 0.5 ** (agent.updates - 1))
+
+
+@pytest.mark.parametrize("base", [DQN, PPO])
+def test_act_may_return_a_tensor(base):
+    class Right(base):
+        def act(self, obs, *, deterministic=False):
+            return torch.ones(len(obs), dtype=torch.long)
+
+    agent = Right("CartPole-v1", buffer_size=50, **QUICK[base.algorithm]).learn(32)
+    assert agent.buffer.column("action").tolist() == [1] * 32
+
+
+def test_a_default_without_a_type_is_refused():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Bare(DQNConfig):
+        gamma = 0.5
+
+    with pytest.raises(ValueError, match=r"Bare\.gamma needs a type"):
+        Bare.for_env(CORRIDOR)
 
 
 @pytest.mark.parametrize("has_checkpoint", [True, False])
