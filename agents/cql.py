@@ -21,6 +21,8 @@ from replaykit.agents import DQN, DQNConfig, evaluate, setting, train
 class CQLConfig(DQNConfig):
     """The settings of `CQL`."""
 
+    search_space = DQNConfig.search_space | {"cql_weight": (0.1, 10.0, "log")}
+
     cql_weight: float = setting(1.0, 0)
     """Of the penalty. With more, the agent stays closer to the actions in the data."""
 

@@ -497,6 +497,11 @@ def check_config(kind: type[Agent], config: object) -> None:
     """Refuse a config of another class, whose own settings `kind` would drop."""
     wanted = kind.config_class
     if repr(type(config)) != repr(wanted):  # by name, since a notebook defines a class many times
+        if isinstance(config, wanted) and kind not in _BUILT_IN.values():
+            raise ValueError(
+                f"config must be a {wanted.__name__}, unless you write "
+                f"config_class = {type(config).__name__} in {kind.__name__}"
+            )
         raise ValueError(
             f"config must be a {wanted.__name__}, which is the config_class of {kind.__name__}, "
             f"not {config!r:.40}"

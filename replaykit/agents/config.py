@@ -126,7 +126,8 @@ class AgentConfig:
     @classmethod
     def for_env(cls, env: AnyEnv, /, *, preset: Preset = "auto", **settings: Any) -> Self:
         """The settings of `preset` for `env`, with `settings` on top."""
-        checked = cls().replace(**settings)
+        check_names(settings, cls)
+        checked = cls(**settings)
         given = {name: getattr(checked, name) for name in settings}
         with contextlib.ExitStack() as stack:
             if isinstance(env, str):

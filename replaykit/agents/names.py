@@ -34,6 +34,8 @@ def short(algorithm: str) -> str:
 
 def imported(name: str, example: str) -> object:
     """What a user has named as `MODULE:NAME`. The module may lie in the current folder."""
+    if (module := name.partition(":")[0]).endswith(".py"):
+        raise ValueError(f"{module} is a file: name its module, as in {example}")
     if "" not in sys.path:  # last, so that no file there hides an installed package
         sys.path.append("")
     try:

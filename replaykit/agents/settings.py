@@ -57,6 +57,13 @@ class Rule(NamedTuple):
     high: float = math.inf
     fixed: bool = False
 
+    @property
+    def is_table(self) -> bool:
+        """Whether the setting is a dict, or may be one."""
+        is_union = typing.get_origin(self.kind) in (types.UnionType, typing.Union)
+        kinds = typing.get_args(self.kind) if is_union else [self.kind]
+        return any((typing.get_origin(kind) or kind) is dict for kind in kinds)
+
     def checked(self, name: str, value: object) -> object:
         """`value` in the setting's own type. `ValueError` if it does not fit."""
         value = _typed(name, value, self.kind)
@@ -87,6 +94,9 @@ def _rules_of(config_class: type) -> dict[str, Rule]:
                 "above the class"
             )
     names = [field.name for field in dataclasses.fields(config_class)]
+    for field in dataclasses.fields(config_class):
+        if field.default is field.default_factory is dataclasses.MISSING:
+            raise ValueError(f"the setting {field.name} of {config_class.__name__} needs a default")
     for base in config_class.__mro__:
         # A dataclass would silently keep its base's default.
         if bare := sorted(vars(base).keys() & set(names) - set(declared_in(base))):

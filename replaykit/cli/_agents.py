@@ -50,9 +50,9 @@ def keywords(words: Sequence[str]) -> dict[str, Any]:
         elif equals and name.isidentifier():
             found.append((name, _value(text)))
         else:
-            raise ValueError(f"--env-kwargs takes NAME=VALUE, such as mode=8, not {word!r:.60}")
+            raise ValueError(f"this flag takes NAME=VALUE, such as mode=8, not {word!r:.60}")
     if len(dict(found)) < len(found):
-        raise ValueError("--env-kwargs names an argument twice")
+        raise ValueError("this flag names an argument twice")
     return dict(found)
 
 

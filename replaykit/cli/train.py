@@ -12,6 +12,7 @@ import tyro
 
 from replaykit.agents.agent import Agent, agent_class
 from replaykit.agents.config import AgentConfig
+from replaykit.agents.off_policy import is_offline
 from replaykit.agents.presets import Preset
 from replaykit.agents.runs.backend import Backend
 from replaykit.agents.runs.config_file import read_config, read_settings
@@ -102,19 +103,27 @@ class _Flags:
 
     def __init__(self, config_class: type[AgentConfig], command: str) -> None:
         self.config_class, self.command = config_class, command
-        if clash := rules_of(config_class).keys() & Options.__dataclass_fields__.keys():
+        rules, own = rules_of(config_class), Options.__dataclass_fields__.keys()
+        if clash := rules.keys() & own:
             raise ValueError(f"--{min(clash)} is a flag of train itself: rename that setting")
-        shown = tyro.conf.arg(help="Arguments for the environment, as gym.make takes them.")
-        words: Any = (
-            "env_kwargs",
-            Annotated[Keywords, shown],
-            dataclasses.field(default_factory=dict),
-        )
+        if clash := {name for name in rules.keys() | own if f"no_{name}" in rules}:
+            raise ValueError(f"the flag of no_{min(clash)} would also turn {min(clash)} off")
+        # A dict is one flag with NAME=VALUE words, where tyro would make one for each key.
+        helps = {"env_kwargs": "Arguments for the environment, as gym.make takes them."}
+        tables: list[Any] = [
+            (
+                name,
+                Annotated[Keywords, tyro.conf.arg(help=helps.get(name))],
+                dataclasses.field(default_factory=dict),
+            )
+            for name, rule in rules.items()
+            if rule.is_table
+        ]
         # The settings are checked once those of the preset and the file have joined them.
         unchecked = {"__doc__": config_class.__doc__, "__post_init__": lambda _: None}
         self.settings: Any = dataclasses.make_dataclass(
             "Settings",
-            [words],
+            tables,
             bases=(config_class,),
             namespace=unchecked,
             frozen=True,
@@ -138,7 +147,9 @@ class _Flags:
 
     def show_help(self, config: AgentConfig) -> None:
         """Print the help, with the values of `config` as the defaults, and exit."""
-        parse(self.all, ["--help"], self.command, default=self.all(self.settings(**vars(config))))
+        rules = rules_of(self.config_class)
+        values = {name: x or {} if rules[name].is_table else x for name, x in vars(config).items()}
+        parse(self.all, ["--help"], self.command, default=self.all(self.settings(**values)))
 
 
 def _plan(kind: type[Agent], options: Options, flags: Settings) -> list[_Run]:
@@ -207,6 +218,7 @@ def _train(kind: type[Agent], options: Options, run: _Run, like: _Run) -> None:
         resume=run.resume,
         overwrite=options.overwrite,
         buffer=run.data.get("buffer"),
+        offline=is_offline(run.config),
         demonstrations=run.data.get("demonstrations"),
         progress_bar=not options.quiet,
         backend=_backend(options, like.folder),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -19,6 +19,8 @@ class CuriousConfig(DQNConfig):
     mode: Literal["near", "far"] = "near"
     scales: tuple[float, ...] = (1.0,)
     shy: bool = True
+    weights: dict[str, float] = field(default_factory=lambda: {"near": 1.0})
+    limits: dict[str, int] | None = None
 
 
 class Curious(DQN):

@@ -86,6 +86,14 @@ def test_a_buffer_that_is_also_the_demonstrations_is_copied():
     assert agent.learn(20).buffer[-1].id == 59 and shown[-1].id == 39
 
 
+def test_an_offline_run_goes_online_by_loading_and_not_by_resuming(capsys):
+    walks().save("data.pkl")
+    run(f"train dqn {SMALL} --steps 5 --buffer data.pkl --offline --out a")
+    assert main(["train", "dqn", "--resume", "--out", "a", "--steps", "9", "--no-offline"]) == 1
+    assert "offline cannot change" in capsys.readouterr().err
+    assert len(load_agent("a", offline=False, buffer=walks()).learn(20).buffer) == 60
+
+
 def test_an_offline_config_states_the_alpha_of_its_data():
     data = walks(kind=rk.PrioritizedReplayBuffer, alpha=0.9)
     assert DQN(CORRIDOR, buffer=data, offline=True, prioritized=True).config.alpha == 0.9

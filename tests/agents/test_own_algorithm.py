@@ -217,13 +217,33 @@ def test_act_may_return_a_tensor(base):
     assert agent.buffer.column("action").tolist() == [1] * 32
 
 
-def test_a_default_without_a_type_is_refused():
-    @dataclasses.dataclass(frozen=True, kw_only=True)
-    class Bare(DQNConfig):
-        gamma = 0.5
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("gamma = 0.5", "Odd.gamma needs a type"),
+        ("weight: float", "weight of Odd needs a default"),
+        ("no_double: bool = False", "would also turn double off"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused(line, message, capsys, monkeypatch):
+    Path("odd.py").write_text(
+        "import dataclasses\nfrom replaykit.agents import DQN, DQNConfig\n"
+        f"@dataclasses.dataclass(frozen=True, kw_only=True)\nclass Odd(DQNConfig): {line}\n"
+        "class Mine(DQN): config_class = Odd\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "odd", raising=False)
+    assert main(f"train odd:Mine {SMALL} --steps 8".split()) == 1
+    assert message in capsys.readouterr().err
+    assert main(["train", "odd.py:Mine"]) == 1 and "name its module" in capsys.readouterr().err
 
-    with pytest.raises(ValueError, match=r"Bare\.gamma needs a type"):
-        Bare.for_env(CORRIDOR)
+
+def test_a_dict_of_settings_has_a_flag():
+    run(f"train {NAME} {SMALL} --steps 8 --out a --weights far=2 near=3")
+    run(f"train {NAME} {SMALL} --steps 8 --out b --limits most=4")
+    first, second = (load_agent(x, agent=Curious).config for x in "ab")
+    assert (first.weights, first.limits) == ({"far": 2, "near": 3}, None)
+    assert (second.weights, second.limits) == ({"near": 1}, {"most": 4})
 
 
 @pytest.mark.parametrize("has_checkpoint", [True, False])

@@ -33,6 +33,7 @@ class Start:
     """Makes a run's agent, with its data.
 
     Attributes:
+        offline: The argument of `train`. Without it, a run that resumes stays as it was.
         data: The names of that data, by the argument that it was given as.
     """
 
@@ -40,6 +41,7 @@ class Start:
     config: AgentConfig
     env: AnyEnv | None
     encoder: EncoderMaker | None
+    offline: bool | None = None
     data: dict[str, DataName] = dataclasses.field(default_factory=dict)
     writer: ReplayBuffer | None = None  # of a user's folder, if it was opened here
 
@@ -109,7 +111,7 @@ class Start:
         """Refuse settings with which a run that had the `saved` ones cannot go on."""
         if self.encoder is not None:
             self.config = self.config.with_own_encoder()
-        if is_offline(saved):  # it is part of the data that the run began with
+        if is_offline(saved) and self.offline is None:
             self.config = self.config.replace(offline=True)
         if folder.keeps_its_steps(self.config):  # opened with less room, it would lose some
             sizes = (getattr(config, "buffer_size", 0) for config in (saved, self.config))

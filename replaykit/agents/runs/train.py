@@ -74,7 +74,7 @@ def train(
     if demonstrations is not None and not issubclass(kind, OffPolicyAgent):
         raise ValueError(f"{kind.__name__} learns only from its own play, not from demonstrations")
     backend = backend or Backend()
-    start = Start(kind, backend.settings(kind, config, resume), env, encoder)
+    start = Start(kind, backend.settings(kind, config, resume), env, encoder, offline)
     folder = None if out is None else backend.folder(out)
     with contextlib.ExitStack() as stack:
         if folder:
