@@ -5,6 +5,7 @@ import errno
 import os
 import secrets
 import shutil
+import stat
 import weakref
 from collections.abc import Callable
 from io import FileIO
@@ -89,6 +90,13 @@ class Directory:
             with contextlib.suppress(OSError):
                 self.write(self.spare, b"", "wb")
         self.sync()
+
+    def unshare(self, name: str) -> None:
+        """Replace a hard or symbolic link by a copy, so that a write changes no other file."""
+        with contextlib.suppress(FileNotFoundError):
+            found = os.lstat(self._at(name), dir_fd=self._descriptor)
+            if stat.S_ISLNK(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_nlink > 1):
+                self.publish(name, self.read(name))
 
     def sync(self) -> None:
         """Make a pinned directory's new names survive a power cut, where the system can."""

@@ -53,7 +53,7 @@ def check_file(path: StrPath, *, overwrite: bool, sources: Iterable[StrPath] = (
         raise OSError(f"cannot write {path}: it is not a regular file")
     real = _real(file)
     _check_writable(path, real.parent)
-    if _matches(real.name, BUFFER_FILES) and (real.parent / "signals.bin").exists():
+    if _matches(real.name, BUFFER_FILES) and _has_buffer_files(real.parent):
         raise FileExistsError(f"cannot write {path}: that name is part of a buffer's folder")
     _check_replaced(path, [file] if file.exists() else [], overwrite, sources)
     return file
@@ -95,13 +95,24 @@ def check_folder(
     """
     folder = _named(path)
     _check_writable(path, _real(folder))
-    found = _entries(folder)
+    if not (found := _entries(folder)):
+        check_outside_buffers(folder)
     if other := next((entry for entry in found if not _matches(entry.name, names)), None):
         raise FileExistsError(
             f"cannot write {path}: it holds {other.name}, so name a new or an empty folder"
         )
     _check_replaced(path, [folder] if found else [], overwrite, sources)
     return found
+
+
+def check_outside_buffers(folder: Path) -> None:
+    """Refuse a new folder inside a buffer's, where `follow` and `convert` would not look for it."""
+    real = _real(folder)
+    around = (x for x in real.parents if _has_buffer_files(x) and (x / "manifest.json").exists())
+    if real.name[:1] != "." and (outer := next(around, None)):
+        raise FileExistsError(
+            f"{folder} lies in the buffer {outer}, which would hide it: name a folder beside that"
+        )
 
 
 def check_replaceable(path: StrPath) -> None:
@@ -165,15 +176,22 @@ def _check_replaced(
                     f"cannot write {path}: that would change {source}, which is being read"
                 )
     if replaced and not overwrite:
+        # All are named, since `--overwrite` would take them all.
         is_itself = replaced[0] == expanded(path)
-        what = "exists" if is_itself else f"holds {replaced[0].name}"
+        what = "exists" if is_itself else f"holds {', '.join(old.name for old in replaced)}"
         raise FileExistsError(
             f"{path} already {what}: choose another name, or pass "
-            f"{'--resume to go on or ' if resumable else ''}--overwrite to replace it"
+            f"{'--resume to go on or ' if resumable else ''}--overwrite to replace "
+            f"{'them' if replaced[1:] else 'it'}"
         )
     for old in replaced:
-        if old.is_dir() and is_held(Directory(old), WRITER_LOCK):
-            raise BlockingIOError(f"cannot write {path}: {old} has a writer")
+        for lock in old.rglob(WRITER_LOCK) if old.is_dir() else ():
+            if is_held(Directory(lock.parent), WRITER_LOCK):
+                raise BlockingIOError(f"cannot write {path}: {lock.parent} has a writer")
+
+
+def _has_buffer_files(folder: Path) -> bool:
+    return (folder / "signals.bin").exists()
 
 
 def _is_within(inner: Path, outer: Path) -> bool:

@@ -170,9 +170,21 @@ def test_a_command_never_replaces_a_source(command, capfd):
     is_refused(f"{command} --overwrite", words, capfd)
 
 
-@pytest.mark.parametrize("command", [f"train dqn {TRAIN} --out out", f"{RECORD} --out out/buffer/"])
-def test_overwrite_leaves_a_buffer_that_is_being_written(command, capfd):
-    with rk.ReplayBuffer(9, path="out/buffer"):
+def test_a_refusal_names_all_that_overwrite_would_take(capfd):
+    put("out/config.toml"), put("out/tensorboard/mine/events")
+    is_refused(f"train dqn {TRAIN} --out out", ["holds config.toml, tensorboard:"], capfd)
+
+
+@pytest.mark.parametrize(
+    ("command", "path"),
+    [
+        (f"train dqn {TRAIN} --out out", "out/buffer"),
+        (f"train dqn {TRAIN} --out out", "out/buffer/actor-0"),
+        (f"{RECORD} --out out/buffer/", "out/buffer"),
+    ],
+)
+def test_overwrite_leaves_a_buffer_that_is_being_written(command, path, capfd):
+    with rk.ReplayBuffer(9, path=path):
         is_refused(f"{command} --overwrite", ["has a writer"], capfd)
 
 

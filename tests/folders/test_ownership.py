@@ -14,6 +14,7 @@ import pytest
 
 import replaykit as rk
 from replaykit.buffers.folder.listing import writer_status
+from replaykit.io import convert
 from replaykit.storage.mapped import history, segments
 from tests.buffers.test_concurrency import in_a_child
 from tests.folders import kills
@@ -60,7 +61,25 @@ def test_one_buffer_may_not_hide_another(path, words, tmp_path):
     before = contents(tmp_path)
     with pytest.raises(FileExistsError, match=words):
         rk.ReplayBuffer(9, path=tmp_path / path)
+    with pytest.raises(FileExistsError, match=f"{words}|it holds a"):
+        convert(add(rk.ReplayBuffer(9), 0), tmp_path / path, format="folder")
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_writer_changes_no_folder_that_shares_its_files(link, tmp_path):
+    def write(path, *steps):
+        with rk.PrioritizedReplayBuffer(9, extras={"note": ""}, path=path) as buffer:
+            for step in steps:
+                buffer.add(step, 0, step, step + 1, False, extras={"note": str(step)})
+            buffer.update([0], reward=[step]), buffer.update_priorities([0], [step])
+
+    write(tmp_path / "a", 0, 1)
+    before = contents(tmp_path / "a")
+    shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=link)
+    write(tmp_path / "b", 2, 3)
+    assert contents(tmp_path / "a") == before
+    assert rk.load(tmp_path / "b").column("reward").tolist() == [3, 1, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 from replaykit._directory import SPARE, Directory
 from replaykit._files import writing
 from replaykit._lock import Lock
-from replaykit._outputs import WRITER_LOCK, check_in_folder
+from replaykit._outputs import WRITER_LOCK, check_in_folder, check_outside_buffers
 from replaykit.buffers.folder import listing, manifest
 from replaykit.snapshot.errors import FormatError
 from replaykit.storage.mapped import history
@@ -80,11 +80,7 @@ def check_path(path: Path) -> None:
             f"{path} holds the buffer {inner}, which a buffer around it would hide: "
             "name a new folder beside that one, or read them all with replaykit.follow"
         )
-    around = (x for x in path.parents if (x / SIGNALS).exists() and listing.is_buffer(x))
-    if path.name[:1] != "." and (outer := next(around, None)):
-        raise FileExistsError(
-            f"{path} lies in the buffer {outer}, which would hide it: name a folder beside that one"
-        )
+    check_outside_buffers(path)
 
 
 def _take_lock(directory: Directory) -> Lock:

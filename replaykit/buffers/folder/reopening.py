@@ -3,6 +3,7 @@
 import dataclasses
 
 from replaykit._directory import Directory
+from replaykit._files import writing
 from replaykit.buffers.folder import manifest
 from replaykit.buffers.folder import open as opening
 from replaykit.buffers.folder.priorities import SavedPriorities
@@ -13,7 +14,8 @@ from replaykit.snapshot.errors import FormatError
 from replaykit.snapshot.plain import expect
 from replaykit.snapshot.versions import State
 from replaykit.storage.mapped import history
-from replaykit.storage.mapped.edits import SIGNALS, Signals
+from replaykit.storage.mapped.edits import LAST_EDIT, SIGNALS, Signals
+from replaykit.storage.mapped.segments import file_name, segments_among
 
 
 def go_on(
@@ -30,6 +32,7 @@ def go_on(
         raise ValueError(f"cannot go on with {directory.path}: {error}") from None
     if directory.stat(SIGNALS) is None:
         raise FormatError(f"{directory.path / SIGNALS} is missing")
+    _unshare(directory, state)
     own, signals = given.spec, Signals(directory, writable=True)
     obs, action = (a if b is None else b for a, b in zip(saved.spaces, own.spaces, strict=True))
     spec = dataclasses.replace(saved, spaces=(obs, action), n_step=own.n_step, gamma=own.gamma)
@@ -52,6 +55,16 @@ def go_on(
             signals,
             opening.restore_priorities(core, state | {"priorities": schedule}, True),
         )
+
+
+def _unshare(directory: Directory, state: State) -> None:
+    """Stop sharing with other folders, as after `cp -al`, each file that a writer may change."""
+    with manifest.blamed(directory):
+        full = {("log", x["number"]) for x in state["store"]["log"][:-1]} if state["store"] else ()
+    changing = [file_name(*x) for x in segments_among(directory.names()) if x not in full]
+    with writing(directory.path):
+        for name in (*changing, LAST_EDIT, SIGNALS):
+            directory.unshare(name)
 
 
 def _check_agrees(
