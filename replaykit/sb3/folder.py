@@ -3,11 +3,13 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 from replaykit import buffers
 from replaykit._directory import Directory
 from replaykit._files import StrPath, expanded
 from replaykit.buffers.folder import listing, manifest
+from replaykit.buffers.folder.writer import FolderWriter
 from replaykit.sb3.model import Maker
 
 # The attribute in which a model keeps its folder's identity. SB3 saves it with all the others.
@@ -41,11 +43,15 @@ class Folder:
                 raise FileNotFoundError(f"the model's buffer {self.path} is missing. {advice}")
             if self._identity not in (None, self._current_identity()):
                 raise FileExistsError(f"{self.path} is not this model's buffer any more. {advice}")
-        elif exists and not self._may_resume and (count := len(buffers.follow(self.path))):
-            raise FileExistsError(
-                f"{self.path} already holds {count:,} steps: choose another path, or add "
-                '"resume": True to replay_buffer_kwargs to learn from them'
-            )
+        elif exists and not self._may_resume:
+            if count := len(buffers.follow(self.path)):
+                raise FileExistsError(
+                    f"{self.path} already holds {count:,} steps: choose another path, or add "
+                    '"resume": True to replay_buffer_kwargs to learn from them'
+                )
+            buffer = make(self.path)  # the model that left it empty must not come back to it
+            cast(FolderWriter, buffer.core.backing).start_anew(buffer.core)
+            return buffer
         return make(self.path)
 
     def note_in(self, maker: Maker) -> None:

@@ -125,6 +125,19 @@ def test_a_model_gets_no_other_runs_steps_unless_it_asks(kind, buffer_class, tmp
     assert steps_of_loaded(path=tmp_path / "new", resume=False) == 0
 
 
+def test_a_model_does_not_return_to_a_folder_that_it_left_empty_for_the_next(tmp_path):
+    for seed in range(2):
+        model = small(DQN, h.cartpole(), ReplayBuffer, path=tmp_path / "replay").learn(8)
+        model.save(tmp_path / f"{seed}.zip")
+        if not seed:
+            model.replay_buffer.reset()
+        model.replay_buffer.buffer.close()
+    with pytest.raises(FileExistsError, match="not this model's"):
+        DQN.load(tmp_path / "0.zip").replay_buffer.size()
+    with DQN.load(tmp_path / "1.zip").replay_buffer.buffer as buffer:
+        assert len(buffer) == 8
+
+
 def test_a_folder_keeps_the_scale_of_its_actions(tmp_path):
     env = h.pendulum(1)
     for count in (1, 2):

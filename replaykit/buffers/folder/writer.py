@@ -116,6 +116,11 @@ class FolderWriter(Backing):
         """Whether this process has the folder open, and it is still ours."""
         return self._claim.is_held()
 
+    def start_anew(self, core: Core) -> None:
+        """Give an empty folder a new identity, so that nobody takes it for the buffer it was."""
+        self._identity = uuid.uuid4().hex
+        self.flush(core)
+
     def hold(self, lock: threading.RLock) -> threading.RLock:
         if self._store:
             self._store.check_sizes()
