@@ -1,8 +1,10 @@
 """The learner's end of a sharded buffer."""
 
+import contextlib
 import math
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
@@ -11,7 +13,8 @@ from gymnasium import Space
 from numpy.typing import ArrayLike
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from replaykit._files import StrPath, expanded
+from replaykit._files import StrPath, expanded, locked, made_folder
+from replaykit._outputs import WRITER_LOCK, check_in_folder
 from replaykit.buffers import Batch, PrioritizedReplayBuffer, Replay, ReplayBuffer
 from replaykit.buffers.inside.core import no_priorities
 from replaykit.buffers.inside.gathering import assemble
@@ -97,7 +100,8 @@ class ShardedReplayBuffer(Replay):
         require_connection()
 
         self._random, seeds = Seeded(seed), np.random.default_rng(seed)
-        self._folder = None if checkpoint_dir is None else expanded(checkpoint_dir).resolve()
+        self._claim = contextlib.ExitStack()
+        self._folder = None if checkpoint_dir is None else self._take(checkpoint_dir)
         # Ray's own "SPREAD" may put them all on one node. A shard whose node dies goes to another.
         nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
         places = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes]
@@ -280,6 +284,7 @@ class ShardedReplayBuffer(Replay):
         for actor in [*self._shards, self._gate]:
             if actor and ray.is_initialized():
                 ray.kill(actor)
+        self._claim.close()
 
     def __enter__(self) -> Self:
         return self
@@ -289,6 +294,15 @@ class ShardedReplayBuffer(Replay):
 
     def __reduce__(self) -> Any:
         raise TypeError("a sharded buffer stays with its learner: hand collectors a writer()")
+
+    def _take(self, path: StrPath) -> Path:
+        """Keep other buffers out of the folder, or a shard could restart with their steps."""
+        check_in_folder(path, (), overwrite=False)
+        folder = expanded(path).resolve()
+        busy = f"{folder} is the checkpoint_dir of another sharded buffer: close that one first"
+        self._claim.enter_context(made_folder(folder))
+        self._claim.enter_context(locked(folder / WRITER_LOCK, busy))
+        return folder
 
     def _wait_turn(self, timeout: float | None = None) -> None:
         """Wait until a draw may begin. How many rows it takes is told to `_note_rows` after it."""

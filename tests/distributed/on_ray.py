@@ -154,6 +154,15 @@ def test_bad_priorities_and_ids_are_refused(shared):
         buffer.update_priorities([-2], [1.0])
 
 
+def test_a_checkpoint_dir_serves_one_buffer_and_must_be_a_folder(shared, tmp_path):
+    with pytest.raises(BlockingIOError, match="checkpoint_dir of another sharded buffer"):
+        ShardedReplayBuffer(9, *SPACES, checkpoint_dir=shared[0]._folder)
+    (tmp_path / "file").touch()
+    for path, words in ((tmp_path / "file", "is a file"), ("", "is empty")):
+        with pytest.raises(OSError, match=words):
+            ShardedReplayBuffer(9, *SPACES, checkpoint_dir=path)
+
+
 def test_a_killed_collector_loses_only_its_unsent_steps(shared):
     buffer, _ = shared
     before = set(held(buffer))
