@@ -276,7 +276,7 @@ class ShardedReplayBuffer(Replay):
         if not self._folder:
             raise ValueError("this buffer has no checkpoint_dir")
         require_connection()
-        for reference in [shard.checkpoint.remote() for shard in self._shards]:
+        for reference in [shard.checkpoint.remote(self._largest) for shard in self._shards]:
             answer(reference)
 
     def close(self) -> None:
@@ -359,7 +359,8 @@ class ShardedReplayBuffer(Replay):
         for index, call in calls.items():
             if (status := answer(call, deadline)) is AWAY:
                 # Each further call would take Ray a second to refuse; this one waits its turn.
-                self._away[index] = self._shards[index].status.options(max_task_retries=-1).remote()
+                patient = self._shards[index].status.options(max_task_retries=-1)
+                self._away[index] = patient.remote(self._largest)
             else:
                 statuses[index] = self._note(index, status)
         return statuses

@@ -117,10 +117,11 @@ class Shard:
             self.buffer.update_priorities(ids, priorities)
         self.buffer.core.raise_largest(largest)
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, largest: float = 0.0) -> None:
         if self.fault:
             raise self.fault
         assert self.path
+        self.buffer.core.raise_largest(largest)
         self._store_waiting()
         self.buffer.save(self.path)
         self.saved_at = time.monotonic()
