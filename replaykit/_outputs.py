@@ -9,6 +9,7 @@ write through `new_file` or `new_folder`, which check again just before the resu
 import contextlib
 import fnmatch
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -39,6 +40,15 @@ BUFFER_FILES = (
 """The names of all that a buffer's folder consists of, as patterns."""
 
 
+def named(path: StrPath) -> Path:
+    """An output's path with `~` expanded. It refuses what `Path` would take for something else."""
+    if not os.fspath(path).strip():  # as from an unset shell variable
+        raise FileNotFoundError("a path is empty")
+    if re.match(r"\w{2,}:/", str(path)):  # `Path` drops one of a URL's two slashes
+        raise OSError(f"cannot write {path}: it is a URL, so write locally and then upload")
+    return expanded(path)
+
+
 def check_file(path: StrPath, *, overwrite: bool, sources: Iterable[StrPath] = ()) -> Path:
     """Refuse a file that may not be written, and return its path with `~` expanded.
 
@@ -46,7 +56,7 @@ def check_file(path: StrPath, *, overwrite: bool, sources: Iterable[StrPath] = (
         sources: The files and folders that are read. Nothing in them is replaced, though a new
             file may be put into such a folder.
     """
-    file = _named(path)
+    file = named(path)
     if file.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(f"cannot write {path}: it names a folder, and a file is needed")
     if file.exists() and not file.is_file():
@@ -77,7 +87,7 @@ def check_in_folder(
         names: Patterns for every name in the folder that will be written or deleted.
         resumable: Whether the folder holds a run, so that the error can offer `--resume`.
     """
-    folder = _named(path)
+    folder = named(path)
     _check_writable(path, _real(folder))
     found = [entry for entry in _entries(folder) if _matches(entry.name, names)]
     _check_replaced(path, found, overwrite, sources, resumable)
@@ -93,7 +103,7 @@ def check_folder(
         names: Patterns for all that such a folder consists of, such as `BUFFER_FILES`. A folder
             that holds anything else is somebody else's, and not even `overwrite` replaces it.
     """
-    folder = _named(path)
+    folder = named(path)
     _check_writable(path, _real(folder))
     if not (found := _entries(folder)):
         check_outside_buffers(folder)
@@ -117,7 +127,7 @@ def check_outside_buffers(folder: Path) -> None:
 
 def check_replaceable(path: StrPath) -> None:
     """Refuse an existing folder that cannot give its place to the one from `new_folder`."""
-    folder = _named(path)
+    folder = named(path)
     if folder.exists() and (folder.samefile(".") or os.path.ismount(_real(folder))):
         raise FileExistsError(
             f"{path} is the current folder or a mount point: name a new folder inside it"
@@ -211,13 +221,6 @@ def _check_writable(path: StrPath, folder: Path) -> None:
         raise NotADirectoryError(f"cannot write {path}: {nearest} is a file, not a folder")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise PermissionError(f"cannot write {path}: {nearest} is not writable")
-
-
-def _named(path: StrPath) -> Path:
-    # An unset shell variable gives an empty path, which `Path` would take for the current folder.
-    if not os.fspath(path).strip():
-        raise FileNotFoundError("a path is empty")
-    return expanded(path)
 
 
 def _real(path: Path) -> Path:

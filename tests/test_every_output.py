@@ -164,6 +164,18 @@ def test_a_command_leaves_other_peoples_files(command, capfd):
         shutil.rmtree("out")
 
 
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_takes_no_url_for_a_local_path(command, capfd):
+    is_refused(command.replace(" out/", " s3://bucket/"), ["is a URL"], capfd)
+
+
+def test_a_call_takes_no_url_for_a_local_path():
+    for suffix, call in CALLS.values():
+        check_raises(call, f"s3://bucket/x{suffix}", "is a URL")
+    for _, call in FOLDER_CALLS.values():
+        check_raises(call, "s3://bucket/x", "is a URL")
+
+
 @pytest.mark.parametrize("command", OVER_SOURCES)
 def test_a_command_never_replaces_a_source(command, capfd):
     words = "which is being read", "part of a buffer's folder", "it holds b"

@@ -7,7 +7,8 @@ from typing import cast
 
 from replaykit import buffers
 from replaykit._directory import Directory
-from replaykit._files import StrPath, expanded
+from replaykit._files import StrPath
+from replaykit._outputs import named
 from replaykit.buffers.folder import listing, manifest
 from replaykit.buffers.folder.writer import FolderWriter
 from replaykit.sb3.model import Maker
@@ -24,9 +25,7 @@ class Folder:
     """
 
     def __init__(self, path: StrPath, resume: bool | None, maker: Maker) -> None:
-        if not os.fspath(path).strip():
-            raise FileNotFoundError("path is empty")
-        self.path = Path(os.path.abspath(expanded(path)))
+        self.path = Path(os.path.abspath(named(path)))
         self.is_deferred = maker.is_loading and resume is not False
         self._may_resume = maker.model is None if resume is None else resume
         self._identity = getattr(maker.model, _IDENTITY, None) if resume is None else None

@@ -12,7 +12,8 @@ import weakref
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from replaykit._files import StrPath, expanded, made_folder, sync_folder, writing
+from replaykit._files import StrPath, made_folder, sync_folder, writing
+from replaykit._outputs import named
 from replaykit.buffers.folder import manifest
 from replaykit.buffers.folder.claim import Claim, check_path
 from replaykit.buffers.folder.open import folder_store, read_state
@@ -47,9 +48,7 @@ def open_to_write(
     given: TransitionCore, path: StrPath, seed: int | None, states_extras: bool
 ) -> TransitionCore:
     """A core that writes to the folder at `path`, and has the settings of the empty one `given`."""
-    if not os.fspath(path).strip():  # it would stand for the current folder
-        raise FileNotFoundError("path is empty")
-    check_path(folder := Path(os.path.abspath(expanded(path))))
+    check_path(folder := Path(os.path.abspath(named(path))))
     with made_folder(folder), contextlib.ExitStack() as undo:
         claim = Claim(folder)
         undo.callback(claim.release)
