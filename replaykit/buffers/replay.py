@@ -471,7 +471,10 @@ def buffers_in(replay: Replay, name: str = "") -> dict[str, "ReplayBuffer"]:
         raise Unsupported("a cluster's steps lie on its shards: load the files of its checkpoint")
     found: dict[str, ReplayBuffer] = {}
     for place, inner in enumerate(wrapped := replay.wrapped):
-        found |= buffers_in(inner, f"{name}/{place}".lstrip("/") if len(wrapped) > 1 else name)
+        where = f"{name}/{place}".lstrip("/") if len(wrapped) > 1 else name
+        for key, buffer in buffers_in(inner, where).items():
+            # Two buffers have one path if they hold that folder as of different moments.
+            found[key if found.get(key, buffer) is buffer else f"{key} ({where})"] = buffer
     return found
 
 

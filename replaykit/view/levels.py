@@ -26,14 +26,15 @@ def suiting(values: np.ndarray, is_colour: bool) -> Levels:
     if len(values) > _SAMPLE:
         values = values[np.random.default_rng(0).integers(len(values), size=_SAMPLE)]
     is_bytes, values = values.dtype == np.uint8, values[np.isfinite(values)].astype(np.float64)
+    inner = values[(low < values) & (values < high)]
     for black, white in [PIXELS, (0.0, 1.0), (-1.0, 1.0)]:
         if black <= low and high <= white and high - black > (white - black) / 4:
             pixels = (values - black) * 255 / (white - black)
-            if is_colour or np.allclose(pixels, pixels.round(), rtol=0, atol=0.01):
+            is_whole = np.allclose(pixels, pixels.round(), rtol=0, atol=0.01)
+            if is_colour or (is_whole and not _is_narrow(inner, white - black)):
                 return black, white
     if low == high:
         return PIXELS if is_bytes and not high else (min(low, 0.0), max(high, 1.0))
-    inner = values[(low < values) & (values < high)]
     if is_colour or not len(inner):
         return low, high
     shares = np.linspace(0.01, 0.99, _STEPS + 1)
@@ -65,6 +66,11 @@ def to_rgb(picture: np.ndarray, levels: Levels) -> np.ndarray:
     if picture.dtype.kind == "f":
         rgb[~np.isfinite(picture).all(2)] = 255, 0, 255
     return rgb
+
+
+def _is_narrow(values: np.ndarray, span: float) -> bool:
+    """Whether many shades lie within a quarter of `span`, as those of depth in bytes may."""
+    return len(values) > 0 and np.ptp(values) < span / 4 and len(np.unique(values)) >= _STEPS
 
 
 def _range(arrays: Iterable[np.ndarray]) -> tuple[float, float] | None:

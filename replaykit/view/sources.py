@@ -25,11 +25,16 @@ def buffers_of(replay: object) -> dict[str, ReplayBuffer]:
         root = f"{getattr(replay, 'path', '')}{os.sep}"  # of what `follow` gives
         named = buffers_in(replay).items()
         return {name.removeprefix(root if root != os.sep else "") or ITSELF: b for name, b in named}
-    kind = type(replay).__name__
+    raise refusal(replay)
+
+
+def refusal(given: object) -> ValueError:
+    """The error for something that is no `Replay`."""
+    kind = type(given).__name__
     # SB3's adapter is called ReplayBuffer too, so its name alone would puzzle.
-    if isinstance(getattr(replay, "buffer", None), ReplayBuffer):
+    if isinstance(getattr(given, "buffer", None), ReplayBuffer):
         kind += ", which only holds one: pass its .buffer"
-    raise ValueError(f"this needs a buffer of transitions, got {kind}")
+    return ValueError(f"this needs a buffer of transitions, got {kind}")
 
 
 def filled_buffers(replay: object) -> list[ReplayBuffer]:

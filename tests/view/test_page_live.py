@@ -137,14 +137,14 @@ def test_the_focus_outlasts_a_poll(page):
         for _ in range(3):
             page.keyboard.press("Tab")
         focused = page.locator(":focus")
-        expect(focused).to_have_attribute("href", "#step=10")
+        expect(focused).to_have_attribute("href", "#step=14&jump=start")
         train(buffer, range(20, 27))  # the list shifts, and the focus follows its episode
         poll(page)
         expect(page.locator("#episodes a").first).to_have_attribute("href", "#step=9&jump=start")
-        expect(focused).to_have_attribute("href", "#step=10")
+        expect(focused).to_have_attribute("href", "#step=14&jump=start")
         train(buffer, range(27, 40))  # the episode is gone, and the focus stays in the list
         poll(page)
-        expect(focused).to_have_attribute("href", "#step=25")
+        expect(focused).to_have_attribute("href", "#step=29&jump=start")
         page.keyboard.press("Enter")
         shows(page, 25)
 
@@ -197,6 +197,16 @@ def test_links_in_a_full_buffer_lead_to_steps_that_are_stored(page):
         run(range(200, 210))
         page.click("#episodes a")
         shows(page, 160)
+
+
+def test_a_link_opens_what_is_left_of_an_episode_that_was_whole(page):
+    buffer = train(rk.ReplayBuffer(20), range(20))
+    with opened(page, buffer, live=True):
+        shows(page, 15)
+        expect(page.locator("#episodes tr")).to_have_count(4)
+        train(buffer, range(20, 22))  # the page has not heard of these
+        page.locator("#episodes a").first.click()
+        shows(page, 2)
 
 
 @every_window

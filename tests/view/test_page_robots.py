@@ -28,6 +28,8 @@ DEPTHS = {
     "holes": scene(600, 900, 0, "u2"),
     "negative": scene(-2.2, -2.1),
     "dark bytes": scene(2, 40, dtype="u1"),
+    "bright bytes": scene(190, 230, dtype="u1"),
+    "bytes and a far plane": scene(3, 43, 255, "u1"),
     "horizon": scene(1, 1.5, np.geomspace(80, 2, 28)[:, None]),
 }
 
@@ -45,7 +47,7 @@ def test_depth_is_readable_and_its_range_is_stated(page):
     slope = np.indices((40, 40))[0] >= 28
     with opened(page, buffer):
         for name, depth in DEPTHS.items():
-            part = page.locator(".part", has_text=name)
+            part = page.locator(".part", has_text=f"['{name}']")
             assert is_readable(pixels(part.locator(".obs canvas"))[:, 0], depth[0], slope), name
             black, _, white = map(float, part.locator(".ramp span").all_text_contents())
             assert (black, white) == pytest.approx((depth.min(), depth.max()), rel=1e-3)
@@ -74,9 +76,9 @@ def test_a_rendered_robot_shows_its_cameras_side_by_side_and_its_depth(page):
         assert is_readable(pixels(depth)[:, 0], obs["depth"], near)
         side = depth.bounding_box()["width"] / 64
         depth.click(position={"x": 20.5 * side, "y": 40.5 * side})
-        label, text = page.locator(".row.spot").first.locator("span").all()
-        expect(label).to_have_text("obs['depth'][40, 20]")
-        assert np.float32(text.text_content()) == obs["depth"][40, 20]
+        cells = page.locator(".row.spot").first.locator("span")
+        expect(cells.first).to_have_text("obs['depth'][40, 20]")
+        assert np.float32(cells.last.text_content()) == obs["depth"][40, 20]
 
 
 @every_window

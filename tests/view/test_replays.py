@@ -83,3 +83,29 @@ def test_the_members_of_a_followed_folder_come_and_go(tmp_path):
         assert time.monotonic() < deadline  # a follower looks a few times a second
     assert (overview()["buffers"], overview()["size"]) == (["b", "c"], 9)
     assert "manifest.json" in overview("c")["problem"]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_damaged_member_leaves_the_others_with_the_readers_priorities(tmp_path, nested):
+    for name in "ab":
+        train(rk.ReplayBuffer(100, path=tmp_path / name), range(8)).close()
+    reader = rk.follow(tmp_path, prioritized=True)
+    reader.update_priorities(reader.column("id"), np.full(16, 7.0))
+    site = Site(rk.Mixture([reader, train(rk.ReplayBuffer(9), [0])]) if nested else reader, None)
+    damaged, whole, *_ = site.members
+    (tmp_path / "a/manifest.json").write_text("{")
+    deadline = time.monotonic() + 30
+    while "problem" not in site.answer("overview", {}, damaged)["overview"]:
+        assert time.monotonic() < deadline
+    assert site.answer("overview", {}, whole)["overview"]["size"] == 8
+    assert site.answer("step", {"id": 3}, whole)["priority"] == "7"
+    view.serve(reader).close()
+
+
+def test_two_moments_of_one_folder_both_count(tmp_path):
+    with rk.ReplayBuffer(100, path=tmp_path / "a") as writer:
+        train(writer, range(5)).flush()
+        both = rk.Mixture([rk.load(tmp_path / "a"), train(writer, range(5, 8))])
+        assert [one["size"] for one in view.summary(both).data["buffers"].values()] == [5, 8]
+        (merged := rk.ReplayBuffer(100)).merge(both)
+        assert len(merged) == 13

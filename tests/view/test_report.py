@@ -94,6 +94,14 @@ def test_stacks_that_never_overlap_unless_they_are_channels():
     assert warnings(buffers.of(buffers.noise(20, 16, 16, 3))) == []
 
 
+@pytest.mark.parametrize("shape", [(16, 16, 4), (4, 16, 16), (2, 16, 16, 3)])
+def test_channels_and_cameras_in_one_array_are_no_broken_stack(shape):
+    pictures = buffers.noise(20, *shape)
+    assert warnings(buffers.of(pictures)) == []
+    pictures[..., -1] = 255  # as an alpha channel
+    assert warnings(buffers.of(pictures)) == []
+
+
 def test_a_stack_that_rarely_moves_is_sound():
     frames = np.zeros((3000, 8, 8), np.uint8)
     frames[-1] = 200

@@ -65,4 +65,19 @@ class Scan:
         if not (self._may_be_stacked and len(self.part.split(old[0])) > 1):
             return np.zeros(len(old), bool)
         fits = [frames.shifted_rows(old, new, s) for s in frames.stackings(self.part.shape)]
-        return ~np.any([frames.same_rows(old, new), *fits], axis=0)
+        unfit = ~np.any([frames.same_rows(old, new), *fits], axis=0)
+        return unfit & self._has_moved_frame(old, new) if unfit.any() else unfit
+
+    def _has_moved_frame(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """For each row, whether the first or last frame of `old` is elsewhere in `new`.
+
+        That tells a stack in the wrong order from channels, such as those of colour and depth.
+        """
+        order = np.stack([frame.ravel() for frame in self.part.split(self.part.components)])
+        old, new = (side.reshape(len(side), -1) for side in (old, new))
+        new, moved = new.take(order, axis=1), np.zeros(len(old), bool)
+        for end in (0, -1):
+            frame = old.take(order[end], axis=1)
+            found = (new == frame[:, None]).all(axis=2)
+            moved |= found.any(axis=1) & ~found[:, end] & frame.any(axis=1)
+        return moved

@@ -8,7 +8,7 @@ from typing import Self
 
 from replaykit.buffers.replay import Replay
 from replaykit.schema import integer
-from replaykit.view.sources import buffers_of
+from replaykit.view.sources import refusal
 from replaykit.view.web.site import Site
 
 
@@ -77,7 +77,8 @@ def serve(
         title: A name for the page's heading.
         live: Whether the page keeps up with a buffer that is still being filled and trained on.
     """
-    buffers_of(buffer)  # refuses anything else, such as a path
+    if not isinstance(buffer, Replay):
+        raise refusal(buffer)
     viewer = Viewer(Site(buffer, None if title is None else str(title), bool(live)), port)
     if open_browser:
         webbrowser.open(viewer.url)

@@ -53,6 +53,7 @@ class Site:
         self._default: str | None = None
         self._turn = threading.Lock()
         self.closing = threading.Event()  # ends checks, which can take minutes
+        self.members: Mapping[str, Path | ReplayBuffer] = {}
         self.members = self._list()
         # Opened here, the first answer is quick, and a mistake in the only buffer is raised.
         with contextlib.suppress(*() if ITSELF in self.members else _PROBLEMS):
@@ -97,9 +98,13 @@ class Site:
         try:
             return buffers_of(source)
         except _PROBLEMS:
-            if isinstance(source, FollowedFolders):  # one damaged member stops that whole reader
-                return buffers_at(source.path)
-            raise
+            # A followed parent with a damaged member lists none. The known ones still show.
+            if isinstance(source, FollowedFolders):
+                found = buffers_at(source.path).items()
+                return {name: self.members.get(name, path) for name, path in found}
+            if not self.members:
+                raise
+            return self.members
 
     def _choose(self, name: str | None) -> str:
         """The buffer to show. By default it is the first that opens, for as long as it is there."""

@@ -69,8 +69,8 @@ const showRows = () => patch($("episodes"), ...episodes.map(makeRow));
 function makeRow(episode) {
   const length = el("td", "", `${episode.has_start ? "" : "…"}${count(episode.length)}`);
   if (!episode.has_start) length.title = "Its start has been evicted";
-  // An episode that is being evicted may have lost more steps by the time of a click.
-  const start = episode.has_start ? { id: episode.first } : { id: episode.last, jump: "start" };
+  // Its first steps may have been evicted by the time of a click.
+  const start = { id: episode.last, jump: "start" };
   const sum = el("td", episode.whole ? signClass(episode.return) : "partial", short(episode.return), episode.whole ? "" : "*");
   sum.title = episode.return;
   const row = el(
