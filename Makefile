@@ -27,7 +27,7 @@ test-gpu: $(VENV)/.dev
 # The install without torch, as docs/installing.md gives it.
 test-buffers:
 	$(PYTHON) -m venv --clear $(BUFFERS)
-	$(BUFFERS)/bin/pip install --quiet filelock gymnasium "numba<0.69" "zstandard[cffi]<0.27"
+	$(BUFFERS)/bin/pip install --quiet "filelock>=3.30" "gymnasium>=1.2.2" "numba>=0.61,<0.69" "numpy>=2.0" "zstandard[cffi]>=0.23,<0.27"
 	$(BUFFERS)/bin/pip install --quiet --no-deps .
 	$(BUFFERS)/bin/python -I tests/only_buffers.py
 

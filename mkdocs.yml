@@ -3,6 +3,7 @@ site_description: Bit-exact, compressed, fast experience replay for Gymnasium
 use_directory_urls: false
 exclude_docs: "*.py"
 hooks: [docs/hooks.py]
+watch: [README.md, replaykit]
 
 theme:
   name: material
@@ -38,11 +39,15 @@ plugins:
             docstring_section_style: list
             # Some classes document arguments that they pass on to their base class.
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
-            extensions: [griffe_inherited_docstrings]
+            extensions: [griffe_inherited_docstrings, docs/defaults.py]
             # The second lists what only replaykit's own packages call.
-            filters: ["!^_", "!^(core|core_class|from_core|from_contents|members|transformed)$"]
+            filters:
+              - "!^_"
+              - "!^(core|core_class|from_core|from_contents|members|rewrapped|transformed)$"
             members_order: source
             merge_init_into_class: true
+            separate_signature: true
+            line_length: 80
             show_root_heading: true
             show_root_full_path: false
             show_source: false
@@ -53,7 +58,7 @@ nav:
       - installing.md
       - tutorial.md
       - buffers.md
-      - replays.md
+      - Replays: replays.md
       - recording.md
       - files.md
       - viewing.md
@@ -65,12 +70,12 @@ nav:
       - recipes.md
       - gpu.md
       - folders.md
-      - codecs.md
+      - Codecs: codecs.md
       - converting.md
       - selfplay.md
       - graphs.md
       - tuning.md
-      - cluster.md
+      - Clusters: cluster.md
   - Results:
       - results.md
       - benchmarks.md

@@ -31,6 +31,8 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
 
 
 def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
+    if page.file.src_uri.startswith("api/") or page.file.inclusion is InclusionLevel.NOT_IN_NAV:
+        page.meta["search"] = {"boost": 0.3}  # a search should find the guides first
     is_manual = not page.file.generated_by and "/" not in page.file.src_uri
     return _relinked(markdown, ROOT / "docs") if is_manual else markdown
 

@@ -3,9 +3,11 @@
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from importlib import metadata
 from pathlib import Path
@@ -47,7 +49,9 @@ def test_the_buffers_need_only_what_the_manual_installs_for_them():
     page = (ROOT / "docs/installing.md").read_text("utf-8")
     (line,) = re.findall(r"pip install (.*)\npip install --no-deps", page)
     assert line in (ROOT / "Makefile").read_text()
-    kept = {name for text in line.split() for name in with_dependencies(text.strip('"'))}
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert set(shlex.split(line)) <= set(declared)  # or pip would keep a version that is too old
+    kept = {name for text in shlex.split(line) for name in with_dependencies(text)}
     owners = metadata.packages_distributions()
     hidden = [module for module in owners if not {*kept, "replaykit-rl"} & set(owners[module])]
     assert {"torch", "scipy", "cv2"} <= set(hidden)

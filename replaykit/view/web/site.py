@@ -99,12 +99,13 @@ class Site:
             return buffers_of(source)
         except _PROBLEMS:
             # A followed parent with a damaged member lists none. The known ones still show.
+            known = {name: folders.checked(member) for name, member in self.members.items()}
             if isinstance(source, FollowedFolders):
                 found = buffers_at(source.path).items()
-                return {name: self.members.get(name, path) for name, path in found}
-            if not self.members:
+                return {name: known.get(name, path) for name, path in found}
+            if not known:
                 raise
-            return self.members
+            return known
 
     def _choose(self, name: str | None) -> str:
         """The buffer to show. By default it is the first that opens, for as long as it is there."""
