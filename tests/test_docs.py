@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from replaykit import cli
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -58,3 +60,17 @@ def test_the_reference_describes_all_that_the_public_packages_export(site):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+@pytest.mark.parametrize("command", cli._COMMANDS)
+def test_the_reference_has_the_flags_of_each_command(command, capsys):
+    before = ["dqn", "--env", "CartPole-v1"] if command in ("train", "tune") else []
+    with pytest.raises(SystemExit):
+        cli.main([command, *before, "--help"])
+    page = (ROOT / "docs/reference.md").read_text("utf-8")
+    usage = re.search(rf"^replaykit {command} .*(\n .*)*", page, re.M)[0]
+    listed, real = (
+        set(re.findall(r"--(?:no-)?([a-z][\w-]+)", text)) - {"help"}
+        for text in (usage, capsys.readouterr().out)
+    )
+    assert listed <= real if "--SETTING" in usage else listed == real

@@ -57,7 +57,9 @@ class AgentConfig:
     minutes: float = setting(0.0, 0)
     """Stop after this long instead, with the schedules shortened to fit; 0 is no limit."""
     seed: int = setting(0, 0, 2**63 - 1)
+    """The seed of the environments, the weights and all random choices."""
     num_envs: int = setting(8, 1, MAX_ENVS)
+    """Copies of the environment that play at once."""
     stack: int = setting(0, 0, MAX_STACK, fixed=True)
     """Observations to a stack; 0 means four on Atari and no stack elsewhere."""
     sticky_actions: float | None = setting(None, 0, 1)
@@ -71,17 +73,21 @@ class AgentConfig:
     terminal_on_life_loss: bool = setting(False, fixed=True)
     """Learn as if a lost life ended the episode. The game goes on, and is scored whole."""
     gamma: float = setting(0.99, 0, 1)
+    """The discount of rewards."""
     clip_rewards: bool = setting(False, fixed=True)
     """Learn from rewards clipped to [-1, 1]. Reports keep the true ones."""
     learning_rate: float = setting(1e-3, 0, 10)
+    """Adam's learning rate at the start of the run."""
     final_learning_fraction: float = setting(0.0, 0, 1)
     """The learning rate falls linearly to this share of itself."""
     adam_eps: float = setting(1e-5, 1e-30, 1)
+    """What Adam adds to its denominator."""
     max_grad_norm: float = setting(0.0, 0)
-    """0 leaves gradients unclipped."""
+    """Clip the norm of the gradients to this; 0 leaves them unclipped."""
     batch_size: int = setting(128, 1, 2**20)
+    """Transitions in each update."""
     network: EncoderKind = setting("auto", fixed=True)  # noqa: RUF009
-    """auto is the small CNN for pictures and no CNN for anything else; own is your encoder."""
+    """The encoder: auto is the small CNN for pictures and none otherwise; own is yours."""
     features: int = setting(256, 1, 2**14, fixed=True)
     """Width of the linear layer that ends a CNN."""
     center_pixels: bool = setting(True, fixed=True)
@@ -89,17 +95,17 @@ class AgentConfig:
     hidden: tuple[int, ...] = setting((64, 64), 1, 2**14, fixed=True)
     """Widths of the layers between the encoder and the heads."""
     activation: Literal["relu", "tanh"] = setting("relu", fixed=True)
-    """Of the hidden layers."""
+    """The nonlinearity of the hidden layers."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the encoder; auto is bfloat16 for a CNN where that is quicker than float32."""
+    """What the encoder computes in; auto is bfloat16 for a CNN where that is quicker."""
     compile: bool = False
     """On CUDA, compile updates and acting, and replay them as CUDA graphs."""
     device: str = "auto"
     """cpu, cuda, cuda:1, ...; auto takes a GPU for pictures if there is one."""
     threads: int = setting(1, 1, 1024)
-    """For torch, and again for ALE. More than there are idle cores is much slower."""
+    """Threads for torch, and as many for ALE. More than there are idle cores is much slower."""
     env_threads: int = setting(0, 0, 1024)
-    """For ALE's emulators, if they should have another number than threads."""
+    """Threads for ALE's emulators, if they should have another number than threads."""
     eval_every: int = setting(0, 0, 10**15)
     """Steps between the evaluations of a run, which also ends with one; 0 makes none."""
     eval_episodes: int = setting(10, 1, 10**6)

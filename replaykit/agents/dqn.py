@@ -121,12 +121,13 @@ class DQNConfig(OffPolicyConfig):
     munchausen: bool = False
     """Use Munchausen targets: a soft maximum, and a penalty for actions of low value."""
     temperature: float = setting(0.03, 1e-6, 1000)
-    """Of the soft maximum in Munchausen targets."""
+    """The temperature of the soft maximum in Munchausen targets."""
     layer_norm: bool = setting(False, fixed=True)
     """Normalise the outputs of the CNN's linear layer and of the hidden layers."""
     exploration_fraction: float = setting(0.15, 0, 1)
     """The share of the run over which epsilon falls from 1."""
     final_epsilon: float = setting(0.01, 0, 1)
+    """The chance of a random action once epsilon has fallen."""
 
     @classmethod
     def preset(

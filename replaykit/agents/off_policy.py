@@ -32,7 +32,7 @@ class OffPolicyConfig(AgentConfig):
     learning_starts: int = setting(1_000, 0)
     """Transitions to hold before the first update; a recorded buffer counts."""
     train_every: float = setting(4.0, 1e-3)
-    """Transitions to an update."""
+    """Transitions that are played for each update."""
     n_step: int = setting(1, 1, 1000)
     """Rewards that a target sums before it trusts the network."""
     prioritized: bool = False
@@ -42,6 +42,7 @@ class OffPolicyConfig(AgentConfig):
     beta: float = setting(0.4, 0, 1)
     """The exponent of the importance weights at first; it moves to final_beta."""
     final_beta: float = setting(1.0, 0, 1)
+    """The exponent of the importance weights at the end of the run."""
     offline: bool = setting(False, fixed=True)
     """Learn from the given buffer alone, and play only to evaluate."""
     demo_share: float = setting(0.25, 0, 1)

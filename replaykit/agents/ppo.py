@@ -96,10 +96,15 @@ class PPOConfig(AgentConfig):
     horizon: int = setting(32, 1, 2**20)
     """Steps of each environment in a rollout."""
     epochs: int = setting(4, 1, 10_000)
+    """Passes through each rollout."""
     gae_lambda: float = setting(0.95, 0, 1)
+    """The lambda of generalized advantage estimation."""
     clip_range: float = setting(0.2, 0)
+    """How far from 1 the ratio of new to old probability is clipped."""
     entropy_weight: float = setting(0.0, 0)
+    """The weight of the policy's entropy, as a bonus in the loss."""
     value_weight: float = setting(0.5, 0)
+    """The weight of the critic's mean squared error in the loss."""
     scale_rewards: bool = False
     """Learn from rewards divided by the running spread of discounted returns."""
     buffer_size: int = setting(0, 0, 2**31 - 1)
