@@ -31,10 +31,16 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
 
 
 def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
-    if page.file.src_uri.startswith("api/") or page.file.inclusion is InclusionLevel.NOT_IN_NAV:
-        page.meta["search"] = {"boost": 0.3}  # a search should find the guides first
+    page.meta["search"] = {"boost": _weight(page.file)}
     is_manual = not page.file.generated_by and "/" not in page.file.src_uri
     return _relinked(markdown, ROOT / "docs") if is_manual else markdown
+
+
+def _weight(file: File) -> float:
+    """How much a page counts in a search, which should find the guides and the buffers first."""
+    if file.src_uri.startswith("api/") or file.inclusion is InclusionLevel.NOT_IN_NAV:
+        return 0.6 if file.name == "replaykit" else 0.3
+    return 3 if file.name == "buffers" else 1
 
 
 def _relinked(text: str, folder: Path) -> str:

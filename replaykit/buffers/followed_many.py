@@ -232,7 +232,7 @@ class FollowedFolders(Mixture):
         return merged
 
     def flush(self) -> None:
-        """Nothing, since a reader writes nothing."""
+        """Do nothing, since a reader writes nothing."""
 
     close = flush
 

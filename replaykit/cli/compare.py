@@ -87,7 +87,7 @@ def _percent(value: float | None) -> str:
 
 
 def _print_table(rows: list[dict[str, str]]) -> None:
-    """As Markdown, which reads well in a terminal too. An empty column is left out."""
+    """Print a Markdown table, which reads well in a terminal too, without its empty columns."""
     names = [name for name in rows[0] if any(row[name] for row in rows)]
     lines = [names, *([_printable(row[x]).replace("|", "\\|") for x in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

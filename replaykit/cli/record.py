@@ -107,7 +107,7 @@ def _player(options: Options) -> Agent | None:
 
 
 def _environments(options: Options, agent: Agent | None) -> VectorEnv:
-    """In the environment that an agent was trained in, it plays under the same rules."""
+    """The environments to record. In the one that it was trained in, an agent keeps its rules."""
     stack = (agent.config.stack or None) if agent and options.stack is None else options.stack
     is_its_own = agent and agent.config.env == options.env
     rules = {name: getattr(agent.config, name) for name in OF_AN_ID} if agent and is_its_own else {}

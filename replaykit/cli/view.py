@@ -41,5 +41,5 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _has_display() -> bool:
-    """Without one, `webbrowser` would start a text browser in this terminal."""
+    """Whether there is a display. Without one, `webbrowser` would start a text browser here."""
     return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))

@@ -33,7 +33,7 @@ class HostPath:
         self._host.buffer.update_priorities(ids, priorities)
 
     def sync(self) -> None:
-        """Nothing is kept on the device."""
+        """Do nothing, since nothing is kept on the device."""
 
     def _fetch(self, read: Callable[[], Batch]) -> Batch:
         refuse_capture(self._connection)

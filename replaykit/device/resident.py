@@ -34,7 +34,7 @@ class ResidentPath:
     """Samples from a `DeviceCopy`. Its caller holds the buffer, inside `connection.in_order()`."""
 
     def __init__(self, host: Host, store: Store, connection: Connection, leave_room: bool) -> None:
-        """With `leave_room` it runs out of memory while the device has as much free as it holds."""
+        """Copy `store` to the device. With `leave_room`, take at most half of the free memory."""
         self._host, self._store, self._connection = host, store, connection
         connection.leaves_room = leave_room
         self._settings = connection.keep(len(cells.Settings._fields), torch.int64)

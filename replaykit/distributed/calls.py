@@ -43,7 +43,7 @@ AWAY = object()
 
 
 def require_connection() -> None:
-    """Without one, any call would start a Ray by itself, with its traffic to outside addresses."""
+    """Raise unless Ray is connected, or any call would start one that sends traffic outside."""
     if not ray.is_initialized():
         raise ConnectionError("Ray is not connected: use replaykit.distributed.connect")
 

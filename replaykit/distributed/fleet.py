@@ -79,7 +79,7 @@ class Fleet:
         self.waking[self.collectors[index].ping.options(max_task_retries=-1).remote()] = index
 
     def _start(self, index: int) -> None:
-        """Only a collector that has answered gets steps, so one that awaits a CPU holds none."""
+        """Start a collector. It gets no steps until it answers, since it may await a CPU."""
         self.starts += 1
         seed = derive_seed(self.seed, self.starts)
         self.calls[self.collectors[index].start.remote(seed, self.writer)] = index, 0

@@ -29,7 +29,7 @@ class Evidence(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """It holds with at least `least` hits, at more than `share` of the chances."""
+    """A sign of one fault. It holds with `least` hits or more, at over `share` of the chances."""
 
     kind: str
     message: str
@@ -173,7 +173,7 @@ def _wrong_cuts(trace: Trace) -> Evidence:
 
 
 def _shifted_offsets(trace: Trace) -> Evidence:
-    """With a final observation to each episode, a wrong offset puts the reset inside a step."""
+    """Find resets inside a step, where a wrong offset puts them if final observations are kept."""
     seams, gap = trace.ended & trace.jump, trace.gap()
     nearby = np.any([later(trace.leap & ~trace.ended, by) for by in (-3, -2, -1, 1, 2, 3)], axis=0)
     inside = nearby | (trace.leap & (gap < trace.change / 2))

@@ -180,7 +180,7 @@ class Attributes(sb3.ReplayBuffer):
                 self._unstored[name].put(slots[~stored], values[~stored], mode="clip")
 
     def _cuts_episodes(self, slots: np.ndarray, values: np.ndarray) -> bool:
-        """With `optimize_memory_usage`, SB3 marks a reset by setting the last row of `dones`."""
+        """Whether a write to `dones` is SB3's mark of a reset, under `optimize_memory_usage`."""
         last = (self.pos - 1) % self.buffer_size * self.n_envs + np.arange(self.n_envs)
         return self.optimize_memory_usage and np.array_equal(slots, last) and all(values == 1)
 

@@ -342,7 +342,7 @@ class ReplayBuffer(Attributes):
         return ExtrasWatch(self._buffer.extras)
 
     def _meet_caller(self, from_vec_env: bool) -> None:
-        """For a buffer that no model made: a model may have been given it, but needs a VecEnv."""
+        """Find out whether a model or a hand-written loop adds to a buffer that no model made."""
         self._knows_caller = from_vec_env
         model = adding_model() if from_vec_env else None
         if model is None:

@@ -29,7 +29,7 @@ class _Sent(NamedTuple):
 
 
 class RolloutBuffer(sb3.RolloutBuffer):
-    """For `rollout_buffer_class=` in PPO and A2C: each frame is held once, compressed.
+    """A rollout buffer that holds each frame once, for `rollout_buffer_class=` in PPO and A2C.
 
     It gives the minibatches that SB3's own would, for plain and Dict observations. With a model,
     the keyword-only options go in `rollout_buffer_kwargs`.

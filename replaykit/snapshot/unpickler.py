@@ -146,7 +146,7 @@ def _unshared(opcode: bytes) -> tuple[int, Callable[[Any], None]]:
 
 
 class TreeUnpickler(SafeUnpickler):
-    """For replaykit's own state. No container may be shared, so walking it takes linear time."""
+    """Unpickles replaykit's own state. No container may be shared, so a walk takes linear time."""
 
     dispatch: ClassVar[_Dispatch] = _Dispatch(SafeUnpickler.dispatch)
     dispatch.update(map(_unshared, [pickle.GET, pickle.BINGET, pickle.LONG_BINGET, pickle.DUP]))

@@ -194,7 +194,7 @@ def _from_ray(domain: Any) -> Dimension:
 
 
 def _own(value: Any) -> Any:
-    """So that a trial which edits its config leaves the space alone."""
+    """A copy of a list or a dict, so that a trial which edits its config leaves the space alone."""
     return copy.deepcopy(value) if isinstance(value, list | dict) else value
 
 

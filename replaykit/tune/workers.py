@@ -90,7 +90,7 @@ class LocalWorkers:
         return ours
 
     def _least_used_gpu(self) -> str | None:
-        """Its name for CUDA_VISIBLE_DEVICES, among the GPUs that this process may see."""
+        """The visible GPU with the fewest trials, by its name for CUDA_VISIBLE_DEVICES."""
         count, visible = this_machine().gpus, os.environ.get("CUDA_VISIBLE_DEVICES")
         names = visible.split(",")[:count] if visible else map(str, range(count))
         used = [self._gpus[pipe] for pipe in self.busy]

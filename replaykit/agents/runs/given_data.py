@@ -42,7 +42,7 @@ class DataName:
             raise ValueError("the entries of [data] must be text")
 
     def entry(self) -> dict[str, str]:
-        """Its table in the config."""
+        """The fields that are set, as a table of the run's config."""
         return {key: value for key, value in dataclasses.asdict(self).items() if value}
 
 

@@ -53,7 +53,7 @@ class Loaded(Backing):
     close = flush
 
     def _contents(self, core: Core) -> tuple[object, ...]:
-        """It differs after any change that a user would miss."""
+        """A fingerprint of the buffer, which differs after any change that a user would miss."""
         assert isinstance(core, TransitionCore)
         edits = core.store.edits.count if core.store and core.store is not self._mapped else 0
         priorities = zlib.crc32(core.priorities(core.ring.ids()).data) if core.prioritized else 0

@@ -21,7 +21,7 @@ _LONGEST = 2**28  # bytes
 
 
 def _give_values_their_ids(state: State) -> State:
-    """In version 1, a file of values had the ids of the file of rows with its number."""
+    """Migrate version 1, where a file of values had the ids of the file of rows with its number."""
     if (store := state["store"]) is None:
         return state
     shift = integer("the size of a file of rows", store["row_shift"], 1, 62)

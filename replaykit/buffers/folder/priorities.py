@@ -85,7 +85,7 @@ class SavedPriorities:
         self._changed.append(ids.copy())
 
     def report(self, window: list[int]) -> None:
-        """Nothing is written to the files but by the sampler."""
+        """Do nothing, since only the sampler writes to the files."""
 
     def cleared(self) -> None:
         self._changed = []

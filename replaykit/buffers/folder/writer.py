@@ -268,7 +268,7 @@ class FolderWriter(Backing):
         self._claim.release()
 
     def _signature(self, core: TransitionCore) -> object:
-        """It differs whenever there is something to publish."""
+        """A fingerprint of the buffer, which differs whenever there is something to publish."""
         store, spec = core.store, core.spec
         return (
             store and (store.mark(), store.open_steps()),
@@ -277,7 +277,7 @@ class FolderWriter(Backing):
         )
 
     def _draft(self, core: TransitionCore, waiting: bool, closing: bool = False) -> _Draft:
-        """Only if `waiting` does it wait for a device to report its priorities."""
+        """Prepare the next publication. With `waiting`, wait for a device's priorities first."""
         self._claim.check()
         store, ring = folder_store(core) if core.store else None, core.ring
         if store:

@@ -27,7 +27,7 @@ _OTHER = "which cannot be told from a shifted row: see docs/converting.md#rlds"
 
 
 def is_version_2(contents: Contents, reading: Reading) -> bool:
-    """It has a discount, and neither D4RL's flags nor a next_obs under their own names."""
+    """Whether this is DreamerV2's layout: a discount, and neither D4RL's flags nor a next_obs."""
     arrays, spellings = contents.arrays, reading.stated.spellings
     others = {name for field in (*ENDINGS, "next_obs") for name in spellings(field)}
     return "discount" in arrays and not (others - {*_MARKS}) & {*map(root, arrays)}

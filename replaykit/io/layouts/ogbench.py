@@ -17,7 +17,7 @@ _OPTIONAL = {"qpos", "qvel", "button_states"}
 
 
 def fits(contents: Contents, reading: Reading) -> bool:
-    """It differs from demonstrations under D4RL's names only in having nothing else."""
+    """Whether this is OGBench's layout: demonstrations under D4RL's names, and nothing else."""
     arrays = contents.arrays
     if contents.container != NPZ or arrays.keys() - _OPTIONAL != _NAMES:
         return False

@@ -139,7 +139,7 @@ def _nbytes(value: Tree) -> int:
 
 
 def _stacked(values: list[Tree], place: Callable[[int], str]) -> Stack:
-    """In a dtype that holds every value. Programs mix 3 with array([3]), and int with int32."""
+    """Stack values in one common dtype. Programs mix 3 with array([3]), and int with int32."""
     shape = values[0].shape
     for index, value in enumerate(values):
         if value.shape != shape:
