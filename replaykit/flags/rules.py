@@ -55,11 +55,12 @@ def _inverted(trace: Trace) -> Evidence | None:
     return Evidence(trace.ended & trace.joined, trace.followed.sum())
 
 
-def _inverted_by_distance(trace: Trace) -> Evidence | None:
+def _inverted_by_distance(nearer: float, trace: Trace) -> Evidence | None:
+    """Endings after which the next `obs` is `nearer` times as near as any other usually is."""
     if 2 * trace.ended.sum() <= len(trace.ended):
         return None
     apart = np.median(trace.distance(np.random.default_rng(0).permutation(len(trace.ended))))
-    near = trace.followed & ~trace.jump & (trace.change < apart / 2)
+    near = trace.followed & ~trace.jump & (trace.change < apart / nearer)
     return Evidence(trace.ended & near, trace.followed.sum())
 
 
@@ -91,7 +92,8 @@ def _beside_breaks(trace: Trace, flag: np.ndarray, suspect: np.ndarray, by: int)
     if not trace.is_ordered:
         return None
     runs = flag & ~earlier(flag) & trace.followed & earlier(trace.followed)
-    hits = flag & suspect & trace.goes_on & later(trace.breaks, by)
+    beside = later(trace.leap, by) | (trace.joined & later(trace.jump, by))
+    hits = flag & suspect & trace.goes_on & beside
     return Evidence(hits, runs.sum(), later(trace.jump & ~trace.ended, by))
 
 
@@ -235,7 +237,8 @@ RULES = (
         share=0.5,
     ),
     Rule("inverted_flags", _INVERTED, _inverted, least=3, share=0.5),
-    Rule("inverted_flags", _INVERTED, _inverted_by_distance, least=8, share=0.5),
+    Rule("inverted_flags", _INVERTED, functools.partial(_inverted_by_distance, 2), 8, 0.5),
+    Rule("inverted_flags", _INVERTED, functools.partial(_inverted_by_distance, 1), 100, 0.65),
     *(
         Rule(kind, f"the flags are {message}", functools.partial(look, name))
         for kind, look, message in (

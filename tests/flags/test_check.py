@@ -85,6 +85,19 @@ def test_wrong_flags_are_named(env_id, mode, change, kind):
     assert next(iter(faults(steps, terminated=ends, truncated=False))) == kind
 
 
+def test_a_few_short_episodes_raise_no_alarm():
+    steps = loop("Blackjack-v1")
+    for start in range(0, 600, 12):
+        assert not faults({name: values[start : start + 12] for name, values in steps.items()})
+
+
+def test_an_inverted_flag_shows_in_jumpy_steps_without_their_next_obs():
+    obs = np.convolve(np.random.default_rng(0).normal(size=3001), [1, 1], "valid")
+    obs = obs.reshape(3, 1000).T
+    steps = {"action": np.ones(1000), "reward": np.ones(1000), "terminated": True}
+    assert "inverted_flags" in faults(steps | {"obs": obs, "next_obs": obs})
+
+
 def test_flags_of_something_else():
     steps = loop("CartPole-v1")
     assert "misplaced_flags" in faults(steps, terminated=np.roll(steps["terminated"], 4))
