@@ -16,6 +16,8 @@ from replaykit.flags.trace import Trace, earlier, later
 
 _MIN_PERIOD = 10  # steps; shorter periods are more often flicker than a time limit
 _LONG_BLANK = 32  # steps
+_MAX_ENVIRONMENTS = 1024
+_SAMPLE = 64  # steps
 
 
 class Evidence(NamedTuple):
@@ -48,20 +50,46 @@ def _unfilled(trace: Trace) -> Evidence:
     return Evidence(blank & (later(blank) | earlier(blank)), 0)
 
 
+def _joined_elsewhere(trace: Trace) -> np.ndarray | bool:
+    """The steps that go on in another row than the next, shuffled or with environments in turn."""
+    rows, moves, half = trace.rows, trace.jump & ~trace.still, len(trace.ended) // 2
+    if trace.is_varied:
+        return moves & np.isin(rows.next_obs, rows.obs)
+    if len(sample := np.flatnonzero(moves[:half])[:_SAMPLE, None]) < _SAMPLE:
+        return False
+    lags = np.arange(2, min(half, _MAX_ENVIRONMENTS))
+    shares = (rows.next_obs[sample] == rows.obs[sample + lags]).mean(axis=0)
+    return shares.max() > 0.8 and rows.next_obs == later(rows.obs, lags[shares.argmax()])
+
+
 def _inverted(trace: Trace) -> Evidence | None:
-    unflagged = ~trace.ended
-    if (unflagged & trace.joined).sum() > (unflagged & trace.jump).sum():
+    joined = trace.joined | (trace.mostly_ends and _joined_elsewhere(trace))
+    if (~trace.ended & joined).sum() > (~trace.ended & trace.jump & ~joined).sum():
         return None
-    return Evidence(trace.ended & trace.joined, trace.followed.sum())
+    return Evidence(trace.ended & joined, trace.followed.sum())
 
 
 def _inverted_by_distance(nearer: float, trace: Trace) -> Evidence | None:
     """Endings after which the next `obs` is `nearer` times as near as any other usually is."""
-    if 2 * trace.ended.sum() <= len(trace.ended):
+    if not trace.mostly_ends:
         return None
-    apart = np.median(trace.distance(np.random.default_rng(0).permutation(len(trace.ended))))
-    near = trace.followed & ~trace.jump & (trace.change < apart / nearer)
+    near = trace.followed & ~trace.jump & (trace.change < trace.apart / nearer)
     return Evidence(trace.ended & near, trace.followed.sum())
+
+
+def _interleaved(trace: Trace) -> Evidence | None:
+    """Rows that are like the one a fixed number of rows on, and unlike all those between."""
+    count = len(trace.ended)
+    if trace.rows.has_next.any() or not trace.is_varied:
+        return None
+    sample = np.arange(0, count // 2, count // 512 + 1)
+    for lag in range(1, min(count // 8, _MAX_ENVIRONMENTS) + 1):
+        distance = np.median(trace.distance(sample + lag, sample))
+        if distance < trace.apart / 2:
+            # Two rows alternate in sound data too: a flicker, or a board seen by either player.
+            found = lag > 2 and distance < trace.apart / 3
+            return Evidence(trace.followed & found, trace.followed.sum())
+    return None
 
 
 def _swapped(trace: Trace) -> Evidence | None:
@@ -89,7 +117,7 @@ def _skipping(trace: Trace) -> Evidence | None:
 
 def _beside_breaks(trace: Trace, flag: np.ndarray, suspect: np.ndarray, by: int) -> Evidence | None:
     """The `suspect` flags after which the steps go on, though they break `by` rows later."""
-    if not trace.is_ordered:
+    if not trace.is_ordered or trace.mostly_ends:
         return None
     runs = flag & ~earlier(flag) & trace.followed & earlier(trace.followed)
     beside = later(trace.leap, by) | (trace.joined & later(trace.jump, by))
@@ -235,6 +263,13 @@ RULES = (
         _skipping,
         least=3,
         share=0.5,
+    ),
+    Rule(
+        "interleaved_rows",
+        "the rows take turns among several environments, so the next row is not the next_obs: "
+        "put the environments one after another, or add next_obs",
+        _interleaved,
+        least=100,
     ),
     Rule("inverted_flags", _INVERTED, _inverted, least=3, share=0.5),
     Rule("inverted_flags", _INVERTED, functools.partial(_inverted_by_distance, 2), 8, 0.5),

@@ -95,6 +95,7 @@ class Trace:
 
     def __init__(self, rows: Rows) -> None:
         self.rows, self.ended = rows, rows.terminated | rows.truncated
+        self.mostly_ends = bool(2 * self.ended.sum() > len(self.ended))
         self.followed = np.append(rows.stream[1:] == rows.stream[:-1], False)
         self.still = rows.has_next & (rows.next_obs == rows.obs)
         # Where the final observation was lost, `obs` stands in for it.
@@ -115,9 +116,20 @@ class Trace:
         self.breaks = self.jump | self.leap
         self.goes_on = self.followed & ~self.breaks
 
-    def distance(self, others: np.ndarray) -> np.ndarray:
-        """From each step's `obs` to that in row `others`. A usual step's is about 1."""
-        return _distance(self._features, self._features[others])
+    @functools.cached_property
+    def is_varied(self) -> bool:
+        """Whether observations seldom recur, so that two equal ones are no accident."""
+        return 10 * len(np.unique(self.rows.obs)) > 9 * len(self.rows.obs)
+
+    @functools.cached_property
+    def apart(self) -> float:
+        """The usual distance between any two observations."""
+        others = np.random.default_rng(0).permutation(len(self.ended))
+        return float(np.median(self.distance(others)))
+
+    def distance(self, others: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """From the `obs` in each of `rows` to that in `others`. A usual step's is about 1."""
+        return _distance(self._features[rows], self._features[others])
 
     def gap(self) -> np.ndarray:
         """At endings, the distance from `next_obs` to the next episode's first `obs`."""

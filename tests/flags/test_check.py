@@ -141,3 +141,23 @@ def test_text_and_episodes_that_were_closed_by_hand():
     for step in range(20):
         buffer.add(f"{step}", 0, 1, f"{step + 1}", True)
     assert [fault.kind for fault in check_buffer(buffer)] == ["inverted_flags"]
+
+
+@pytest.mark.parametrize(
+    "env_id, order",
+    [
+        ("CartPole-v1", np.random.default_rng(0).permutation(1000)),
+        ("CartPole-v1", np.arange(1000).reshape(4, -1).T.ravel()),
+        ("Taxi-v4", np.arange(1000).reshape(4, -1).T.ravel()),
+    ],
+)
+def test_a_mask_shows_in_shuffled_steps_and_in_environments_that_take_turns(env_id, order):
+    steps = {name: values[order] for name, values in loop(env_id).items()}
+    assert "inverted_flags" not in faults(steps)
+    assert "inverted_flags" in faults(steps, terminated=~steps["terminated"], truncated=False)
+
+
+def test_a_bandit_is_sound():
+    obs = np.random.default_rng(0).normal(size=(5000, 2))
+    steps = {"action": np.ones(5000), "reward": np.ones(5000), "terminated": True}
+    assert not faults(steps | {"obs": obs, "next_obs": obs})
