@@ -121,9 +121,10 @@ def _listed(sources: Given | Iterable[Given], stated: Stated) -> tuple[list[obje
     """One item for each source, and the kinds of replay that stood around any of them."""
     items: list[object] = [sources]
     single = str | bytes | os.PathLike | Mapping | Replay | ObjectBuffer
+    is_table = hasattr(sources, "keys")  # such as a DataFrame, whose names would pass for paths
     if isinstance(sources, list | tuple):
         items = list(sources)
-    elif isinstance(sources, Iterable) and not isinstance(sources, single):
+    elif isinstance(sources, Iterable) and not isinstance(sources, single) and not is_table:
         items = list(itertools.islice(rest := iter(sources), 1))
         if items and isinstance(items[0], Mapping):
             return [itertools.chain(items, rest)], []
@@ -139,7 +140,7 @@ def _listed(sources: Given | Iterable[Given], stated: Stated) -> tuple[list[obje
         else:
             given.append(EpisodeList([item]))
     if not given:
-        raise ValueError("convert needs at least one source")
+        raise ValueError("convert needs at least one source, episode or followed buffer")
     wrappers = (x for x in items if isinstance(x, Replay) and not isinstance(x, ReplayBuffer))
     return given, sorted({type(replay).__name__ for replay in wrappers})
 

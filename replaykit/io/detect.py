@@ -12,7 +12,7 @@ from typing import TypeGuard
 import numpy as np
 
 from replaykit._files import expanded
-from replaykit.buffers import ReplayBuffer, load
+from replaykit.buffers import Batch, ReplayBuffer, load
 from replaykit.buffers.folder.listing import buffer_folders
 from replaykit.buffers.folder.listing import is_buffer as is_buffer_folder
 from replaykit.buffers.inside.spec import Spec
@@ -111,9 +111,10 @@ def open_source(
         source = _open_path(name := os.fspath(given), how, stack)
     else:
         kind = f"{type(given).__module__}.{type(given).__name__}"  # SB3's is a ReplayBuffer too
+        hint = ": for some of a buffer's steps, pass its subset" if isinstance(given, Batch) else ""
         raise ValueError(
             "a source is a path, an rk.Replay, a dict of arrays or an iterable of episodes, "
-            f"not a {kind}"
+            f"not a {kind}{hint}"
         )
     source.name = name
     return source

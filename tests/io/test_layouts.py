@@ -220,6 +220,66 @@ def test_repeated_flags_and_unfilled_rows_in_plain_arrays():
         convert(arrays | {"dones": np.roll(arrays["terminals"], 3)})
 
 
+@pytest.mark.parametrize("keep", [npz, as_groups, as_steps])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"dones": "done", "masks": "goes_on"},
+        {"dones": "done", "time_outs": "truncated"},
+        {"dones": "done", "is_terminal": "terminated"},
+        {"terminals": "terminated", "dones_float": "done"},
+    ],
+)
+def test_a_second_flag_is_not_left_out(tmp_path, capsys, keep, flags):
+    steps = joined(episodes := walks(0, [9] * 12))
+    steps["goes_on"] = 1.0 - steps["terminated"]
+    source = keep(tmp_path / "data", named(steps, same, **D4RL, next_obs="next_obs", **flags))
+    assert_refused(source, f"{list(flags)[1]} looks like a flag")
+    Layout(None).assert_read(follow_hints(source, tmp_path / "out", capsys, {}), episodes)
+
+
+def test_one_value_for_an_episode_may_be_a_flag_or_be_left_out():
+    episodes = [{"obs": [1.0, 2.0], "action": [0], "is_terminal": True}]
+    with pytest.raises(rk.FormatError, match="--keys terminated=is_terminal"):
+        convert(episodes)
+    assert convert(episodes, keys={"terminated": "is_terminal"}).buffer[0].terminated
+    assert convert(episodes, keys={"terminated": "_"}).buffer[0].truncated
+
+
+def test_environments_that_take_turns_need_their_next_obs():
+    steps = joined(walks(0, [40] * 6))
+    steps = {name: x[np.arange(240).reshape(6, -1).T.ravel()] for name, x in steps.items()}
+    with pytest.raises(rk.FormatError, match="take turns among several environments"):
+        convert(named(steps, same, **D4RL, **layouts.BOTH))
+    got = convert(named(steps, same, **D4RL, **layouts.BOTH, next_obs="next_obs")).buffer
+    assert_same(got[:].next_obs, steps["next_obs"])
+
+
+@pytest.mark.parametrize("rows", [9, 10])
+def test_stacked_episodes_are_not_taken_for_steps(rows):
+    episodes = walks(0, [9] * 12)
+    stacked = {name: np.stack([x[name][:rows] for x in episodes]) for name in ("obs", "action")}
+    with pytest.raises(rk.FormatError, match="a row may be a whole episode"):
+        convert(stacked, episode_length=9)
+
+
+def test_pickled_steps_and_episodes_are_not_taken_for_each_other(tmp_path):
+    steps = joined(walks(0, [9] * 12))
+    arrays = {"obs": steps["obs"], "action": steps["next_obs"]}
+    assert_same(
+        convert(as_steps(tmp_path / "a", arrays), episode_length=9).buffer[:].obs, steps["obs"]
+    )
+    assert_refused(pickled(tmp_path / "b", [[(0, 1, 1.0, 2, False)] * 5] * 3), "for each episode")
+
+
+def test_a_trajectory_stays_whole_while_success_comes_and_goes():
+    (episode,) = walks(0, [9])
+    group = {"obs": episode["obs"], "actions": episode["action"], "terminated": np.arange(9) > 3}
+    group["terminated"][6] = False
+    (got,) = convert({"traj_0": group}).buffer.episodes()
+    assert_same((got.next_obs, got.terminated), (episode["obs"][1:], np.arange(9) == 8))
+
+
 def test_steps_that_are_each_an_episode():
     rng = np.random.default_rng(0)
     obs = rng.normal(size=(101, 3))

@@ -30,17 +30,19 @@ def read_groups(contents: Contents, reading: Reading) -> Iterator[Episodes]:
     for group, arrays in grouped.items():
         with named(group[:-1] if group[:-1].strip("0123456789") else f"episode {group[:-1]}"):
             table = Table.of(arrays, reading)
-            if group.startswith("data/demo_") and table.length("action"):
+            is_demo, steps = group.startswith("data/demo_"), table.length("action")
+            if not is_demo:
+                check_nothing_is_missed(table, reading)
+            if steps and (is_demo or (group.startswith("traj_") and table.length("obs") > steps)):
                 yield _demonstration(table, reading)
             else:
-                check_nothing_is_missed(table, reading)
                 # Groups such as train and test may each hold any number of episodes.
                 is_episode = len(groups) > 3 or any(x.isdigit() for x in group)
                 yield from by_flags(table, reading, is_episode=is_episode)
 
 
 def _demonstration(table: Table, reading: Reading) -> Episodes:
-    """robomimic's `dones` mark success, which a demonstration can lose again."""
+    """Its flags mark success, which a demonstration can lose again."""
     endings = read_endings(table, steps := table.length("action"), reading, is_episode=True)
     if endings.ended[:-1].any() and not reading.episode_length:
         reading.note("each demo is one episode, so flags before its last row are left out")

@@ -49,7 +49,9 @@ def unpickled(pickled: Pickle, reading: Reading) -> Memory | Contents:
         )
     if not (items := items_of(value)):
         raise ValueError(f"it holds an empty {kind}")
-    if any(_is_path(item, values, reading) for item in items[:8]):
+    first = [values.arrays(as_dict(item) or {}) for item in items[:8]]
+    alike = len({tuple(array.shape for array in arrays.values()) for arrays in first}) == 1
+    if any(_is_path(arrays, alike and len(first) > 1, reading) for arrays in first):
         return Contents("pickled list", values.arrays(dict(enumerate(items))))
     match value:
         case Foreign(args=(_, int() as maxlen)):
@@ -76,9 +78,8 @@ def _only_sequence(parts: dict[Tree, Tree], values: Values, reading: Reading) ->
     return parts[names[0]] if alike < 1 + (kind_of(parts[names[0]]) == "deque") else None
 
 
-def _is_path(item: Tree, values: Values, reading: Reading) -> bool:
-    """Whether an item is a dict of a whole episode, rather than of one step."""
-    arrays = values.arrays(as_dict(item) or {})
+def _is_path(arrays: Arrays, alike: bool, reading: Reading) -> bool:
+    """Whether an item holds a whole episode, and not one step. `alike` items have equal shapes."""
     names = reading.stated.fields(arrays)
     numbers = [arrays[names[x]] for x in names.keys() & {"reward", *FLAGS}]
     if (has_rows := any(array.length > 1 for array in numbers)) or "reward" in names:
@@ -87,7 +88,9 @@ def _is_path(item: Tree, values: Values, reading: Reading) -> bool:
     # Under unknown names, only arrays that are long enough to have a row for each step tell.
     rows = rows or [array for array in arrays.values() if not array.dtype.hasobject]
     lengths = [array.length for array in rows] or [0]
-    is_wide = not numbers or any(len(array.shape) > 1 for array in rows)
+    # Vectors of floats that are as long in every item are an observation and an action.
+    is_step = numbers or (alike and all(array.dtype.kind == "f" for array in rows))
+    is_wide = not is_step or any(len(array.shape) > 1 for array in rows)
     return is_wide and min(lengths) > 1 and max(lengths) - min(lengths) <= 1
 
 
@@ -96,6 +99,11 @@ def read_steps(memory: Memory, reading: Reading) -> Episodes:
     reading.note("the format has no spaces, so they are inferred")
     if as_dict(items[0]) is not None:
         return _episodes(*_from_dicts(items, values, reading), values, reading)
+    if all(_is_list_of_steps(item) for item in items[:8]):
+        raise ValueError(
+            "it holds a list of steps for each episode: pickle them as one list, or give convert "
+            "a dict for each episode, as docs/converting.md#episodes-from-python shows"
+        )
     if not (order := reading.stated.order()):
         order = _USUAL
         reading.note(f"its steps are taken as ({', '.join(order)}); --order states another order")
@@ -107,6 +115,11 @@ def read_steps(memory: Memory, reading: Reading) -> Episodes:
     reading.restate = restate
     with _order_named(order):
         return _episodes(_from_tuples(items, order), names, {}, values, reading)
+
+
+def _is_list_of_steps(item: Tree) -> bool:
+    """In a step, the reward or a flag would be neither a tuple nor a dict."""
+    return kind_of(item) == "list" and bool(item) and {*map(kind_of, item)} in ({"tuple"}, {"dict"})
 
 
 class _Misplaced(ValueError):
