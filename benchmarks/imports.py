@@ -4,15 +4,18 @@ Each library writes the same CartPole episodes with its own calls, and what `con
 compared with them bit for bit. A library that is not installed is skipped. Those that pin other
 versions go into a folder of their own on PYTHONPATH, as benchmarks/exports.py shows for d3rlpy:
 
-    pip install --no-deps --target alone imitation datasets jsonpickle dill multiprocess \\
-        huggingface-hub "lerobot<0.5" av jsonlines accelerate torchvision safetensors
+    pip install --no-deps --target alone tianshou overrides sensai-utils deepdiff orderly-set \\
+        torchrl tensordict orjson pyvers importlib_metadata zipp imitation datasets jsonpickle \\
+        dill multiprocess huggingface-hub httpx2 httpcore2 truststore
 
-For RLDS, the folder needs tensorflow-cpu and tensorflow-datasets with their dependencies.
+LeRobot also needs "lerobot<0.5", av, jsonlines, accelerate, safetensors, and a torchvision that was
+built for your torch. RLDS needs tensorflow-cpu and tensorflow-datasets with their dependencies.
 """
 
 import contextlib
 import importlib
 import io
+import os
 import pickle
 import sys
 import tempfile
@@ -232,6 +235,7 @@ def compare(source: Any, expected: Steps) -> tuple[int, str]:
 
 
 def main() -> None:
+    os.environ.update(HF_HUB_OFFLINE="1", NO_GCE_CHECK="true")  # no library may go online
     writers = tianshou, torchrl, d3rlpy, imitation, zarr, lerobot, tensorflow_datasets
     rows = []
     for write in writers:
