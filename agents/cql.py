@@ -29,6 +29,7 @@ class CQLConfig(DQNConfig):
 
 class CQL(DQN):
     config_class = CQLConfig
+    config: CQLConfig
 
     def loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         loss, errors = super().loss(batch)

@@ -11,7 +11,9 @@ import torch
 _ARRAY, _BYTES, _COLLECTION = "numpy.ndarray", "builtins.bytes", "collections.name"
 _KEPT = "replaykit.kept"  # the place of something that is saved apart
 
-_MAPPINGS = {kind.__name__: kind for kind in (dict, Counter, OrderedDict, defaultdict)}
+_MAPPINGS: dict[str, type] = {
+    kind.__name__: kind for kind in (dict, Counter, OrderedDict, defaultdict)
+}
 _SETS = {kind.__name__: kind for kind in (set, frozenset)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
@@ -74,7 +76,8 @@ def unpacked(saved: Any, fresh: Any, device: torch.device) -> Any:
     table = {key: unpacked(part, _at(fresh, key), device) for key, part in pairs}
     if name != "defaultdict":
         return _MAPPINGS[name](table)
-    return defaultdict(getattr(fresh, "default_factory", _FACTORIES.get(saved["factory"])), table)
+    factory = getattr(fresh, "default_factory", _FACTORIES.get(saved["factory"]))
+    return defaultdict(factory, table)
 
 
 def _at(fresh: object, key: Any) -> object:
