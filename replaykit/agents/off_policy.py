@@ -230,7 +230,8 @@ class OffPolicyAgent(Agent):
             self.buffer = data.readable("buffer", self.buffer, spaces, exactly=demos is not None)
             if config.prioritized and not self.buffer.prioritized:
                 raise ValueError(
-                    "prioritized is on, and the offline data has no priorities: turn it off"
+                    "prioritized is on, and the offline data has no priorities: turn it off, "
+                    "as for_env(..., offline=True) does"
                 )
             if config.prioritized:  # the data's own exponent is the one that counts
                 self.config = config.replace(alpha=getattr(self.buffer, "alpha", config.alpha))

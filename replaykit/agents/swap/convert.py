@@ -203,7 +203,8 @@ def _dqn_options(agent: Any) -> tuple[Any, dict[str, Any]]:
         "target_update_interval": max(round(config.target_every * config.train_every), 1),
     }
     buffer_options = {} if config.resident is None else {"resident": config.resident}
-    if not config.offline:
+    # Only what is unusual, since SB3's own DQN cannot load a PrioritizedDQN with these options.
+    if not config.offline and (agent.buffer.extras or agent.buffer.codec != "fast"):
         buffer_options |= {"extras": agent.buffer.extras, "codec": agent.buffer.codec}
     if config.prioritized:
         options["replay_buffer_kwargs"] = buffer_options
