@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class Draws:
-    """For adapters that read batches in a way of their own. Each call takes the buffer's lock."""
+    """A buffer's sampler, for adapters that read the drawn ids themselves. It takes the lock."""
 
     def __init__(self, buffer: "ReplayBuffer") -> None:
         self._core = buffer.core

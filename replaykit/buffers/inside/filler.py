@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Filler:
-    """For recorders, adapters and transfers. Each call takes the buffer's lock."""
+    """The calls with which recorders and adapters write to a buffer. Each takes its lock."""
 
     def __init__(self, buffer: "ReplayBuffer") -> None:
         self._buffer, self._core = buffer, buffer.core

@@ -165,7 +165,7 @@ def _pick(state: np.ndarray, sums: np.ndarray, low: int, high: int) -> int:
         point = sums[low]
     while size > 1:  # a binary search without branches
         half = size >> 1
-        low += half & -np.int64(sums[np.uint64(low + half)] <= point)
+        low += half & -int(sums[np.uint64(low + half)] <= point)
         size -= half
     return low
 

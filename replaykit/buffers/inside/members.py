@@ -89,7 +89,7 @@ class Routed(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Members:
-    """It never changes. When a replay's make-up does, the replay makes a new one."""
+    """A replay as a flat list of sources. It never changes: the replay makes a new one."""
 
     parts: Sequence[Part]
     law: Law

@@ -31,9 +31,10 @@ class Marks(NamedTuple):
 
 
 class Reader:
-    """For views, formats and adapters. An id that is not stored raises `KeyError`.
+    """Reads parts of a buffer's steps, for views, formats and adapters.
 
-    Each call takes the buffer's lock. Inside `with reader.held()`, all calls see one moment.
+    An id that is not stored raises `KeyError`. Each call takes the buffer's lock.
+    Inside `with reader.held()`, all calls see one moment.
     """
 
     def __init__(self, buffer: "ReplayBuffer") -> None:
@@ -85,7 +86,7 @@ class Reader:
 
     @property
     def schema(self) -> Schema:
-        """Its `leaves` give the numbers that `leaves` takes."""
+        """The leaves of a step. `leaves` takes their positions in it."""
         return self._store.plan.schema
 
     @property

@@ -137,7 +137,7 @@ def subset(source: "ReplayBuffer", ids: ArrayLike) -> "ReplayBuffer":
 
 
 def _check_ranges(reader: Reader, schema: Schema) -> None:
-    """Only discrete leaves have ranges, so no picture is decoded."""
+    """Refuse discrete values outside the ranges of `schema`. No picture is decoded."""
     ids, own = reader.ids(), reader.schema.leaves
     names = {leaf.name: leaf for leaf in schema.leaves if getattr(leaf, "bounds", None)}
     for number in (number for number, leaf in enumerate(own) if leaf.name in names):

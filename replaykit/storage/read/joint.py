@@ -10,6 +10,7 @@ import numpy as np
 
 from replaykit._jit.memory import PAD
 from replaykit.schema.batch import Batch
+from replaykit.schema.tree import Tree
 from replaykit.storage.plan import Plan, aligned
 from replaykit.storage.read import gather as g
 from replaykit.storage.read.decode import BOTH, SKIP
@@ -74,9 +75,10 @@ class JointReader(Reader):
         return Route(np.array(columns, np.int64).reshape(-1, 4), [leaves[name] for name in wanted])
 
     def output(self, count: int) -> Output:
-        plan, (block, values), pictures = self._plan, self.allocate(count, True), []
+        plan, (block, values) = self._plan, self.allocate(count, True)
+        pictures: list[np.ndarray] = []
         if not (plan.pictures or self._extra_leaves):
-            fields = *self._batch_fields(values), {}, {}
+            fields: tuple[Tree, ...] = *self._batch_fields(values), {}, {}
             return Output(Batch(*fields), block, count + 15 & -16, pictures)
         next_extras = self._later_extras(values)
         del values[self._later_from :]
