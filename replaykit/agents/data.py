@@ -150,6 +150,11 @@ def replays_in(replay: Replay) -> list[Replay]:
     return [replay, *(part for inner in replay.wrapped for part in replays_in(inner))]
 
 
+def gives_windows(replay: Replay | None) -> bool:
+    """Whether the batches of `replay` hold windows, and not transitions."""
+    return replay is not None and any(isinstance(part, Windows) for part in replays_in(replay))
+
+
 def writes_folder(buffer: object) -> bool:
     """Whether `buffer` is the writer of a folder, so that what is added to it is on the disk."""
     return isinstance(buffer, ReplayBuffer) and isinstance(buffer.core.backing, FolderWriter)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from replaykit.agents.data import gives_windows
 from replaykit.agents.networks.models import QNetwork
 from replaykit.agents.off_policy import OffPolicyAgent, OffPolicyConfig
 from replaykit.agents.presets import NATURE, Preset, emulator_threads
@@ -21,6 +22,10 @@ from replaykit.schema.pictures import has_picture
 from replaykit.schema.tree import Tree
 
 _MUNCHAUSEN = 0.9  # the published weight of the penalty
+_NO_WINDOWS = (
+    "DQN's loss needs whole transitions, which a Windows does not give: pass the replay that it "
+    "wraps, or write a loss of your own"
+)
 
 # The presets. Each lists what differs from the defaults.
 _VECTORS: Settings = {"hidden": (128, 128), "train_every": 8, "n_step": 10, "learning_rate": 3e-3}
@@ -193,6 +198,8 @@ class DQN(OffPolicyAgent):
 
     def loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """The weighted Huber loss of a batch of tensors, and its absolute TD errors."""
+        if batch.discount is None:  # a subclass has passed its windows on
+            raise ValueError(_NO_WINDOWS)
         action = batch.action.long() - self.first_action
         quantiles = self.network.quantiles(batch.obs)  # (batch, quantiles, actions)
         with torch.no_grad():
@@ -227,6 +234,12 @@ class DQN(OffPolicyAgent):
             return _of_action(quantiles, chooser.mean(1).argmax(1))
         log_policy = self._log_policy(chooser)[:, None]
         return ((log_policy / self.config.temperature).exp() * (quantiles - log_policy)).sum(2)
+
+    def _take_data(self) -> None:
+        super()._take_data()
+        is_plain = (type(self).loss, type(self).update) == (DQN.loss, DQN.update)
+        if is_plain and any(map(gives_windows, (self.buffer, self.demonstrations))):
+            raise ValueError(_NO_WINDOWS)
 
     def _forward(self, obs: Tree) -> torch.Tensor:
         return self.network(obs)

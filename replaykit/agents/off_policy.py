@@ -220,6 +220,11 @@ class OffPolicyAgent(Agent):
         if (demos := self.demonstrations) is not None:
             self.demonstrations = data.readable("demonstrations", demos, spaces, exactly=True)
         if not config.offline:
+            if data.gives_windows(demos):
+                raise ValueError(
+                    "the agent's own steps cannot share a batch with a Windows: as demonstrations, "
+                    "pass the replay that it wraps"
+                )
             self.buffer = buffer = data.own_buffer(config.of_buffer(), spaces, self.buffer, demos)
             alpha = getattr(buffer, "alpha", config.alpha)
             self.config = config.replace(buffer_size=buffer.capacity, alpha=alpha)

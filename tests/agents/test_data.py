@@ -327,3 +327,27 @@ def test_record_eval_and_compare_replace_a_file_only_when_told():
         run(f"{command} {name} --overwrite")
         assert Path(name).read_bytes() != b"mine"
     assert main(f"record {CORRIDOR} --agent a --out a/buffer.pkl --overwrite".split()) == 1
+
+
+def test_windows_are_refused_unless_the_class_can_learn_from_them():
+    class Penalised(DQN):
+        def loss(self, batch):
+            return super().loss(batch)[0] + 1
+
+    class Cloning(DQN):
+        def loss(self, batch):
+            return -self.network(batch.obs[:, 0]).log_softmax(1).gather(1, batch.action).mean()
+
+    windows, offline = rk.Windows(walks(), {"obs": [0], "action": [0]}), {"offline": True}
+    for options in (
+        {"buffer": windows} | offline,
+        {"buffer": rk.Mixture([windows])} | offline,
+        {"buffer": walks(), "demonstrations": windows} | offline,
+        {"demonstrations": windows},
+    ):
+        with pytest.raises(ValueError, match="pass the replay that"):
+            train(CONFIG, "a", **options)
+    assert not os.listdir()
+    with pytest.raises(ValueError, match="pass the replay that"):
+        Penalised(CORRIDOR, CONFIG, buffer=windows, **offline).learn(2)
+    assert Cloning(CORRIDOR, CONFIG, buffer=windows, **offline).learn(2).updates == 2
