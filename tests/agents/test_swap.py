@@ -9,6 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
+import replaykit as rk
 from replaykit.agents import DQN, PPO, evaluate
 from replaykit.agents.agent import from_sb3
 from replaykit.agents.networks.inputs import to_tensors
@@ -272,3 +273,15 @@ def test_evaluate_takes_anything_with_predict():
     for policy, message in ((model, "pass env="), (len, "needs Stable-Baselines3's predict")):
         with pytest.raises(ValueError, match=message):
             evaluate(policy)
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")  # SB3 cannot know that it is not
+@pytest.mark.parametrize("options", [{"codec": "dense"}, {"extras": {"cost": 0.0}}])
+def test_both_kinds_of_dqn_load_a_prioritized_model_with_its_buffer_options(options, tmp_path):
+    buffer = rk.PrioritizedReplayBuffer(50, **options)
+    agent = DQN("CartPole-v1", buffer=buffer, prioritized=True, n_step=3, hidden=(8,), num_envs=1)
+    agent.to_sb3().save(tmp_path / "model")
+    for kind in sb3.DQN, PrioritizedDQN:
+        held = kind.load(tmp_path / "model", make_vec_env("CartPole-v1")).replay_buffer.buffer
+        assert (held.codec, held.extras, held.n_step) == (buffer.codec, buffer.extras, 3)
+        assert held.prioritized == (kind is PrioritizedDQN)

@@ -191,6 +191,10 @@ def _build(agent: Any, env: Any) -> Any:
         updates = updates.limit_denominator(max(8, math.ceil(1 / updates)))
         model.gradient_steps, model.train_freq = updates.numerator, updates.denominator
     model._setup_model()  # noqa: SLF001
+    if isinstance(model, PrioritizedDQN) and model.replay_buffer_kwargs:
+        # The class that is saved. SB3's own DQN needs one that takes these options, and a
+        # PrioritizedDQN adds the priorities as it loads.
+        model.replay_buffer_class = Adapter
     return model
 
 
@@ -203,7 +207,7 @@ def _dqn_options(agent: Any) -> tuple[Any, dict[str, Any]]:
         "target_update_interval": max(round(config.target_every * config.train_every), 1),
     }
     buffer_options = {} if config.resident is None else {"resident": config.resident}
-    # Only what is unusual, since SB3's own DQN cannot load a PrioritizedDQN with these options.
+    # Only what is unusual, so that SB3's own DQN can load most models with its own buffer.
     if not config.offline and (agent.buffer.extras or agent.buffer.codec != "fast"):
         buffer_options |= {"extras": agent.buffer.extras, "codec": agent.buffer.codec}
     if config.prioritized:
