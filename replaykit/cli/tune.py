@@ -24,7 +24,7 @@ from replaykit.cli._agents import data_paths, default_folder
 from replaykit.cli._parse import parse
 from replaykit.schema import integer
 from replaykit.schema.pictures import has_picture
-from replaykit.tune.agent_spaces import own_point, read_space
+from replaykit.tune.agent_spaces import default_space, own_point, read_space
 from replaykit.tune.hardware import ray_machines, share_out, this_machine
 from replaykit.tune.report import Row
 from replaykit.tune.space import Space
@@ -212,7 +212,7 @@ def _settings(options: Options) -> dict[str, Any]:
 
 
 def _space(options: Options, config: AgentConfig) -> dict[str, Any]:
-    return read_space(options.space, config) if options.space else config.search_space
+    return read_space(options.space, config) if options.space else default_space(config)
 
 
 def _folder(options: Options, env: str) -> Path:

@@ -5,12 +5,28 @@ from typing import Any
 
 from replaykit._files import StrPath
 from replaykit.agents.config import AgentConfig
+from replaykit.agents.off_policy import is_offline
 from replaykit.agents.runs.config_file import read_table
 from replaykit.agents.settings import check_names, rules_of
 from replaykit.tune.dimensions import Range, is_number
 from replaykit.tune.space import Space
 
 _FORMS = "{ low = A, high = B }, perhaps with log = true, or { choices = [A, B] }"
+# These shape only how an agent plays and stores its steps, so they do nothing offline.
+_OF_PLAY = (
+    "exploration_fraction",
+    "final_epsilon",
+    "train_every",
+    "learning_starts",
+    "buffer_size",
+    "num_envs",
+)
+
+
+def default_space(config: AgentConfig) -> dict[str, Any]:
+    """The `search_space` of `config`, without the settings that would have no effect."""
+    idle = _OF_PLAY if is_offline(config) else ()
+    return {name: values for name, values in config.search_space.items() if name not in idle}
 
 
 def read_space(path: StrPath, config: AgentConfig) -> dict[str, Any]:

@@ -153,6 +153,17 @@ def test_the_default_space_holds_the_preset(kind):
     assert own_point(kind.search_space, kind.for_env("CartPole-v1"))
 
 
+def test_an_offline_search_leaves_out_what_only_play_uses():
+    class Config(DQNConfig):
+        search_space = DQNConfig.search_space | {"train_every": [1, 4]}
+
+    online, offline = (
+        command._space(command.Options("dqn"), Config(offline=x)) for x in (False, True)
+    )
+    assert online == Config.search_space
+    assert online.keys() - offline.keys() == {"exploration_fraction", "train_every"}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_space_file(encoding, tmp_path):
     path = tmp_path / "space.toml"
