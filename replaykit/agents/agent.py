@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 Rounds = Generator[None, None, None]
 Kind = TypeVar("Kind", bound="Agent")
+Memory = TypeVar("Memory")  # what a recurrent policy carries from step to step
 AnyBatch = TypeVar("AnyBatch", bound=Arrays)
 
 _BUILT_IN: dict[str, type["Agent"]] = {}  # each of replaykit's own classes enters itself
@@ -81,7 +82,7 @@ class Agent:
     config: AgentConfig
     optimizer: torch.optim.Optimizer
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         cls.recordable = vars(cls).get("recordable", False)
         if "algorithm" not in vars(cls):
@@ -98,7 +99,7 @@ class Agent:
         encoder: encoders.EncoderMaker | None = None,
         buffer: Any = None,
         spaces: tuple[gym.Space, gym.Space] | None = None,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         if config is not None:
             check_config(type(self), config)
@@ -259,10 +260,10 @@ class Agent:
     def predict(
         self,
         observation: Tree,
-        state: Any = None,
+        state: Memory | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
-    ) -> tuple[np.ndarray, Any]:
+    ) -> tuple[np.ndarray, Memory | None]:
         """The action for one observation, or actions for a batch, and `state` unchanged.
 
         The signature is Stable-Baselines3's. Predicting never changes what training does next.

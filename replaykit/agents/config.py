@@ -43,7 +43,7 @@ class AgentConfig:
         search_space: What `replaykit tune` searches by default, as `BayesSearch` takes it.
     """
 
-    search_space: ClassVar[dict[str, Any]] = {
+    search_space: ClassVar[dict[str, object]] = {
         "learning_rate": (1e-4, 1e-2, "log"),
         "gamma": (0.9, 0.999),
     }
@@ -192,14 +192,14 @@ def env_from(config: AgentConfig, num_envs: int, render_mode: str | None = None)
     )
 
 
-def protocol_of_id(env_id: str, env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def protocol_of_id(env_id: str, env_kwargs: Mapping[str, object]) -> dict[str, float]:
     """What an Atari id decides where the settings are silent; nothing for any other id."""
     spec = registered(env_id)
     spec = spec and with_kwargs(spec, env_kwargs)
     return atari.protocol_of(spec) if spec and atari.is_atari(spec) else {}
 
 
-def explicit(config: AgentConfig) -> dict[str, Any]:
+def explicit(config: AgentConfig) -> dict[str, object]:
     """Every setting, with those that were left to the id filled in."""
     decided = protocol_of_id(config.env, config.env_kwargs)
     settings = dataclasses.asdict(config)

@@ -5,7 +5,7 @@ Each of these is a setting, and they work in any combination.
 
 import copy
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import gymnasium as gym
 import numpy as np
@@ -104,7 +104,7 @@ _PAPER = NATURE | {
 class DQNConfig(OffPolicyConfig):
     """The settings of `DQN`."""
 
-    search_space: ClassVar[dict[str, Any]] = OffPolicyConfig.search_space | {
+    search_space: ClassVar[dict[str, object]] = OffPolicyConfig.search_space | {
         "n_step": (1, 10, int),
         "target_every": (10, 1000, int, "log"),
         "exploration_fraction": (0.02, 0.5, "log"),

@@ -105,7 +105,7 @@ class Parts:
     def _is_kept(self, value: object) -> bool:
         return _is_part(value) or type(value) in self._helper_classes
 
-    def _in(self, path: str, value: object) -> Iterator[tuple[str, Any]]:
+    def _in(self, path: str, value: object) -> Iterator[tuple[str, object]]:
         """The parts and helpers in `value` by their paths, without looking into those."""
         if self._is_kept(value):
             yield path, value
@@ -124,12 +124,12 @@ class Parts:
                     waiting += self._attributes_of(path, found)
         return dict(owners.values())
 
-    def _attributes_of(self, place: str, owner: object) -> list[tuple[str, Any]]:
+    def _attributes_of(self, place: str, owner: object) -> list[tuple[str, object]]:
         if not place:
             return [(name, value) for name, value in vars(owner).items() if name in self.names]
         return [(f"{place}.{name}", value) for name, value in vars(owner).items()]
 
-    def _attributes(self) -> list[tuple[str, Any]]:
+    def _attributes(self) -> list[tuple[str, object]]:
         return [x for owner in self._owners().items() for x in self._attributes_of(*owner)]
 
     def _found(self, *, later: bool = True) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -115,7 +114,7 @@ class OpenEpisodes:
         total, self._summed[row], self._reported[row] = self.total(row), 0, 0
         return row, total
 
-    def _infos(self, step: VectorStep) -> list[dict[str, Any]]:
+    def _infos(self, step: VectorStep) -> list[dict[str, Tree]]:
         return self.tracker.infos(step, ("episode", "lives", _FRAME))
 
 
@@ -151,7 +150,7 @@ class Scores:
     def mean(self) -> float | None:
         return sum(self.recent) / len(self.recent) if self.recent else None
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, int | list[float]]:
         return {"episodes": self.episodes, "recent": list(self.recent)}
 
 

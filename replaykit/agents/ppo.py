@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -85,7 +85,7 @@ _GPU = _PAPER | {
 class PPOConfig(AgentConfig):
     """The settings of `PPO`."""
 
-    search_space: ClassVar[dict[str, Any]] = AgentConfig.search_space | {
+    search_space: ClassVar[dict[str, object]] = AgentConfig.search_space | {
         "gae_lambda": (0.8, 1.0),
         "clip_range": (0.1, 0.4),
         "entropy_weight": (0.0, 0.05),

@@ -18,7 +18,7 @@ _SETS = {kind.__name__: kind for kind in (set, frozenset)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
-def packed(value: Any, is_kept: Callable[[object], bool] = lambda _: False) -> Any:
+def packed(value: Any, is_kept: Callable[[object], bool] = lambda _: False) -> object:
     """`value` in types that torch reads without running code, or else `TypeError`.
 
     Of anything in it that `is_kept`, only the place is noted.
@@ -50,7 +50,7 @@ def packed(value: Any, is_kept: Callable[[object], bool] = lambda _: False) -> A
     raise TypeError(kind.__name__)
 
 
-def unpacked(saved: Any, fresh: Any, device: torch.device) -> Any:
+def unpacked(saved: Any, fresh: object, device: torch.device) -> Any:
     """The value that was packed. `fresh` is the one that it replaces, and has what was kept."""
     if isinstance(saved, list | tuple):
         parts = (unpacked(part, _at(fresh, index), device) for index, part in enumerate(saved))
@@ -80,10 +80,11 @@ def unpacked(saved: Any, fresh: Any, device: torch.device) -> Any:
     return defaultdict(factory, table)
 
 
-def _at(fresh: object, key: Any) -> object:
+def _at(fresh: object, key: object) -> object:
     """What `fresh` has under `key`. A `defaultdict` says what it would put there."""
     if isinstance(fresh, dict):
         factory = getattr(fresh, "default_factory", None)
         return fresh[key] if key in fresh else factory and factory()
-    is_inside = isinstance(fresh, list | tuple) and isinstance(key, int) and 0 <= key < len(fresh)
-    return fresh[key] if is_inside else None  # type: ignore[index]
+    if isinstance(fresh, list | tuple) and isinstance(key, int) and 0 <= key < len(fresh):
+        return fresh[key]
+    return None

@@ -4,12 +4,11 @@ import json
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import tyro
 
 from replaykit._outputs import check_file
-from replaykit.agents.compare.results import compare, summaries
+from replaykit.agents.compare.results import Report, Summary, compare, summaries
 from replaykit.agents.runs.folder import RunFolder
 from replaykit.cli import paths
 from replaykit.cli._parse import parse
@@ -54,7 +53,7 @@ def main(argv: Sequence[str]) -> None:
         print(f"\nThe chart is {options.out}")
 
 
-def _result_row(report: dict[str, Any]) -> dict[str, str]:
+def _result_row(report: Report) -> dict[str, str]:
     least, most, spread = min(report["steps"]), max(report["steps"]), report["std_return"]
     digits = 2 if max(map(abs, report["returns"])) < 10 else 1
     mean = f"{report['mean_return']:,.{digits}f}"
@@ -69,7 +68,7 @@ def _result_row(report: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _summary_row(summary: dict[str, Any]) -> dict[str, str]:
+def _summary_row(summary: Summary) -> dict[str, str]:
     return {
         "Agent": summary["label"],
         "Sticky actions": f"{summary['sticky_actions']}"

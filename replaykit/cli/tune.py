@@ -4,7 +4,7 @@ import contextlib
 import shlex
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -211,7 +211,7 @@ def _settings(options: Options) -> dict[str, Any]:
     return settings | {name: value for name, value in flags.items() if value is not None}
 
 
-def _space(options: Options, config: AgentConfig) -> dict[str, Any]:
+def _space(options: Options, config: AgentConfig) -> Mapping[str, object]:
     return read_space(options.space, config) if options.space else default_space(config)
 
 

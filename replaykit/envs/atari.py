@@ -2,11 +2,14 @@
 
 import dataclasses
 from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+Skip = int | Sequence[int]  # frames to a step, or the range from which each step draws them
 
 NOOPS = 30
 MOST_FRAMES = 2**31 - 2  # ALE counts in an int32
@@ -25,7 +28,7 @@ def is_atari(spec: EnvSpec) -> bool:
     return str(spec.entry_point).startswith("ale_py") and spec.kwargs.get("obs_type") != "ram"
 
 
-def protocol_of(spec: EnvSpec) -> dict[str, Any]:
+def protocol_of(spec: EnvSpec) -> dict[str, float]:
     """The parts of the protocol that an id decides, under the names of the agents' settings."""
     return {
         "sticky_actions": float(spec.kwargs.get("repeat_action_probability", 0.25)),
@@ -33,13 +36,13 @@ def protocol_of(spec: EnvSpec) -> dict[str, Any]:
     }
 
 
-def frames_to_a_step(spec: EnvSpec, given: dict[str, Any]) -> Any:
+def frames_to_a_step(spec: EnvSpec, given: Mapping[str, object]) -> Skip:
     """How many frames an action lasts: four for an id's `frameskip=1`, unless it is `given`."""
     skip = spec.kwargs.get("frameskip", _SKIP)
     return _SKIP if skip == 1 and "frameskip" not in given else skip
 
 
-def vector_options(spec: EnvSpec, skip: Any) -> dict[str, Any] | None:
+def vector_options(spec: EnvSpec, skip: Skip) -> dict[str, Any] | None:
     """The arguments of ALE's fast vector environment, or None if it cannot play `spec`."""
     options = {name: value for name, value in spec.kwargs.items() if value is not None}
     if options.get("obs_type") in ("rgb", "grayscale"):
@@ -59,7 +62,7 @@ def vector_options(spec: EnvSpec, skip: Any) -> dict[str, Any] | None:
     }
 
 
-def single_game(spec: EnvSpec, skip: Any, stack: int | None) -> gym.Env:
+def single_game(spec: EnvSpec, skip: Skip, stack: int | None) -> gym.Env:
     """One game with any of ALE's options and the id's own wrappers. It is about a third slower.
 
     If those wrappers already turn the screen into something else, that is what the agent sees.
@@ -93,7 +96,9 @@ class _VariedStart(gym.Wrapper):
         super().__init__(env)
         self.noops, self.fire = noops, fire
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
         obs, info = self.env.reset(seed=seed, options=options)
         game: Any = self.unwrapped
         start = info["episode_frame_number"] + self.np_random.integers(max(self.noops, 1))
@@ -120,11 +125,15 @@ class _GreyFrames(gym.Wrapper):
         self.skip = skip
         self.observation_space = gym.spaces.Box(0, 255, (_SIDE, _SIDE), np.uint8)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
         screen, info = self.env.reset(seed=seed, options=options)
         return _small_and_grey([screen]), info
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
+    def step(
+        self, action: int | np.ndarray
+    ) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
         total, screens = 0.0, deque[np.ndarray](maxlen=2)
         for _ in range(self.skip):
             screen, reward, terminated, truncated, info = self.env.step(action)

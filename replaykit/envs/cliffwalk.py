@@ -1,7 +1,5 @@
 """Blind Cliffwalk (Schaul et al., arXiv 1511.05952): one reward hidden among many failures."""
 
-from typing import Any
-
 import gymnasium as gym
 import numpy as np
 
@@ -21,13 +19,13 @@ class BlindCliffwalk(gym.Env):
         self._state = 0
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[int, dict[str, Any]]:
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[int, dict[str, object]]:
         super().reset(seed=seed)
         self._state = 0
         return self._state, {}
 
-    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, object]]:
         right = bool(action == self._state % 2)
         if right and self._state < self.states - 1:
             self._state += 1

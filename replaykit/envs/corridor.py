@@ -1,7 +1,5 @@
 """A corridor whose values are known, as a vector or as a picture."""
 
-from typing import Any
-
 import gymnasium as gym
 import numpy as np
 
@@ -32,18 +30,18 @@ class Corridor(gym.Env):
         self._cell = 0
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
         super().reset(seed=seed)
         self._cell = 0
         return self._observe(), {}
 
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
         self._cell = max(0, self._cell + (1 if action else -1))
         left = self._cell >= self.length
         return self._observe(), float(left), left, False, {}
 
-    def render(self) -> Any:
+    def render(self) -> np.ndarray | None:
         return np.repeat(self._picture()[..., None], 3, axis=2) if self.render_mode else None
 
     def _observe(self) -> np.ndarray:

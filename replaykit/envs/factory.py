@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import importlib
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import ale_py
 import gymnasium as gym
@@ -31,7 +30,7 @@ def make_env(
     stack: int | None = None,
     render_mode: str | None = None,
     threads: int = 1,
-    env_kwargs: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
     sticky_actions: float | None = None,
     max_frames: int | None = None,
     noops: int = atari.NOOPS,
@@ -110,7 +109,7 @@ def registered(env_id: str) -> EnvSpec | None:
     return max(versions, key=lambda spec: spec.version or 0, default=None)
 
 
-def with_kwargs(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> EnvSpec:
+def with_kwargs(spec: EnvSpec, env_kwargs: Mapping[str, object]) -> EnvSpec:
     """The entry of the environment that `gym.make(spec, **env_kwargs)` would make."""
     kwargs = {**spec.kwargs, **env_kwargs}
     limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
@@ -120,7 +119,12 @@ def with_kwargs(spec: EnvSpec, env_kwargs: Mapping[str, Any]) -> EnvSpec:
 
 
 def _with_protocol(
-    spec: EnvSpec, given: Mapping[str, Any], sticky: Any, frames: Any, noops: int, fire: bool
+    spec: EnvSpec,
+    given: Mapping[str, object],
+    sticky: float | None,
+    frames: int | None,
+    noops: int,
+    fire: bool,
 ) -> EnvSpec:
     """`spec` with the parts of the Atari protocol that were asked for, under ALE's names."""
     for ours, ales, value, default in (
@@ -147,7 +151,9 @@ def _import(module: str) -> None:
         raise ImportError(f"{error}: install it, or put its folder on PYTHONPATH") from error
 
 
-def _atari(spec: EnvSpec, skip: Any, num_envs: int, stack: int | None, threads: int) -> VectorEnv:
+def _atari(
+    spec: EnvSpec, skip: atari.Skip, num_envs: int, stack: int | None, threads: int
+) -> VectorEnv:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     protocol = atari.protocol_of(spec)
     if not 0 <= protocol["sticky_actions"] <= 1:

@@ -1,7 +1,6 @@
 """What can be told about an environment that a user made: its id, and what it does to scores."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -60,16 +59,16 @@ def score_changers(env: VectorEnv, largest_reward: float) -> list[str]:
     return found
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def _layers(env: gym.Env | VectorEnv) -> Iterator[gym.Env | VectorEnv]:
     """`env` and all that it wraps, down through the first of a vector's environments."""
     yield env
-    if not _is_base(env):
+    if isinstance(env, gym.Wrapper | VectorWrapper):
         yield from _layers(env.env)
     elif isinstance(env, SyncVectorEnv):
         yield from _layers(env.envs[0])
 
 
-def _is_base(env: Any) -> bool:
+def _is_base(env: gym.Env | VectorEnv) -> bool:
     return not isinstance(env, gym.Wrapper | VectorWrapper)
 
 

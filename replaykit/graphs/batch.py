@@ -1,7 +1,7 @@
 """One collate function for every graph dataset."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,13 +9,18 @@ from gymnasium.spaces import GraphInstance
 
 from replaykit.graphs.observations import join, pyg, to_data
 
+if TYPE_CHECKING:
+    from torch_geometric.data import Batch, Data
+
+Item = TypeVar("Item", bound=tuple[object, ...])
+
 
 def collate(
-    items: Sequence[Any],
+    items: Sequence[Item],
     *,
     per_graph: Collection[str] = ("context", "label"),
     node_indices: Collection[str] = ("nodes",),
-) -> Any:
+) -> Item:
     """Merge named tuples into one of the same type, field by field.
 
     Graphs become a `Batch` and scalars a (B,) tensor. Arrays are concatenated along their first
@@ -29,7 +34,7 @@ def collate(
     """
     if len(items) == 0:
         raise ValueError("cannot collate no items")
-    kind = type(items[0])
+    kind: Any = type(items[0])  # no annotation names every named tuple class
     if not hasattr(kind, "_fields"):
         raise TypeError(f"collate takes named tuples, not {kind.__name__}")
     columns = dict(zip(kind._fields, zip(*items, strict=True), strict=True))
@@ -42,15 +47,17 @@ def collate(
     return kind(**merged)
 
 
-def _is_graph(value: Any) -> bool:
+def _is_graph(value: object) -> bool:
     return isinstance(value, pyg.Data | pyg.HeteroData | GraphInstance)
 
 
-def _graphs(column: Sequence[Any]) -> Any:
+def _graphs(column: Sequence["Data | GraphInstance"]) -> "Batch":
     return join([to_data(one) if isinstance(one, GraphInstance) else one for one in column])
 
 
-def _field(name: str, column: Sequence[Any], *, stack: bool, shift: Any) -> Any:
+def _field(
+    name: str, column: Sequence[object], *, stack: bool, shift: "Batch | None"
+) -> torch.Tensor | list[object] | None:
     if all(value is None for value in column):
         return None
     tensors = [tensor for tensor in map(_tensor, column) if tensor is not None]
@@ -69,7 +76,7 @@ def _field(name: str, column: Sequence[Any], *, stack: bool, shift: Any) -> Any:
         raise ValueError(f"cannot merge the field {name!r}, which has shapes {shapes}") from None
 
 
-def _tensor(value: Any) -> torch.Tensor | None:
+def _tensor(value: object) -> torch.Tensor | None:
     """`value` as a tensor, if it is numeric. Only arrays and tensors stay float64."""
     if isinstance(value, torch.Tensor):
         return value

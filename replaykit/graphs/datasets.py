@@ -2,14 +2,18 @@
 
 import dataclasses
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence, Sized
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from torch.utils.data import Dataset, get_worker_info
 
 from replaykit.buffers import ObjectBuffer
 from replaykit.graphs.observations import to_data
 from replaykit.graphs.records import GraphTransition, LabelledGraph
+
+if TYPE_CHECKING:
+    from gymnasium.spaces import GraphInstance
+    from torch_geometric.data import Data
 
 
 class GraphDataset(Dataset[LabelledGraph]):
@@ -25,10 +29,10 @@ class GraphDataset(Dataset[LabelledGraph]):
 
     def __init__(
         self,
-        graphs: Sequence[Any],
-        labels: Sequence[Any],
-        node_labels: Sequence[Any] | None = None,
-        indices: Sequence[Any] | None = None,
+        graphs: Sequence["Data | GraphInstance"],
+        labels: Sequence[object],
+        node_labels: Sequence[Sized | None] | None = None,
+        indices: Sequence[object] | None = None,
     ) -> None:
         given = {"labels": labels, "node_labels": node_labels, "indices": indices}
         for name, values in given.items():
@@ -69,7 +73,7 @@ class ReplayDataset(Dataset[Any]):
 
     def __init__(
         self,
-        graphs: Sequence[Any],
+        graphs: Sequence["Data | GraphInstance"],
         buffer: ObjectBuffer,
         replay_size: int = 1,
         record_type: Any = GraphTransition,
@@ -111,11 +115,11 @@ class ReplayDataset(Dataset[Any]):
             for record, id_, weight, probability in draws
         ]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A buffer is pickled without its transform, which a spawned worker still needs.
         return {**vars(self), "transform": self.buffer.transform}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self.buffer.transform = vars(self).pop("transform")
 
@@ -126,7 +130,7 @@ class ReplayDataset(Dataset[Any]):
             self._worker_seed = worker.seed
             self.buffer.reseed(worker.seed)
 
-    def _item(self, record: Any, draw: dict[str, Any]) -> Any:
+    def _item(self, record: object, draw: dict[str, object]) -> tuple[object, ...]:
         stored = self._by_name(record)
         first = next(iter(stored.values()), None)
         index = stored.get("graph_index", stored.get("graph", first))
@@ -139,7 +143,7 @@ class ReplayDataset(Dataset[Any]):
         fields = {name: known[name] for name in self._other_fields}
         return self.record_type(**fields, **{self._graph_field: self._graph(index)})
 
-    def _graph(self, index: Any) -> Any:
+    def _graph(self, index: SupportsIndex) -> "Data | GraphInstance":
         try:
             position = operator.index(index)
         except TypeError:
@@ -148,7 +152,7 @@ class ReplayDataset(Dataset[Any]):
             raise ValueError(f"a record names graph {position}, but there are {len(self.graphs)}")
         return self.graphs[position]
 
-    def _by_name(self, record: Any) -> Mapping[str, Any]:
+    def _by_name(self, record: object) -> Mapping[str, Any]:
         if isinstance(record, Mapping):
             return record
         if hasattr(record, "_asdict"):

@@ -1,7 +1,7 @@
 """Gymnasium `Graph` observations as PyTorch Geometric graphs."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,11 +10,15 @@ from gymnasium.vector.utils import create_empty_array
 
 from replaykit._optional import require
 from replaykit.schema import as_array
+from replaykit.schema.tree import Tree
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Batch, Data
 
 pyg = require("torch_geometric.data", "graphs")
 
 
-def to_data(observation: GraphInstance, *, space: Graph | None = None) -> Any:
+def to_data(observation: GraphInstance, *, space: Graph | None = None) -> "Data":
     """Turn one observation into a `Data` with `x`, `edge_index` (2, E) and `edge_attr`.
 
     Features keep their dtype, shape and nesting. Without edges there is no `edge_attr`, unless
@@ -35,14 +39,14 @@ def to_data(observation: GraphInstance, *, space: Graph | None = None) -> Any:
     )
 
 
-def to_batch(observations: Iterable[GraphInstance], *, space: Graph | None = None) -> Any:
+def to_batch(observations: Iterable[GraphInstance], *, space: Graph | None = None) -> "Batch":
     """Join observations into one `Batch`: a sample's `obs`, a vector step's, or just one."""
     if isinstance(observations, GraphInstance):  # itself a tuple
         observations = [observations]
     return join([to_data(observation, space=space) for observation in observations])
 
 
-def join(graphs: list[Any]) -> Any:
+def join(graphs: list["Data"]) -> "Batch":
     """A `Batch` of `Data` objects, of which those without edges may lack `edge_attr`."""
     if not graphs:
         raise ValueError("cannot batch no graphs")
@@ -56,13 +60,13 @@ def join(graphs: list[Any]) -> Any:
     return pyg.Batch.from_data_list(graphs)
 
 
-def _with_no_edge_features(graph: Any, example: Any) -> Any:
+def _with_no_edge_features(graph: "Data", example: Tree) -> "Data":
     if graph.num_edges:
         raise ValueError("cannot batch graphs of which only some have edge features")
     return graph.clone().update({"edge_attr": _each(lambda part: part[:0], example)})
 
 
-def _edge_index(links: Any, n_nodes: int) -> torch.Tensor:
+def _edge_index(links: np.ndarray | None, n_nodes: int) -> torch.Tensor:
     if links is None or len(links) == 0:
         return torch.zeros((2, 0), dtype=torch.int64)
     links = np.asarray(links)
@@ -74,7 +78,7 @@ def _edge_index(links: Any, n_nodes: int) -> torch.Tensor:
     return _tensor(links.T).long()
 
 
-def _each(function: Callable[[Any], Any], features: Any) -> Any:
+def _each(function: Callable[[Tree], object], features: Tree) -> Tree:
     """`function` of an array of features, or of each one in a Dict or Tuple of them."""
     if isinstance(features, dict):
         return {key: _each(function, part) for key, part in features.items()}
@@ -83,11 +87,11 @@ def _each(function: Callable[[Any], Any], features: Any) -> Any:
     return function(features)
 
 
-def _count(features: Any) -> int:
+def _count(features: Tree) -> int:
     lengths: list[int] = []
     _each(lambda part: lengths.append(len(part)), features)
     return lengths[0]
 
 
-def _tensor(value: Any) -> torch.Tensor:
+def _tensor(value: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(as_array("a graph's features", value).copy())

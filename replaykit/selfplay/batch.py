@@ -1,10 +1,11 @@
 """Experiences as tensors."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch.nn.utils.rnn import pad_sequence
 
 from replaykit.selfplay.experience import Experience
@@ -35,7 +36,7 @@ def collate(
     return ExperienceBatch(state, policy.to(state.device), value.to(state.device))
 
 
-def _tensor(value: Any) -> torch.Tensor:
+def _tensor(value: ArrayLike | torch.Tensor) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.detach().float()
     # Copied, because torch refuses the negative strides of a flipped array.

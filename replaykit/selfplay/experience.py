@@ -2,11 +2,13 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from replaykit.snapshot import storable
+
+Player = TypeVar("Player", bound=Hashable)
 
 
 @storable
@@ -21,12 +23,12 @@ class Experience:
 
 
 def game_experiences(
-    states: Sequence[Any],
-    policies: Sequence[Any],
-    players: Sequence[Any],
-    returns: Sequence[float] | Mapping[Any, float],
+    states: Sequence[object],
+    policies: Sequence[object],
+    players: Sequence[Hashable],
+    returns: Sequence[float] | Mapping[Player, float],
     *,
-    metadata: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, object] | None = None,
 ) -> list[Experience]:
     """Turn a finished game into experiences, each valued from its own player's side.
 
@@ -53,10 +55,10 @@ def game_experiences(
     return experiences
 
 
-def _outcomes(returns: Any) -> dict[Any, float]:
+def _outcomes(returns: Sequence[float] | Mapping[Player, float]) -> dict[Hashable, float]:
     try:
         pairs = returns.items() if isinstance(returns, Mapping) else enumerate(returns)
-        outcomes = {player: float(value) for player, value in pairs}
+        outcomes: dict[Hashable, float] = {player: float(value) for player, value in pairs}
     except TypeError:
         raise ValueError(f"returns must hold one number per player, not {returns!r}") from None
     if not all(map(math.isfinite, outcomes.values())):
@@ -64,6 +66,6 @@ def _outcomes(returns: Any) -> dict[Any, float]:
     return outcomes
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> object:
     # A network's output would otherwise keep its whole autograd graph alive.
     return value.detach().clone() if hasattr(value, "detach") else copy.deepcopy(value)

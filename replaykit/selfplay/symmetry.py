@@ -2,11 +2,16 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from replaykit.selfplay.experience import Experience
+
+if TYPE_CHECKING:
+    import torch
+
+    Array: TypeAlias = np.ndarray | torch.Tensor
 
 _MIRROR = 4
 
@@ -59,7 +64,7 @@ def _moved(experience: Experience, k: int) -> Experience:
     return dataclasses.replace(experience, state=state, policy=policy)
 
 
-def _position(experience: Experience) -> tuple[Any, Any]:
+def _position(experience: Experience) -> tuple["Array", "Array"]:
     if not (hasattr(experience, "state") and hasattr(experience, "policy")):
         raise TypeError(f"expected an Experience, not a {type(experience).__name__}")
     return _indexable(experience.state), _indexable(experience.policy)
@@ -69,7 +74,7 @@ def _indexable(value: Any) -> Any:
     return value if hasattr(value, "detach") else np.asarray(value)
 
 
-def _symmetries(state: Any, policy: Any) -> tuple[int, ...]:
+def _symmetries(state: "Array", policy: "Array") -> tuple[int, ...]:
     """The values of k that keep both shapes."""
     if state.ndim not in (2, 3):
         raise ValueError(f"a board has shape (C, H, W) or (H, W), not {tuple(state.shape)}")
@@ -92,6 +97,6 @@ def _sources(height: int, width: int, k: int) -> np.ndarray:
     return np.rot90(np.fliplr(grid) if k >= _MIRROR else grid, k % 4).flatten()
 
 
-def _take(state: Any, cells: np.ndarray) -> Any:
+def _take(state: "Array", cells: np.ndarray) -> "Array":
     moved = state.reshape(-1, len(cells))[:, cells].reshape(state.shape)
     return np.ascontiguousarray(moved) if isinstance(moved, np.ndarray) else moved.contiguous()

@@ -1,6 +1,6 @@
 """Bayesian search for hyperparameters, by itself or inside Ray Tune."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from replaykit._optional import require
 from replaykit.tune.search import BayesSearch
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 __all__ = ["BayesSearch"]  # RayBayesSearch is public too, but `import *` must not need Ray
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type["RayBayesSearch"]:
     if name != "RayBayesSearch":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require("ray.tune", "ray")

@@ -1,7 +1,7 @@
 """What to search for an agent, from a TOML file. Each config class has a default space."""
 
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from replaykit._files import StrPath
 from replaykit.agents.config import AgentConfig
@@ -23,13 +23,13 @@ _OF_PLAY = (
 )
 
 
-def default_space(config: AgentConfig) -> dict[str, Any]:
+def default_space(config: AgentConfig) -> dict[str, object]:
     """The `search_space` of `config`, without the settings that would have no effect."""
     idle = _OF_PLAY if is_offline(config) else ()
     return {name: values for name, values in config.search_space.items() if name not in idle}
 
 
-def read_space(path: StrPath, config: AgentConfig) -> dict[str, Any]:
+def read_space(path: StrPath, config: AgentConfig) -> Mapping[str, object]:
     """The space in a TOML file, with every end and choice checked as a setting of `config`."""
     kinds = {name: rule.kind for name, rule in rules_of(type(config)).items()}
     try:
@@ -52,7 +52,7 @@ def searched_settings(space: Space) -> list[str]:
     return [keys[0] for keys, dimension in space.dimensions.items() if dimension.width]
 
 
-def own_point(space: dict[str, Any], config: AgentConfig) -> list[dict[str, Any]]:
+def own_point(space: Mapping[str, object], config: AgentConfig) -> list[dict[str, object]]:
     """The settings of `config` as a first trial, if they lie in the space."""
     parsed = Space.parse(space)
     point = {name: getattr(config, name) for name in searched_settings(parsed)}
@@ -63,7 +63,7 @@ def own_point(space: dict[str, Any], config: AgentConfig) -> list[dict[str, Any]
     return [point]
 
 
-def _entry(name: str, value: Any, kind: Any) -> Any:
+def _entry(name: str, value: object, kind: object) -> Sequence[object]:
     """A range as a tuple, and all else as a list of choices."""
     if isinstance(value, list):
         if kind not in (int, float, bool) and all(map(is_number, value)):

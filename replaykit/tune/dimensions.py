@@ -8,7 +8,7 @@ import numbers
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -61,10 +61,10 @@ class Range:
         codes = np.exp(scaled) if self.log else scaled
         return self._rounded(np.select([unit <= 0, unit >= 1], [self.low, self.high], codes))
 
-    def value(self, code: float) -> Any:
+    def value(self, code: float) -> float:
         return int(code) if self.integer else float(code)
 
-    def code(self, value: Any) -> float:
+    def code(self, value: object) -> float:
         if not (is_number(value) and self.low <= value <= self.high):
             raise ValueError(f"{reprlib.repr(value)} is not from {self.low:g} to {self.high:g}")
         if self.step and abs(value / self.step - round(value / self.step)) > 1e-6:
@@ -88,7 +88,7 @@ class Range:
 class Choice:
     """Unordered options, a column each. A constant is a choice of one, and has no column."""
 
-    options: Sequence[Any]
+    options: Sequence[object]
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.options) <= 1000:
@@ -114,10 +114,10 @@ class Choice:
     def decode(self, columns: np.ndarray) -> np.ndarray:
         return columns.argmax(1) if self.width else np.zeros(len(columns))
 
-    def value(self, code: float) -> Any:
+    def value(self, code: float) -> object:
         return self.options[int(code)]
 
-    def code(self, value: Any) -> float:
+    def code(self, value: object) -> float:
         for index, option in enumerate(self.options):
             if _same(option, value):
                 return index
@@ -127,7 +127,7 @@ class Choice:
 Dimension = Range | Choice
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 

@@ -2,15 +2,22 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from replaykit._files import expanded
+from replaykit._files import StrPath, expanded
 from replaykit.tune.space import leaves, name_of
 
+if TYPE_CHECKING:
+    from ray.tune import ExperimentAnalysis, ResultGrid
 
-def earlier_results(source: Any, metric: str) -> Iterator[tuple[Any, Any]]:
+Result: TypeAlias = Mapping[str, object] | float | None  # a trial's metrics, or its value alone
+Pair: TypeAlias = tuple[Mapping[str, object], Result]
+Earlier: TypeAlias = "Iterable[Pair] | ResultGrid | ExperimentAnalysis | StrPath"
+
+
+def earlier_results(source: Any, metric: str) -> Iterator[Pair]:
     """The pairs in `source`, without Ray's trials that failed or never reported `metric`."""
     if isinstance(source, str | os.PathLike):
         results = list(_from_folder(expanded(source)))
@@ -27,17 +34,17 @@ def earlier_results(source: Any, metric: str) -> Iterator[tuple[Any, Any]]:
     yield from scored
 
 
-def has_metric(result: Mapping[str, Any] | None, metric: str) -> bool:
+def has_metric(result: Mapping[str, object] | None, metric: str) -> bool:
     return any(name_of(keys) == metric for keys, _ in leaves(result or {}))
 
 
-def _pair(item: Any) -> tuple[Any, Any]:
+def _pair(item: object) -> Pair:
     if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], Mapping)):
         raise ValueError(f"an earlier result is a (config, result) pair, not {item!r:.60}")
     return item[0], item[1]
 
 
-def _from_folder(folder: Path) -> Iterator[tuple[Any, Any]]:
+def _from_folder(folder: Path) -> Iterator[tuple[dict[str, object], dict[str, object]]]:
     """A Ray experiment's pairs, from its JSON logs. Ray's own reader can run code."""
     logs = sorted(folder.glob("*/result.json"))
     if not logs:

@@ -3,7 +3,6 @@
 import csv
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ class Row:
     origin: str
     score: float | None
     seconds: float | None
-    settings: dict[str, Any]
+    settings: dict[str, object]
     error: str
 
     def __str__(self) -> str:
@@ -40,7 +39,7 @@ def write_table(rows: list[Row], path: Path) -> None:
             table.writerow(map(_inert, cells))
 
 
-def _inert(cell: Any) -> Any:
+def _inert(cell: object) -> object:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell

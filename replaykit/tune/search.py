@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from replaykit._files import StrPath
 from replaykit.schema import integer, number
 from replaykit.tune import model
-from replaykit.tune.earlier import earlier_results
+from replaykit.tune.earlier import Earlier, earlier_results
 from replaykit.tune.space import Space, leaves, name_of
 from replaykit.tune.state_file import read_state, write_state
 
@@ -65,12 +65,12 @@ class BayesSearch:
 
     def __init__(
         self,
-        space: Mapping[str, Any],
+        space: Mapping[str, object] | Space,
         *,
         metric: str,
         mode: str,
         seed: int | None = None,
-        points_to_evaluate: Iterable[Mapping[str, Any]] | None = None,
+        points_to_evaluate: Iterable[Mapping[str, object]] | None = None,
         random_steps: int = 10,
         acquisition: str | None = None,
         kappa: float | None = None,
@@ -145,7 +145,7 @@ class BayesSearch:
         return self._space.config(chosen[0])
 
     def on_trial_complete(
-        self, trial_id: str | int, result: Mapping[str, Any] | None = None, error: bool = False
+        self, trial_id: str | int, result: Mapping[str, object] | None = None, error: bool = False
     ) -> None:
         """Report a trial's result. With `error`, no result, NaN or infinity, it has failed."""
         trial = next((t for t in self._trials if t.running and t.id == trial_id), None)
@@ -154,7 +154,7 @@ class BayesSearch:
         trial.value = None if error else self._value(result)
         trial.running = False
 
-    def warm_start(self, earlier: Any) -> int:
+    def warm_start(self, earlier: "BayesSearch | Earlier") -> int:
         """Learn from earlier results, and return how many were inside the space and were taken.
 
         `earlier` is another search, `(config, result or value)` pairs, or a Ray Tune experiment:
@@ -186,7 +186,7 @@ class BayesSearch:
         vars(self).update(vars(self.load(path, space=self._space)))
 
     @classmethod
-    def load(cls, path: StrPath, *, space: Any = None) -> Self:
+    def load(cls, path: StrPath, *, space: Mapping[str, object] | Space | None = None) -> Self:
         """Open a saved search. Pass `space` again only if it has values that JSON cannot hold."""
         with read_state(path, "search") as state:
             return cls._from_state(state, space)
@@ -246,7 +246,7 @@ class BayesSearch:
         self.stop_reason = reason
         _log.warning("The search has ended: %s.", reason)
 
-    def _value(self, result: Mapping[str, Any] | float | None) -> float | None:
+    def _value(self, result: Any) -> float | None:
         if isinstance(result, Mapping):
             entries = {name_of(keys): value for keys, value in leaves(result)}
             if entries and self.metric not in entries:
@@ -258,7 +258,7 @@ class BayesSearch:
             raise ValueError(f"{self.metric} must be a number, not {result!r:.40}") from None
         return value if math.isfinite(value) else None
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, object]:
         return {
             "space": self._space.describe(),
             "options": self._options,
@@ -269,7 +269,9 @@ class BayesSearch:
         }
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], space: Any = None) -> Self:
+    def _from_state(
+        cls, state: dict[str, Any], space: Mapping[str, object] | Space | None = None
+    ) -> Self:
         space = Space.rebuild(state["space"]) if space is None else Space.parse(space)
         if space.describe() != state["space"]:
             raise ValueError("it searched another space; warm_start carries results across")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray.tune.search import Searcher
 
-from replaykit.tune.earlier import has_metric
+from replaykit.tune.earlier import Earlier, has_metric
 from replaykit.tune.search import BayesSearch
 from replaykit.tune.space import holds_ray_domain, leaves, nested
 
@@ -22,7 +22,7 @@ class RayBayesSearch(Searcher):
 
     def __init__(
         self,
-        space: Mapping[str, Any] | None = None,
+        space: Mapping[str, object] | None = None,
         *,
         metric: str | None = None,
         mode: str | None = None,
@@ -31,8 +31,8 @@ class RayBayesSearch(Searcher):
         inspect.signature(BayesSearch).bind(space, metric=metric, mode=mode, **options)
         self._space, self._options = space, options
         self._search: BayesSearch | None = None
-        self._earlier: list[Any] = []
-        self._latest: dict[str, Any] = {}
+        self._earlier: list[BayesSearch | Earlier] = []
+        self._latest: dict[str, dict[str, object]] = {}
         super().__init__()
         self._metric, self._mode = metric, mode
         if metric:
@@ -47,7 +47,7 @@ class RayBayesSearch(Searcher):
         return search
 
     def set_search_properties(
-        self, metric: str | None, mode: str | None, config: dict, **spec: Any
+        self, metric: str | None, mode: str | None, config: dict, **spec: object
     ) -> bool:
         # In a Tuner's space all else is constant, tuples and lists too, and Ray fills it in.
         domains = {keys: value for keys, value in leaves(config or {}) if holds_ray_domain(value)}
@@ -61,7 +61,7 @@ class RayBayesSearch(Searcher):
             self._build(nested(domains) or None)
         return True
 
-    def suggest(self, trial_id: str) -> Any:
+    def suggest(self, trial_id: str) -> Any:  # Ray's annotation leaves out its own FINISHED
         config = self.search.suggest(trial_id)
         return Searcher.FINISHED if config is None else config
 
@@ -78,7 +78,7 @@ class RayBayesSearch(Searcher):
         if trial_id in self.search.running:  # a restored Tuner may finish a failed trial again
             self.search.on_trial_complete(trial_id, result, error)
 
-    def warm_start(self, earlier: Any) -> None:
+    def warm_start(self, earlier: "BayesSearch | Earlier") -> None:
         """Learn from earlier results, as `BayesSearch.warm_start` does, once the space is known."""
         if self._search:
             self._search.warm_start(earlier)
@@ -106,7 +106,7 @@ class RayBayesSearch(Searcher):
             self._search = BayesSearch.load(checkpoint_path, space=self._space)
         self._metric, self._mode = self._search.metric, self._search.mode
 
-    def _build(self, space: Mapping[str, Any] | None = None) -> BayesSearch | None:
+    def _build(self, space: Mapping[str, object] | None = None) -> BayesSearch | None:
         space = space or self._space
         if space is not None and self._mode:
             self._metric = self._metric or _BARE_METRIC

@@ -10,10 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from replaykit.tune.dimensions import Choice, Dimension, Range, is_number
 
-Keys = tuple[Any, ...]
+Keys = tuple[str, ...]
 
 _MAX_LISTED = 1000  # each category is a feature of the model
 
@@ -29,7 +30,7 @@ class Space:
             raise ValueError("the space has nothing to search: give a range or some categories")
 
     @classmethod
-    def parse(cls, space: Any) -> "Space":
+    def parse(cls, space: object) -> "Space":
         if isinstance(space, Space):
             return space
         if not isinstance(space, Mapping):
@@ -42,7 +43,7 @@ class Space:
                 raise ValueError(f"{name_of(keys)}: {error}") from None
         return cls(dimensions)
 
-    def encode(self, points: Any) -> np.ndarray:
+    def encode(self, points: ArrayLike) -> np.ndarray:
         points = np.reshape(points, (-1, len(self.dimensions)))
         pairs = zip(self.dimensions.values(), points.T, strict=True)
         return np.hstack([dimension.encode(codes) for dimension, codes in pairs])
@@ -65,7 +66,7 @@ class Space:
         pairs = zip(self.dimensions.items(), point, strict=True)
         return nested({keys: _own(dimension.value(code)) for (keys, dimension), code in pairs})
 
-    def point(self, config: Any, *, strict: bool = True) -> list[float]:
+    def point(self, config: Mapping[str, object], *, strict: bool = True) -> list[float]:
         """Constants may be left out. Unless `strict`, they and unknown names are ignored."""
         point: list[float] = []
         for keys, dimension in self.dimensions.items():
@@ -84,7 +85,7 @@ class Space:
                 raise ValueError(f"{name_of(keys)} is not in the space")
         return point
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[dict[str, object]]:
         """JSON data. An option that is not a Python literal is only marked, as None."""
         return [
             {"keys": repr(keys)}
@@ -110,7 +111,7 @@ class Space:
         return cls(dimensions)
 
 
-def leaves(tree: Mapping[Any, Any], keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+def leaves(tree: Mapping[str, object], keys: Keys = ()) -> Iterator[tuple[Keys, object]]:
     for key, value in tree.items():
         if isinstance(value, Mapping) and value and "grid_search" not in value:
             yield from leaves(value, (*keys, key))
@@ -118,7 +119,7 @@ def leaves(tree: Mapping[Any, Any], keys: Keys = ()) -> Iterator[tuple[Keys, Any
             yield (*keys, key), value
 
 
-def nested(values: Mapping[Keys, Any]) -> dict[str, Any]:
+def nested(values: Mapping[Keys, object]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for keys, value in values.items():
         branch = tree
@@ -132,7 +133,7 @@ def name_of(keys: Keys) -> str:
     return "/".join(map(str, keys))
 
 
-def holds_ray_domain(value: Any) -> bool:
+def holds_ray_domain(value: object) -> bool:
     if isinstance(value, Mapping):
         return "grid_search" in value or any(map(holds_ray_domain, value.values()))
     if isinstance(value, list | tuple):
@@ -144,7 +145,7 @@ def holds_ray_domain(value: Any) -> bool:
 _MISSING = object()
 
 
-def _find(config: Any, keys: Keys) -> Any:
+def _find(config: object, keys: Keys) -> object:
     for key in keys:
         if not isinstance(config, Mapping) or key not in config:
             return _MISSING
@@ -152,7 +153,7 @@ def _find(config: Any, keys: Keys) -> Any:
     return config
 
 
-def _dimension(value: Any) -> Dimension:
+def _dimension(value: object) -> Dimension:
     if holds_ray_domain(value):
         return _from_ray(value)
     if isinstance(value, range) and value[_MAX_LISTED:]:
@@ -193,12 +194,12 @@ def _from_ray(domain: Any) -> Dimension:
     raise ValueError("only Ray's bounded ranges and choices of plain values can be searched")
 
 
-def _own(value: Any) -> Any:
+def _own(value: object) -> object:
     """A copy of a list or a dict, so that a trial which edits its config leaves the space alone."""
     return copy.deepcopy(value) if isinstance(value, list | dict) else value
 
 
-def _literal(value: Any) -> str | None:
+def _literal(value: object) -> str | None:
     value = value.item() if isinstance(value, np.generic) else value
     try:
         return repr(value) if ast.literal_eval(repr(value)) == value else None

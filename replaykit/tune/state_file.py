@@ -13,7 +13,7 @@ from replaykit.snapshot.versions import Format
 _FORMATS = {kind: Format(kind) for kind in ("search", "study")}
 
 
-def write_state(path: StrPath, kind: str, state: dict[str, Any]) -> None:
+def write_state(path: StrPath, kind: str, state: dict[str, object]) -> None:
     state = {"format": f"replaykit-{kind}", **_FORMATS[kind].stamp(state)}
     text = json.dumps(state, allow_nan=False)
     with new_file(path, overwrite=True) as temporary:

@@ -40,7 +40,7 @@ class StudySearch(BayesSearch):
     def random_steps(self) -> int:
         return self._options["random_steps"]
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         return self._state()
 
     @classmethod
@@ -123,7 +123,9 @@ class Study:
                 )
         return rows
 
-    def _next(self, again: list[tuple[int, dict[str, Any]]]) -> tuple[int, dict[str, Any]] | None:
+    def _next(
+        self, again: list[tuple[int, dict[str, object]]]
+    ) -> tuple[int, dict[str, object]] | None:
         if again:
             return again.pop(0)
         number = len(self.search.trials) + 1

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from replaykit.agents import names
 from replaykit.agents.compare.human import RANDOM_AND_HUMAN, atari_5, human_normalised
@@ -53,6 +53,32 @@ class Run:
         return repr((self.algorithm, sorted(self.method.items()), sorted(data.items())))
 
 
+class Report(TypedDict):
+    """A `Result` as plain data."""
+
+    env: str
+    label: str
+    runs: list[str]
+    seeds: list[int]
+    steps: list[int]
+    source: str
+    returns: list[float]
+    mean_return: float
+    std_return: float | None
+    human_normalised: float | None
+
+
+class Summary(TypedDict):
+    """One method's human-normalised scores over several games."""
+
+    label: str
+    sticky_actions: float | None
+    games: int
+    median: float
+    mean: float
+    atari_5: float | None
+
+
 @dataclass
 class Result:
     """The runs of one method on one task, and which of their curves scores them."""
@@ -73,7 +99,7 @@ class Result:
     def scores(self) -> list[float]:
         return [curve[-1][1] for curve in self.curves]
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> Report:
         scores, game = self.scores, self.runs[0].game
         mean = statistics.fmean(scores)
         return {
@@ -118,13 +144,13 @@ def compare(paths: Iterable[Path]) -> tuple[list[Result], list[str]]:
     return results, notes
 
 
-def summaries(results: list[Result]) -> list[dict[str, Any]]:
+def summaries(results: list[Result]) -> list[Summary]:
     """For each method, its human-normalised scores over the games that it played."""
 
     def protocol(result: Result) -> object:
         return result.runs[0].method_key(with_data=False), result.runs[0].sticky_actions
 
-    found = []
+    found: list[Summary] = []
     for group in _grouped([result for result in results if result.runs[0].game], protocol):
         by_game: dict[Any, list[float]] = defaultdict(list)
         for result in group:
@@ -199,7 +225,7 @@ def _curve(rows: list[dict[str, float]]) -> Curve:
     return sorted(point for point in points if all(map(math.isfinite, point)))
 
 
-def _game(env_id: str, env_kwargs: dict[str, Any]) -> str | None:
+def _game(env_id: str, env_kwargs: dict[str, object]) -> str | None:
     spec = registered(env_id)
     if spec is None or not is_atari(spec):
         return None

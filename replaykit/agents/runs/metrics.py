@@ -6,12 +6,15 @@ import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from replaykit._files import StrPath, atomic_path, read_text
 from replaykit.agents.runs.progress import Progress
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 METRICS, EVALUATIONS = "metrics.csv", "evaluations.csv"
 _METRICS = (
@@ -33,11 +36,11 @@ class Table:
     def __init__(self, path: Path, columns: Sequence[str], resume_at: int) -> None:
         self.path = path
         old = read_metrics(path) if resume_at and path.exists() else []
-        self.rows: list[Mapping[str, Any]] = [row for row in old if row["steps"] <= resume_at]
+        self.rows: list[Mapping[str, float]] = [row for row in old if row["steps"] <= resume_at]
         self.columns = list(dict.fromkeys([*columns, *(name for row in old for name in row)]))
         self._in_step = self._warned = False  # whether the file holds all the rows
 
-    def append(self, row: Mapping[str, Any]) -> None:
+    def append(self, row: Mapping[str, float | None]) -> None:
         self.rows.append({name: value for name, value in row.items() if value is not None})
         added = [name for name in row if name not in self.columns]
         self.columns += added
@@ -71,7 +74,7 @@ class Table:
             if self._in_step:
                 _log.warning("Its rows are in %s instead.", self.path)
 
-    def _write(self, path: Path, mode: str, rows: Iterable[Mapping[str, Any]]) -> None:
+    def _write(self, path: Path, mode: str, rows: Iterable[Mapping[str, object]]) -> None:
         with open(path, mode, newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([_cell(row.get(x)) for x in self.columns] for row in rows)
 
@@ -172,7 +175,7 @@ def _cell(value: object) -> object:
     return value
 
 
-def _tensorboard(folder: Path, resume_at: int) -> Any:
+def _tensorboard(folder: Path, resume_at: int) -> "SummaryWriter | None":
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:

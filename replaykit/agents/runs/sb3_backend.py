@@ -6,6 +6,7 @@ import math
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
@@ -57,7 +58,7 @@ class SB3Backend(Backend):
             del agent.rounds
 
 
-def _model_for(agent: Any) -> Any:
+def _model_for(agent: DQN | PPO) -> BaseAlgorithm:
     is_dqn = isinstance(agent.config, DQNConfig)
     # Pictures stay as the environment has them, so that either backend can resume from the buffer.
     record = None if is_dqn else agent.buffer
@@ -75,7 +76,7 @@ def _model_for(agent: Any) -> Any:
         agent.num_timesteps = steps
         model._current_progress_remaining = 1 - agent.progress  # noqa: SLF001
 
-    def count_update(*_: Any) -> None:
+    def count_update(*_: object) -> None:
         agent.updates += 1
 
     # SB3 has no public way to say where a model stands in its schedules.
@@ -84,7 +85,7 @@ def _model_for(agent: Any) -> Any:
     return model
 
 
-def _rounds(agent: Any, model: Any) -> Generator[None, None, None]:
+def _rounds(agent: DQN | PPO, model: Any) -> Generator[None, None, None]:
     keeper, steps = _Scorekeeper(agent), agent.config.steps
     while True:
         stretch = max(1, min(_STRETCH, steps // 200, steps - agent.num_timesteps))
@@ -102,7 +103,7 @@ def _rounds(agent: Any, model: Any) -> Generator[None, None, None]:
 class _Scorekeeper(BaseCallback):
     """Keeps the agent's scores, and measures the background of pictures as the agent would."""
 
-    def __init__(self, agent: Any) -> None:
+    def __init__(self, agent: Agent) -> None:
         super().__init__()
         self._agent = agent
 

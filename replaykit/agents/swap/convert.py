@@ -3,12 +3,14 @@
 SB3 has no public name for a model's counters, its place in its schedules, or its late setup.
 """
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import math
 import warnings
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
@@ -43,6 +45,13 @@ from replaykit.sb3 import PrioritizedDQN, RolloutBuffer
 from replaykit.sb3 import ReplayBuffer as Adapter
 from replaykit.sb3.recorder import VecRecordTransitions
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+    from replaykit.agents.agent import Agent
+    from replaykit.agents.dqn import DQN
+    from replaykit.agents.ppo import PPO, PPOConfig
+
 # Settings that mean the same in both libraries: ours, and SB3's name.
 _SHARED = {"gamma": "gamma", "batch_size": "batch_size"}
 _DQN = _SHARED | {
@@ -59,9 +68,9 @@ _PPO = _SHARED | {
 }
 
 
-def to_sb3(agent: Any, env: Any = None) -> BaseAlgorithm:
+def to_sb3(agent: Agent, env: gym.Env | VectorEnv | VecEnv | None = None) -> BaseAlgorithm:
     """The SB3 model of an agent. See `Agent.to_sb3`."""
-    if not isinstance(getattr(agent, "network", None), QNetwork | ActorCritic):
+    if not _has_known_network(agent):
         raise ValueError(f"only DQN and PPO become SB3 models, not {agent.algorithm}")
     _check_spaces(agent.observation_space, agent.action_space)
     own, config = agent.environments, agent.config
@@ -74,10 +83,10 @@ def to_sb3(agent: Any, env: Any = None) -> BaseAlgorithm:
     weights.copy_to_policy(agent, model.policy)
     model.num_timesteps = agent.num_timesteps
     model._current_progress_remaining = 1 - agent.progress  # noqa: SLF001
-    if _is_dqn(agent):
+    if _is_dqn(agent) and isinstance(model, sb3.DQN):
         model.exploration_rate, model._n_updates = agent.epsilon, agent.updates  # noqa: SLF001
         model._n_calls = agent.num_timesteps // model.n_envs  # noqa: SLF001
-        if not config.offline:
+        if not agent.config.offline and isinstance(model.replay_buffer, Adapter):
             model.replay_buffer.merge(agent.buffer)
     return model
 
@@ -89,7 +98,7 @@ def algorithm_of(model: object) -> str:
     return "dqn" if isinstance(model, sb3.DQN) else "ppo"
 
 
-def from_sb3(model: Any, env: AnyEnv | None, kind: Any) -> Any:
+def from_sb3(model: BaseAlgorithm, env: AnyEnv | None, kind: Any) -> Any:
     """An agent of the class `kind`. See `replaykit.agents.from_sb3`."""
     settings = _common_settings(model) | weights.network_settings(model.policy)
     settings |= _dqn_settings(model) if isinstance(model, sb3.DQN) else _ppo_settings(model)
@@ -121,7 +130,7 @@ def from_sb3(model: Any, env: AnyEnv | None, kind: Any) -> Any:
     return agent
 
 
-def take_state(model: Any, agent: Any) -> None:
+def take_state(model: BaseAlgorithm, agent: DQN | PPO) -> None:
     """Give `agent` what `model` has learnt."""
     weights.copy_from_policy(model.policy, agent)
     agent.num_timesteps = model.num_timesteps
@@ -130,7 +139,7 @@ def take_state(model: Any, agent: Any) -> None:
 
 
 def as_vec_env(
-    agent: Any, env: VectorEnv, *, record: ReplayBuffer | None = None, transpose: bool = True
+    agent: DQN | PPO, env: VectorEnv, *, record: ReplayBuffer | None = None, transpose: bool = True
 ) -> VecEnv:
     """`env` with the rewards that the agent learns from. SB3's reports keep the true ones."""
     wrapped: VecEnv = VectorAsVecEnv(env, watch_lives=agent.config.terminal_on_life_loss)
@@ -149,16 +158,16 @@ def as_vec_env(
     return wrapped
 
 
-def _check_spaces(observation_space: Any, action_space: Any) -> None:
-    is_dict = isinstance(observation_space, gym.spaces.Dict)
-    for space in (*(observation_space.values() if is_dict else [observation_space]), action_space):
+def _check_spaces(observation_space: gym.Space, action_space: gym.Space) -> None:
+    seen = observation_space
+    for space in (*(seen.values() if isinstance(seen, gym.spaces.Dict) else [seen]), action_space):
         if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
             raise ValueError(f"SB3 takes no Tuple or nested space, such as {space}")
         if np.any(getattr(space, "start", 0)):
             raise ValueError(f"SB3 needs discrete spaces that start at 0, unlike {space}")
 
 
-def _check_alike(model: Any, space: gym.Space, actions: gym.Space, *owners: str) -> None:
+def _check_alike(model: BaseAlgorithm, space: gym.Space, actions: gym.Space, *owners: str) -> None:
     if model.action_space != actions or model.observation_space not in (space, _as_sb3_sees(space)):
         raise ValueError(
             f"the {owners[0]} has the spaces {model.observation_space} and {model.action_space}, "
@@ -166,9 +175,9 @@ def _check_alike(model: Any, space: gym.Space, actions: gym.Space, *owners: str)
         )
 
 
-def _build(agent: Any, env: Any) -> Any:
+def _build(agent: DQN | PPO, env: gym.Env | VecEnv | None) -> BaseAlgorithm:
     config, space = agent.config, _as_sb3_sees(agent.observation_space)
-    kind, options = _dqn_options(agent) if _is_dqn(agent) else _ppo_options(config)
+    kind, options = _dqn_options(agent) if _is_dqn(agent) else _ppo_options(agent.config)
     rate = config.learning_rate
     options |= {
         "learning_rate": LinearSchedule(rate, rate * config.final_learning_fraction, 1.0),
@@ -187,7 +196,7 @@ def _build(agent: Any, env: Any) -> Any:
     _check_alike(model, agent.observation_space, agent.action_space, "environment", "agent")
     model.policy_kwargs |= weights.policy_arguments(agent, model.observation_space == space)
     if _is_dqn(agent):
-        updates = Fraction(model.n_envs / config.train_every)
+        updates = Fraction(model.n_envs / agent.config.train_every)
         updates = updates.limit_denominator(max(8, math.ceil(1 / updates)))
         model.gradient_steps, model.train_freq = updates.numerator, updates.denominator
     model._setup_model()  # noqa: SLF001
@@ -198,7 +207,7 @@ def _build(agent: Any, env: Any) -> Any:
     return model
 
 
-def _dqn_options(agent: Any) -> tuple[Any, dict[str, Any]]:
+def _dqn_options(agent: DQN) -> tuple[type, dict[str, object]]:
     config, held = agent.config, 0 if agent.config.offline else len(agent.buffer)
     options = {theirs: getattr(config, ours) for ours, theirs in _DQN.items()}
     options |= {
@@ -206,7 +215,9 @@ def _dqn_options(agent: Any) -> tuple[Any, dict[str, Any]]:
         "learning_starts": max(min(config.learning_starts, config.buffer_size) - held, 0),
         "target_update_interval": max(round(config.target_every * config.train_every), 1),
     }
-    buffer_options = {} if config.resident is None else {"resident": config.resident}
+    buffer_options: dict[str, object] = (
+        {} if config.resident is None else {"resident": config.resident}
+    )
     # Only what is unusual, so that SB3's own DQN can load most models with its own buffer.
     if not config.offline and (agent.buffer.extras or agent.buffer.codec != "fast"):
         buffer_options |= {"extras": agent.buffer.extras, "codec": agent.buffer.codec}
@@ -221,7 +232,7 @@ def _dqn_options(agent: Any) -> tuple[Any, dict[str, Any]]:
     }
 
 
-def _ppo_options(config: Any) -> tuple[Any, dict[str, Any]]:
+def _ppo_options(config: PPOConfig) -> tuple[type, dict[str, object]]:
     options = {theirs: getattr(config, ours) for ours, theirs in _PPO.items()}
     return sb3.PPO, options | {
         "clip_range": config.clip_range,
@@ -230,7 +241,7 @@ def _ppo_options(config: Any) -> tuple[Any, dict[str, Any]]:
     }
 
 
-def _common_settings(model: Any) -> dict[str, Any]:
+def _common_settings(model: Any) -> dict[str, object]:
     first, last = float(model.lr_schedule(1.0)), float(model.lr_schedule(0.0))
     settings = {
         "num_envs": model.n_envs,
@@ -251,7 +262,7 @@ def _clips_rewards(env: VecEnv) -> bool:
     return is_vecenv_wrapped(env, ClipRewards) or env.env_is_wrapped(ClipRewardEnv, indices=0)[0]
 
 
-def _dqn_settings(model: Any) -> dict[str, Any]:
+def _dqn_settings(model: Any) -> dict[str, object]:
     settings = {ours: getattr(model, theirs) for ours, theirs in _DQN.items()}
     frequency, updates = model.train_freq, model.gradient_steps
     by_steps = frequency.unit.value == "step" and updates > 0
@@ -272,7 +283,7 @@ def _dqn_settings(model: Any) -> dict[str, Any]:
     }
 
 
-def _ppo_settings(model: Any) -> dict[str, Any]:
+def _ppo_settings(model: Any) -> dict[str, object]:
     normalizer = model.get_vec_normalize_env()
     return {ours: getattr(model, theirs) for ours, theirs in _PPO.items()} | {
         "clip_range": float(model.clip_range(1.0)),
@@ -318,7 +329,11 @@ def _observation_space(model: Any, env: AnyEnv | None) -> gym.Space:
     return space
 
 
-def _is_dqn(agent: Any) -> bool:
+def _has_known_network(agent: Agent) -> TypeIs[DQN | PPO]:
+    return isinstance(getattr(agent, "network", None), QNetwork | ActorCritic)
+
+
+def _is_dqn(agent: DQN | PPO) -> TypeIs[DQN]:
     return isinstance(agent.network, QNetwork)
 
 

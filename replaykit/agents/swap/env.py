@@ -17,8 +17,10 @@ from gymnasium.vector import (
 )
 from gymnasium.vector.utils import batch_space, iterate
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from replaykit.agents.player import Lives
+from replaykit.schema.tree import Tree
 from replaykit.wrappers.ale import is_ale
 from replaykit.wrappers.autoreset import AutoresetTracker, autoreset_mode
 from replaykit.wrappers.values import private_copy
@@ -41,7 +43,7 @@ class VectorAsVecEnv(VecEnv):
         spaces = copy.deepcopy((env.single_observation_space, env.single_action_space))
         super().__init__(env.num_envs, *spaces)
 
-    def reset(self) -> Any:
+    def reset(self) -> VecEnvObs:
         self._tracker.reset(seed=self._seeds[0], options=self._options[0] or None)
         self._lives = self._lives and Lives(self._tracker)
         self._reset_seeds()
@@ -51,11 +53,11 @@ class VectorAsVecEnv(VecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = np.asarray(actions, self.action_space.dtype)
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
         tracker = self._tracker
         step = tracker.step(self._actions)
         done = step.terminated | step.truncated
-        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        infos: list[dict[str, object]] = [{} for _ in range(self.num_envs)]
         for row in np.flatnonzero(self._lives.lost(step)) if self._lives else ():
             infos[row][_LIFE_LOST] = True
         if done.any():
@@ -80,16 +82,20 @@ class VectorAsVecEnv(VecEnv):
     def close(self) -> None:
         self.env.close()
 
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[object]:
         return [getattr(self.env, attr_name) for _ in self._get_indices(indices)]
 
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         raise NotImplementedError("give to_sb3 an SB3 environment to set its attributes")
 
-    def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> Any:
+    def env_method(
+        self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object
+    ) -> list[object]:
         raise NotImplementedError("give to_sb3 an SB3 environment to call its methods")
 
-    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+    def env_is_wrapped(
+        self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None
+    ) -> list[bool]:
         return [False for _ in self._get_indices(indices)]
 
 
@@ -109,13 +115,15 @@ class VecEnvAsVector(VectorEnv):
         self.observation_space = batch_space(venv.observation_space, venv.num_envs)
         self.action_space = batch_space(venv.action_space, venv.num_envs)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[Tree, Any]:
         self._before_reset()
         if seed is not None:
             self.venv.seed(seed)
         return self.venv.reset(), [{}] * self.num_envs
 
-    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
+    def step(self, actions: np.ndarray) -> tuple[Tree, np.ndarray, np.ndarray, np.ndarray, Any]:
         obs, reward, done, infos = self.venv.step(actions)
         truncated = done & [info.get("TimeLimit.truncated", False) for info in infos]
         infos = [
@@ -128,10 +136,10 @@ class VecEnvAsVector(VectorEnv):
 class ClipRewards(VecEnvWrapper):
     """Gives the model rewards between -1 and 1."""
 
-    def reset(self) -> Any:
+    def reset(self) -> VecEnvObs:
         return self.venv.reset()
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
         obs, reward, done, infos = self.venv.step_wait()
         return obs, np.clip(reward, -1, 1), done, infos
 
@@ -139,10 +147,10 @@ class ClipRewards(VecEnvWrapper):
 class EndAtLifeLoss(VecEnvWrapper):
     """Tells the model, but not the monitor beneath, that a lost life ended the episode."""
 
-    def reset(self) -> Any:
+    def reset(self) -> VecEnvObs:
         return self.venv.reset()
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
         obs, reward, done, infos = self.venv.step_wait()
         lost = np.array([_LIFE_LOST in info for info in infos])
         for row in np.flatnonzero(lost):
@@ -151,7 +159,7 @@ class EndAtLifeLoss(VecEnvWrapper):
         return obs, reward, done | lost, infos
 
 
-def _resettable_by_row(env: Any) -> VectorEnv:
+def _resettable_by_row(env: VectorEnv) -> VectorEnv:
     """`env`, or a stand-in for it, in which `reset_mask` leaves the other rows as they are."""
     if not isinstance(env, VectorWrapper):
         if isinstance(env, SyncVectorEnv | AsyncVectorEnv) or is_ale(env):
@@ -178,7 +186,9 @@ class _NormalisedByRow(VectorWrapper):
     Left alone, one refuses a mask and the other forgets every row's sum.
     """
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Tree, dict[str, object]]:
         env: Any = self.env
         if isinstance(env, VectorObservationWrapper):
             return VectorObservationWrapper.reset(env, seed=seed, options=options)
@@ -194,5 +204,5 @@ class _KeptOptions(dict):
     Gymnasium pops the mask as it reads it, which hides it from the wrappers further out.
     """
 
-    def pop(self, *key_and_default: Any) -> Any:
+    def pop(self, *key_and_default: object) -> object:
         return self.get(*key_and_default)

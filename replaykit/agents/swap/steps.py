@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from replaykit.buffers import ReplayBuffer
@@ -13,7 +14,7 @@ from replaykit.sb3 import ReplayBuffer as Adapter
 from replaykit.schema.tree import Tree
 
 
-def stored_steps(model: Any, normalizer: VecNormalize | None) -> ReplayBuffer | None:
+def stored_steps(model: BaseAlgorithm, normalizer: VecNormalize | None) -> ReplayBuffer | None:
     """A copy of the model's steps, if it has any, scaled as `normalizer` would scale them now."""
     held = getattr(model, "replay_buffer", None)
     if held is None or not held.size():

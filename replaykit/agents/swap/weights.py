@@ -1,10 +1,13 @@
 """The same network, and Adam's state, in an agent and in a Stable-Baselines3 policy."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 import torch
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import (
     BaseFeaturesExtractor,
@@ -23,8 +26,12 @@ from replaykit.agents.networks.encoders import (
     make_encoder,
 )
 from replaykit.agents.networks.layers import Architecture, hidden_layers
-from replaykit.agents.networks.models import QNetwork
-from replaykit.schema.tree import leaves_in, space_leaves
+from replaykit.agents.networks.models import ActorCritic, QNetwork
+from replaykit.schema.tree import Tree, leaves_in, space_leaves
+
+if TYPE_CHECKING:
+    from replaykit.agents.dqn import DQN
+    from replaykit.agents.ppo import PPO
 
 _ENCODER_SETTINGS = ("network", "features", "center_pixels", "precision")
 # SB3's hidden layers cannot be normalised, so with `layer_norm` the extractor holds those too.
@@ -53,10 +60,10 @@ class AgentFeatures(BaseFeaturesExtractor):
                 encoder.parts[index] = nn.Flatten()
         self.encoder, self.hidden, self.settings, self.own = encoder, hidden, settings, own
 
-    def forward(self, observations: Any) -> torch.Tensor:
+    def forward(self, observations: Tree) -> torch.Tensor:
         return self.hidden(self.encoder(self.as_the_agent_sees(observations)))
 
-    def as_the_agent_sees(self, obs: Any) -> Any:
+    def as_the_agent_sees(self, obs: Tree) -> Tree:
         """Undo `VecTransposeImage` and, for a user's encoder, all of SB3's preprocessing."""
 
         def undone(x: torch.Tensor, space: gym.Space) -> torch.Tensor:
@@ -78,12 +85,13 @@ def _unprocessed(x: torch.Tensor, space: gym.Space) -> torch.Tensor:
     return x.to(torch.from_numpy(np.empty(0, space.dtype)).dtype)
 
 
-def policy_arguments(agent: Any, channels_first: bool) -> dict[str, Any]:
+def policy_arguments(agent: DQN | PPO, channels_first: bool) -> dict[str, object]:
     """`policy_kwargs` for the agent's network, from SB3's own parts wherever they will do."""
     config, space = agent.config.architecture(), agent.observation_space
     normalised = config.layer_norm
     standard = map(_is_standard, agent.network.encoder.parts, space_leaves(space))
     kind: type
+    options: dict[str, object]
     if normalised or agent.own_encoder or not (channels_first and all(standard)):
         names = _ENCODER_SETTINGS + (_NORMALISED_SETTINGS if normalised else ())
         settings = {name: getattr(config, name) for name in names}
@@ -105,7 +113,7 @@ def policy_arguments(agent: Any, channels_first: bool) -> dict[str, Any]:
     }
 
 
-def network_settings(policy: Any) -> dict[str, Any]:
+def network_settings(policy: Any) -> dict[str, object]:
     """The settings that give an agent the policy's network. `ValueError` if none do."""
     extractor, widths = extractors(policy)[0], policy.net_arch
     if isinstance(widths, dict):
@@ -130,7 +138,7 @@ def extractors(policy: Any) -> list[Any]:
 
 
 @torch.no_grad()
-def copy_to_policy(agent: Any, policy: Any) -> None:
+def copy_to_policy(agent: DQN | PPO, policy: BasePolicy) -> None:
     for ours, theirs in _networks(agent, policy):
         if isinstance(theirs.features_extractor, AgentFeatures):
             theirs.features_extractor.encoder.load_state_dict(ours.encoder.state_dict())
@@ -142,7 +150,7 @@ def copy_to_policy(agent: Any, policy: Any) -> None:
 
 
 @torch.no_grad()
-def copy_from_policy(policy: Any, agent: Any) -> None:
+def copy_from_policy(policy: BasePolicy, agent: DQN | PPO) -> None:
     for ours, theirs in _networks(agent, policy):
         for mine, other in _pairs(ours, theirs):
             _copy(other, policy.optimizer, mine, agent.optimizer)
@@ -162,7 +170,7 @@ def _is_standard(part: nn.Module, space: gym.Space) -> bool:
     return plain and alike and is_image_space(space)
 
 
-def _encoder_settings(extractor: nn.Module) -> dict[str, Any]:
+def _encoder_settings(extractor: nn.Module) -> dict[str, object]:
     if type(extractor) is AgentFeatures:
         return extractor.settings
     if type(extractor) not in (FlattenExtractor, NatureCNN, CombinedExtractor):
@@ -174,18 +182,20 @@ def _encoder_settings(extractor: nn.Module) -> dict[str, Any]:
     return plain | {"features": cnns[0].features_dim}
 
 
-def _networks(agent: Any, policy: Any) -> list[tuple[Any, Any]]:
+def _networks(agent: Any, policy: BasePolicy) -> list[tuple[Any, Any]]:
     if isinstance(agent.network, QNetwork):
         return [(agent.network, policy.q_net), (agent.target, policy.q_net_target)]
     return [(agent.network, policy)]
 
 
-def _pairs(ours: Any, theirs: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def _pairs(ours: QNetwork | ActorCritic, theirs: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """The parameters that correspond one to one."""
     extractor = theirs.features_extractor
     is_ours = isinstance(extractor, AgentFeatures)
-    modules = [(ours.encoder, extractor.encoder if is_ours else extractor)]
-    pairs = []
+    modules: list[tuple[nn.Module, nn.Module]] = [
+        (ours.encoder, extractor.encoder if is_ours else extractor)
+    ]
+    pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
     if isinstance(ours, QNetwork):
         inside = is_ours and len(extractor.hidden)
         modules.append((ours.hidden, extractor.hidden if inside else theirs.q_net[:-1]))
@@ -204,7 +214,7 @@ def _pairs(ours: Any, theirs: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     return pairs
 
 
-def _is_folded(network: Any) -> bool:
+def _is_folded(network: QNetwork | ActorCritic) -> bool:
     """Whether SB3's one linear layer stands for several: dueling heads, or quantiles."""
     return isinstance(network, QNetwork) and (network.value is not None or network.count > 1)
 
@@ -217,14 +227,19 @@ def _fold(ours: QNetwork, layer: nn.Linear) -> None:
     layer.weight.copy_((values[1:] - values[0]).T)
 
 
-def _unfold(layer: nn.Linear, ours: Any) -> None:
+def _unfold(layer: nn.Linear, ours: QNetwork) -> None:
     """Give dueling heads the values of SB3's one layer. SB3 never trains quantiles or streams."""
     for name, whole in layer.named_parameters():
         getattr(ours.head, name).copy_(whole)
         getattr(ours.value, name).copy_(whole.mean(0, keepdim=True))
 
 
-def _copy(source: torch.Tensor, source_adam: Any, target: torch.Tensor, target_adam: Any) -> None:
+def _copy(
+    source: torch.Tensor,
+    source_adam: torch.optim.Optimizer,
+    target: torch.Tensor,
+    target_adam: torch.optim.Optimizer,
+) -> None:
     target.copy_(source.reshape(target.shape))
     held = source_adam.state.get(source)
     if held and type(source_adam) is torch.optim.Adam:
@@ -256,7 +271,7 @@ def _take_inputs_alike(ours: Any, theirs: Any, optimizer: torch.optim.Optimizer)
         start += part.width
 
 
-def _first_layers(network: Any) -> list[Any]:
+def _first_layers(network: QNetwork | ActorCritic) -> list[Any]:
     if isinstance(network, QNetwork):
         heads = [head for head in (network.head, network.value) if head is not None]
         return [network.hidden[0]] if network.hidden else heads

@@ -5,13 +5,11 @@ around every real pixel. All but a network's input have CHANNELS channels. *Taps
 a convolution, one window for each channel of its input.
 """
 
-from typing import Any
-
 import numpy as np
 
 from replaykit._jit import floats, helper, inline
 from replaykit._jit.floats import CHANNELS, add, greater, load, store, where, zeros
-from replaykit._jit.memory import lowest_bit, read_f32, span_of
+from replaykit._jit.memory import Value, lowest_bit, read_f32, span_of
 
 _ROW = 3 * CHANNELS  # floats in one row of a window
 
@@ -107,13 +105,13 @@ def gate(plane: np.ndarray, by: np.ndarray, out: np.ndarray) -> None:
 
 
 @helper
-def fill(plane: np.ndarray, pixel: Any) -> None:
+def fill(plane: np.ndarray, pixel: Value) -> None:
     for at in range(0, plane.size, CHANNELS):
         store(span_of(plane), at, pixel)
 
 
 @helper
-def shift(plane: np.ndarray, pixel: Any) -> None:
+def shift(plane: np.ndarray, pixel: Value) -> None:
     for at in range(0, plane.size, CHANNELS):
         store(span_of(plane), at, add(load(span_of(plane), at), pixel))
 

@@ -8,7 +8,7 @@ Idle cores take parts of a batch. Each part has its own sums, so the result does
 thread took it, or on how many there are.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,9 @@ from replaykit._jit.memory import span_of
 from replaykit._threads import share
 from replaykit.agents.networks.cpu_kernels import planes
 from replaykit.agents.torch_state import flushing_denormals
+
+Pictures = tuple[np.ndarray, np.ndarray, np.float32]  # the pixels, their background and the scale
+Group = tuple[np.ndarray, ...]
 
 _MOST_THREADS = 4  # with many more, torch's kernels would overtake these
 _PART = 16  # pictures: about a millisecond of work, which repays waking a thread
@@ -54,7 +57,9 @@ def residual(
 
 class _Convolutions(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, pictures: Any, learns: bool, *weights: torch.Tensor) -> torch.Tensor:
+    def forward(
+        context: Any, pictures: Pictures, learns: bool, *weights: torch.Tensor
+    ) -> torch.Tensor:
         count, rows, columns, _ = pictures[0].shape
         half, quarter = (rows // 2, columns // 2), (rows // 4, columns // 4)
         held = _PART if learns else 1  # only `backward` needs the layers of every picture
@@ -67,7 +72,7 @@ class _Convolutions(torch.autograd.Function):
         taps = tuple(_channels_last(weight.transpose(0, 1).flip(2, 3)) for weight in weights[::2])
         biases, out = torch.stack(weights[1::2]).numpy(), _planes((count,), *quarter)
 
-        def run(part: int, span: slice, some: Any) -> None:
+        def run(part: int, span: slice, some: Pictures) -> None:
             _forward.run(some, taps, biases, _scratch(some), _of_part(kept, part), out[span])
 
         _in_parts(run, pictures)
@@ -78,7 +83,7 @@ class _Convolutions(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         features, *weights = context.saved_tensors
         padded = torch.constant_pad_nd(gradient * features.sign(), (0, 0, 1, 1, 1, 1))
         given, kept, parts = padded.contiguous().numpy(), context.kept, len(context.kept[0])
@@ -86,7 +91,7 @@ class _Convolutions(torch.autograd.Function):
         sums = [features.new_zeros(parts, weight.shape[1], 3, 3, CHANNELS) for weight in weights]
         arrays, biases = [x.numpy() for x in sums], np.zeros((parts, 3, CHANNELS), np.float32)
 
-        def run(part: int, span: slice, some: Any) -> None:
+        def run(part: int, span: slice, some: Pictures) -> None:
             totals = _of_part(arrays, part), biases[part]
             _backward.run(some, taps, _of_part(kept, part), given[span], _scratch(some), *totals)
 
@@ -96,7 +101,7 @@ class _Convolutions(torch.autograd.Function):
         return None, None, first, bias[0], one, bias[1], two, bias[2]
 
 
-def _in_parts(run: Callable[[int, slice, Any], None], pictures: Any) -> None:
+def _in_parts(run: Callable[[int, slice, Pictures], None], pictures: Pictures) -> None:
     """Call `run` with each part's number, its span of the batch, and its share of `pictures`."""
 
     def work(part: int) -> None:
@@ -107,7 +112,7 @@ def _in_parts(run: Callable[[int, slice, Any], None], pictures: Any) -> None:
     share(work, range(-(-len(pictures[0]) // _PART)))
 
 
-def _of_part(arrays: Any, part: int) -> tuple[np.ndarray, ...]:
+def _of_part(arrays: Iterable[np.ndarray], part: int) -> Group:
     return tuple(array[part] for array in arrays)
 
 
@@ -121,7 +126,7 @@ def _planes(counts: tuple[int, ...], rows: int, columns: int, depth: int = CHANN
     return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
 
 
-def _scratch(pictures: Any) -> tuple[np.ndarray, ...]:
+def _scratch(pictures: Pictures) -> Group:
     """Planes for a centred picture, its first convolution and three of half that size, and the
     `places` that `correlate` needs."""
     _, rows, columns, depth = pictures[0].shape
@@ -139,7 +144,14 @@ _KEPT = types.Tuple((_PLANES, _PLANES, types.uint32[:, :, :, ::1], types.uint32[
 
 
 @kernel(_PICTURES, _TAPS, _BIASES, _SCRATCH, _KEPT, _PLANES)
-def _forward(pictures: Any, taps: Any, biases: Any, scratch: Any, kept: Any, out: Any) -> None:
+def _forward(
+    pictures: Pictures,
+    taps: Group,
+    biases: np.ndarray,
+    scratch: Group,
+    kept: Group,
+    out: np.ndarray,
+) -> None:
     (pixels, background, scale), (centred, wide, block, inner, _, _) = pictures, scratch
     for index in range(len(out)):
         one, two, first_pool, last_pool = _of_picture(kept, index % len(kept[0]))
@@ -159,7 +171,13 @@ def _forward(pictures: Any, taps: Any, biases: Any, scratch: Any, kept: Any, out
 
 @kernel(_PICTURES, _TAPS, _KEPT, _PLANES, _SCRATCH, _TAPS, _BIASES)
 def _backward(
-    pictures: Any, taps: Any, kept: Any, given: Any, scratch: Any, sums: Any, biases: Any
+    pictures: Pictures,
+    taps: Group,
+    kept: Group,
+    given: np.ndarray,
+    scratch: Group,
+    sums: Group,
+    biases: np.ndarray,
 ) -> None:
     """`_forward` from its end, where each plane of `scratch` now holds a gradient."""
     (pixels, background, scale), (centred, wide, block, inner, before, places) = pictures, scratch
@@ -177,7 +195,13 @@ def _backward(
 
 @helper
 def _through(
-    gradient: Any, inputs: Any, taps: Any, out: Any, sums: Any, bias: Any, places: Any
+    gradient: np.ndarray,
+    inputs: np.ndarray,
+    taps: np.ndarray,
+    out: np.ndarray,
+    sums: np.ndarray,
+    bias: np.ndarray,
+    places: np.ndarray,
 ) -> None:
     """Take `gradient` back through a convolution and the ReLU before it, which gave `inputs`."""
     planes.sum_into(gradient, bias)
@@ -188,5 +212,5 @@ def _through(
 
 
 @helper
-def _of_picture(kept: Any, index: int) -> Any:
+def _of_picture(kept: Group, index: int) -> Group:
     return kept[0][index], kept[1][index], kept[2][index], kept[3][index]
