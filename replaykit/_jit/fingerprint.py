@@ -10,7 +10,6 @@ import hashlib
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
 import numpy as np
 
@@ -37,7 +36,7 @@ def fingerprint(*values: object) -> bytes:
     return digest.digest()
 
 
-def _split(value: Any) -> tuple[object, list[object]]:
+def _split(value: object) -> tuple[object, list[object]]:
     """What to hash of the value itself, and the values that it refers to."""
     if type(value) in _SIMPLE or isinstance(value, np.generic | np.dtype):
         return repr(value), []

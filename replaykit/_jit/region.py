@@ -2,7 +2,6 @@
 
 import contextlib
 import mmap
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from replaykit._atomic import forget, lazy
 
 HUGE_PAGE = 2**21
 _MAP_FROM = 2 * HUGE_PAGE  # smaller regions are quick to copy
-_PRIVATE: Any = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+_PRIVATE = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 
 
 def mapped(size: int) -> mmap.mmap:

@@ -124,9 +124,9 @@ def restore(state: State) -> Buffer[Core]:
         return rebuild(state, None, None)
 
 
-def rebuild(state: State, capacity: int | None, allow: list[type] | None) -> Buffer[Core]:
-    """The buffer that untrusted `state` describes, with the newest items that fit `capacity`."""
-    state = FORMAT.upgrade(state)
+def rebuild(saved: object, capacity: int | None, allow: list[type] | None) -> Buffer[Core]:
+    """The buffer that untrusted `saved` describes, with the newest items that fit `capacity`."""
+    state = FORMAT.upgrade(saved)
     if (kind := KINDS.get(expect("the kind", state["kind"], str))) is None:
         raise FormatError("it holds an unknown kind of buffer")
     stored = stored_ring(state)

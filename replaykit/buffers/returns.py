@@ -1,18 +1,17 @@
 """Return estimators, as plain functions of (time, env) arrays."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from replaykit.schema import as_array, number
 
 
 def gae(
-    reward: Any,
-    value: Any,
-    next_value: Any,
-    terminated: Any,
-    truncated: Any,
+    reward: ArrayLike,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
     gamma: float,
     lam: float,
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -14,6 +14,7 @@ from replaykit.schema import ArrayLeaf, Field, Schema, as_array, extra_defaults,
 from replaykit.schema.batch import Arrays
 from replaykit.schema.fields import storable
 from replaykit.schema.tree import Tree, leaves, map_leaves
+from replaykit.snapshot.versions import State
 from replaykit.storage.codecs import Codec, check_codec
 from replaykit.storage.plan import Frames, Plan, check_frames, choose_stackings
 from replaykit.storage.ring import MAX_CAPACITY, Ring
@@ -117,13 +118,13 @@ class RolloutBuffer:
     def __repr__(self) -> str:
         return f"RolloutBuffer({len(self)} of {self.horizon} steps, {self.num_envs} environments)"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         # The store is full of addresses, which mean nothing in a copy.
         steps = np.arange(len(self) * self.num_envs).reshape(-1, self.num_envs)
         state = {k: v for k, v in vars(self).items() if k not in ("_store", "_last")}
         return state | {"observations": [self.observations(row) for row in steps]}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         observations = state.pop("observations")
         vars(self).update(state)
         self._restart()

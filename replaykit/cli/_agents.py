@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, cast
 
 from tyro.constructors import PrimitiveConstructorSpec
 
@@ -40,9 +40,9 @@ def data_paths(
     return {role: path for role, path in found.items() if path}
 
 
-def keywords(words: Sequence[str]) -> dict[str, Any]:
+def keywords(words: Sequence[str]) -> dict[str, object]:
     """Arguments from `NAME=VALUE` words or JSON objects. A value that is no literal is text."""
-    found: list[tuple[str, Any]] = []
+    found: list[tuple[str, object]] = []
     for word in words:
         name, equals, text = word.partition("=")
         if isinstance(table := _value(word), dict):
@@ -56,7 +56,7 @@ def keywords(words: Sequence[str]) -> dict[str, Any]:
     return dict(found)
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
     with contextlib.suppress(ValueError, SyntaxError, RecursionError, TypeError):
@@ -65,7 +65,7 @@ def _value(text: str) -> Any:
 
 
 Keywords = Annotated[
-    dict[str, Any],
+    dict[str, object],
     PrimitiveConstructorSpec(
         nargs="*",
         metavar="NAME=VALUE ...",

@@ -4,7 +4,7 @@ import contextlib
 import decimal
 import io
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import tyro
 from rich.text import Text
@@ -17,13 +17,14 @@ _BOX_DRAWING = dict.fromkeys(range(0x2500, 0x2580), " ")
 _REGISTRY = ConstructorRegistry()
 
 
-def parse(options: type[T], argv: Sequence[str], command: str, **kwargs: Any) -> T:
-    """Fill the dataclass `options` from `argv`; `kwargs` go to `tyro.cli`."""
+def parse(options: type[T], argv: Sequence[str], command: str, default: T | None = None) -> T:
+    """Fill the dataclass `options` from `argv`, and the rest from `default` if it is given."""
     report = io.StringIO()
     try:
         with contextlib.redirect_stderr(report):
             name = f"replaykit {command}"
-            return tyro.cli(options, args=list(argv), prog=name, registry=_REGISTRY, **kwargs)
+            given = tyro.MISSING_NONPROP if default is None else default
+            return tyro.cli(options, args=list(argv), prog=name, registry=_REGISTRY, default=given)
     except SystemExit as stop:
         if not stop.code:
             raise

@@ -4,9 +4,10 @@ import contextlib
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import tyro
+from gymnasium import Space
 
 from replaykit.buffers.inside.spec import Codec
 from replaykit.cli import paths
@@ -61,7 +62,7 @@ def main(argv: Sequence[str]) -> None:
         keys=_keys(options.keys),
         episode_length=options.episode_length,
         order=" ".join(options.order) if options.order else None,
-        **(_environment(options.env, options.stack) if options.env else {}),
+        **(_environment(options.env, options.stack) if options.env else _Environment()),
     )
     notes = [f"note: {note}" for note in result.notes]
     written = f"Wrote {counted(len(result.buffer), 'step')} to {options.out}"
@@ -84,14 +85,22 @@ def _keys(words: Sequence[str]) -> dict[str, str]:
     return keys
 
 
-def _environment(name: str, stack: int | None) -> dict[str, Any]:
+class _Environment(TypedDict, total=False):
+    """The arguments of `convert` that an environment gives."""
+
+    observation_space: Space
+    action_space: Space
+    metadata: dict[str, object]
+
+
+def _environment(name: str, stack: int | None) -> _Environment:
     from replaykit.envs.factory import make_env  # slow, and most conversions need no environment
 
     with (
         contextlib.redirect_stdout(sys.stderr),
         contextlib.closing(make_env(name, stack=stack)) as env,
     ):
-        describe(metadata := dict[str, Any](), env)
+        describe(metadata := dict[str, object](), env)
         return {
             "observation_space": env.single_observation_space,
             "action_space": env.single_action_space,

@@ -9,7 +9,7 @@ asks `_outputs` once it has them all. Names that may also be Minari ids go throu
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from tyro.constructors import PrimitiveConstructorSpec
 
@@ -60,7 +60,7 @@ def _path(text: str) -> Path:
     return expanded(text)
 
 
-def _flag(shown: str, check: Callable[[str], Path]) -> Any:
+def _flag(shown: str, check: Callable[[str], Path]) -> PrimitiveConstructorSpec[Path]:
     return PrimitiveConstructorSpec(
         nargs=1,
         metavar=shown,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import tyro
 
@@ -110,7 +110,7 @@ class _Flags:
             raise ValueError(f"the flag of no_{min(clash)} would also turn {min(clash)} off")
         # A dict is one flag with NAME=VALUE words, where tyro would make one for each key.
         helps = {"env_kwargs": "Arguments for the environment, as gym.make takes them."}
-        tables: list[Any] = [
+        tables: list[tuple[str, object, object]] = [
             (
                 name,
                 Annotated[Keywords, tyro.conf.arg(help=helps.get(name))],
@@ -121,7 +121,7 @@ class _Flags:
         ]
         # The settings are checked once those of the preset and the file have joined them.
         unchecked = {"__doc__": config_class.__doc__, "__post_init__": lambda _: None}
-        self.settings: Any = dataclasses.make_dataclass(
+        self.settings = dataclasses.make_dataclass(
             "Settings",
             tables,
             bases=(config_class,),
@@ -129,8 +129,8 @@ class _Flags:
             frozen=True,
             kw_only=True,
         )
-        settings: Any = "settings", Annotated[self.settings, tyro.conf.arg(name="")]
-        self.all: Any = dataclasses.make_dataclass(
+        settings: tuple[str, object] = "settings", Annotated[self.settings, tyro.conf.arg(name="")]
+        self.all = dataclasses.make_dataclass(
             "Flags", [settings], bases=(Options,), namespace={"__doc__": Options.__doc__}
         )
 

@@ -19,6 +19,7 @@ from replaykit.agents.config import AgentConfig, env_from
 from replaykit.agents.off_policy import is_offline
 from replaykit.agents.runs.config_file import read_config, read_settings
 from replaykit.agents.runs.given_data import opened, opened_again
+from replaykit.agents.settings import Settings
 from replaykit.cli import paths
 from replaykit.cli._agents import data_paths, default_folder
 from replaykit.cli._parse import parse
@@ -203,7 +204,7 @@ def _resumed(options: Options) -> Study:
     return study
 
 
-def _settings(options: Options) -> dict[str, Any]:
+def _settings(options: Options) -> Settings:
     kind = agent_class(options.algorithm)
     flags = {name: getattr(options, name) for name in ("env", "steps", "seed")}
     flags["offline"] = options.offline or None

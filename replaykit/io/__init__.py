@@ -1,6 +1,6 @@
 """Other people's formats, in and out, and a buffer as a torch dataset."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from replaykit.io.conversion import Conversion, convert
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 __all__ = ["BufferDataset", "Conversion", "convert"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "BufferDataset":  # its base class is torch's, which takes seconds to import
         from replaykit.io.dataset import BufferDataset
 

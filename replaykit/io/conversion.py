@@ -6,7 +6,6 @@ import itertools
 import os
 import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 from gymnasium import Space
 
@@ -22,8 +21,9 @@ from replaykit.io.source import Source
 from replaykit.io.staging import Stage
 from replaykit.io.target import Format, Target
 from replaykit.schema import integer
+from replaykit.schema.tree import Tree
 
-Given = StrPath | Replay | Mapping[str, Any]
+Given = StrPath | Replay | Mapping[str, Tree]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ def convert(
     keys: Mapping[str, str] | None = None,
     order: str | Sequence[str] | None = None,
     episode_length: int | None = None,
-    metadata: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, object] | None = None,
     codec: Codec | None = None,
     overwrite: bool | None = None,
 ) -> Conversion:
@@ -151,7 +151,7 @@ class _Wishes:
 
     capacity: int | None
     spaces: merging.Spaces
-    metadata: dict[str, Any]
+    metadata: dict[str, object]
     codec: Codec | None
 
     def are_met_by(self, buffer: ReplayBuffer) -> bool:

@@ -2,20 +2,19 @@
 
 import dataclasses
 import json
-from typing import Any
 
 import numpy as np
 
 from replaykit.buffers.inside.spec import Spec
 from replaykit.schema import integer
 from replaykit.snapshot.plain import dump_json, expect, load_json
-from replaykit.snapshot.versions import Format
+from replaykit.snapshot.versions import Format, State
 
 FORMAT = Format("export")
 DESCRIPTION = "metadata/replaykit"  # its name among the arrays
 FIELDS = "observations", "next_observations", "actions", "infos"  # D4RL's, for `Schema.fields`
 
-_OPTIONAL: dict[str, Any] = {"frames": "auto", "both": []}
+_OPTIONAL: State = {"frames": "auto", "both": []}
 
 
 @dataclasses.dataclass
@@ -39,7 +38,7 @@ class Description:
         return dump_json(FORMAT.stamp(state | rows | {"steps": self.steps}))
 
     @classmethod
-    def from_json(cls, text: Any) -> "Description":
+    def from_json(cls, text: object) -> "Description":
         state = load_json(expect("its description", text, str))
         state = _OPTIONAL | FORMAT.upgrade(state) | {"action_scale": "env"}
         state["extras"] = [[k, json.dumps(v) if type(v) is str else v] for k, v in state["extras"]]

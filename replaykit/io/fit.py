@@ -41,7 +41,10 @@ def fitting(
     """What `fit` does, as a spec and a change for `transfer`. None if no value has to change."""
     wanted = observation_space, action_space
     plans = zip(("obs", "action"), spec.spaces, wanted, spec.inferred, strict=True)
-    (obs_space, obs), (act_space, action) = (_plan(*plan) for plan in plans)
+    (obs_space, obs), (act_space, action) = (
+        (None, _same) if own is None else _plan(name, own, other, inferred)
+        for name, own, other, inferred in plans
+    )
     if obs is _same and action is _same:
         return spec, None
 
@@ -56,23 +59,28 @@ def _same(values: Tree) -> Tree:
     return values
 
 
-def _plan(name: str, own: Any, wanted: Any, inferred: bool) -> tuple[Any, Move]:
+def _plan(name: str, own: Space, wanted: Space | None, inferred: bool) -> tuple[Space, Move]:
     """The new space, and the function that takes a batch there."""
     if isinstance(own, spaces.Dict | spaces.Tuple) and isinstance(wanted, type(own)):
         return _plan_parts(name, own, wanted, inferred)
-    if not isinstance(own, spaces.Box) or getattr(wanted, "shape", None) is None:
+    if (
+        not isinstance(own, spaces.Box)
+        or wanted is None
+        or (shape := getattr(wanted, "shape", None)) is None
+    ):
         return own, _same
-    move = _mover(own.shape, wanted.shape)
+    move = _mover(own.shape, shape)
     if move is None or (move is _same and (not inferred or own.dtype == wanted.dtype)):
         return own, _same
     if inferred:
-        leaf: Any = Field(name, wanted).leaves[0]
+        leaf = Field(name, wanted).leaves[0]
+        assert isinstance(leaf, ArrayLeaf)  # the space has a shape
         return wanted, lambda values: _exactly(leaf, move(values))
     low, high = move(np.stack([own.low, own.high]))
     return spaces.Box(low, high, low.shape, low.dtype.type), move
 
 
-def _plan_parts(name: str, own: Any, wanted: Any, inferred: bool) -> tuple[Any, Move]:
+def _plan_parts(name: str, own: Space, wanted: Space, inferred: bool) -> tuple[Space, Move]:
     mine, theirs = parts_of(own) or {}, parts_of(wanted) or {}
     plans: dict[Any, tuple[Space, Move]] = {
         k: _plan(f"{name}[{k!r}]", x, theirs.get(k), inferred) for k, x in mine.items()

@@ -1,7 +1,6 @@
 """Several sources as one buffer: what the buffer must be, and what that changes in each source."""
 
 import dataclasses
-from typing import Any
 
 from gymnasium import Space
 
@@ -12,7 +11,8 @@ from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.transfer import Change, append_steps, make, transfer
 from replaykit.io.fit import fitting
 from replaykit.io.source import Source
-from replaykit.schema import Field
+from replaykit.schema import ArrayLeaf, Field
+from replaykit.schema.tree import Tree
 from replaykit.snapshot.errors import reading
 
 Spaces = tuple[Space | None, Space | None]
@@ -35,7 +35,7 @@ def merged_spec(sources: list[Source], given: Spaces) -> tuple[Spec, ReplayBuffe
         best = min(specs, key=lambda x: (x.inferred[index], x.action_scale == "unit"))
         spaces.append(best.spaces[index] if space is None else space)
         inferred.append(space is None and best.inferred[index])
-    extras: dict[str, Any] = {}
+    extras: dict[str, Tree] = {}
     for spec in specs:
         extras |= spec.extras | extras
     model = next((x for x in bound if isinstance(x.content, PrioritizedReplayBuffer)), bound[0])
@@ -82,9 +82,9 @@ def _fitted(source: Source, target: Spec) -> tuple[Spec, Change | None]:
     return fitted, change
 
 
-def _metadata(specs: list[Spec], fitted: list[Spec]) -> dict[str, Any]:
+def _metadata(specs: list[Spec], fitted: list[Spec]) -> dict[str, object]:
     """Earlier sources win, but what describes only some of the steps is left out."""
-    merged: dict[str, Any] = {}
+    merged: dict[str, object] = {}
     for spec in specs:
         merged = spec.metadata | merged
     if any(spec.metadata.get("minari") != merged.get("minari") for spec in specs):
@@ -98,8 +98,8 @@ def _metadata(specs: list[Spec], fitted: list[Spec]) -> dict[str, Any]:
     moved = [old for old, new in zip(specs, fitted, strict=True) if _shapes(old) != _shapes(new)]
     if any("env_spec" in spec.metadata for spec in moved):
         merged.pop("env_spec", None)
-    if moved and isinstance(merged.get("minari"), dict):
-        merged["minari"] = {k: v for k, v in merged["minari"].items() if "env_spec" not in k}
+    if moved and isinstance(minari := merged.get("minari"), dict):
+        merged["minari"] = {k: v for k, v in minari.items() if "env_spec" not in k}
     return merged
 
 
@@ -121,5 +121,5 @@ def _changes(source: Source, fitted: Spec, target: ReplayBuffer) -> list[str]:
 
 def _shapes(spec: Spec) -> str:
     pairs = zip(("obs", "action"), spec.spaces, strict=True)
-    leaves: list[Any] = [x for k, v in pairs if v is not None for x in Field(k, v).leaves]
-    return ", ".join(f"{leaf.name} {leaf.shape}" for leaf in leaves if getattr(leaf, "shape", ()))
+    leaves = [x for k, v in pairs if v is not None for x in Field(k, v).leaves]
+    return ", ".join(f"{x.name} {x.shape}" for x in leaves if isinstance(x, ArrayLeaf) and x.shape)

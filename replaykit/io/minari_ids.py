@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from replaykit._files import expanded
 from replaykit._optional import require
@@ -24,7 +24,7 @@ KEPT = {
 _ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 
 
-def load_minari() -> Any:
+def load_minari() -> ModuleType:
     for module in ("h5py", "PIL"):
         require(module, "minari")
     return require("minari", "minari")

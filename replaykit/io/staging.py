@@ -5,7 +5,8 @@ import os
 import shutil
 import weakref
 from pathlib import Path
-from typing import Any, Self
+from types import TracebackType
+from typing import Self, TypedDict, Unpack
 
 from replaykit import _outputs
 from replaykit._files import made_folder, temporary_path
@@ -16,6 +17,11 @@ from replaykit.io.source import empty_reader
 from replaykit.io.target import Target
 
 MAX_IN_MEMORY = 2**30  # bytes of steps before compression
+
+
+class _Options(TypedDict, total=False):
+    seed: int | None
+    like: ReplayBuffer | None
 
 
 class Stage:
@@ -33,15 +39,22 @@ class Stage:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        self._held.__exit__(*error)
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._held.__exit__(kind, error, trace)
 
     @property
     def needs_copy(self) -> bool:
         """Whether the target can only be written by filling a `new_buffer`."""
         return self._target is not None and self._target.format == "folder"
 
-    def new_buffer(self, spec: Spec, capacity: int, steps: int, **options: Any) -> ReplayBuffer:
+    def new_buffer(
+        self, spec: Spec, capacity: int, steps: int, **options: Unpack[_Options]
+    ) -> ReplayBuffer:
         """An empty buffer that will be given `steps` steps. `options` are those of `make`."""
         target, reader = self._target, empty_reader(spec)
         if target and reader.is_bound:
@@ -70,9 +83,7 @@ class Stage:
         self._held.enter_context(made_folder(path.parent))
         return self._held.enter_context(temporary_path(path))
 
-    def _in_folder(
-        self, path: Path, spec: Spec, capacity: int, options: dict[str, Any]
-    ) -> ReplayBuffer:
+    def _in_folder(self, path: Path, spec: Spec, capacity: int, options: _Options) -> ReplayBuffer:
         buffer = make(spec, capacity, path=path, **options)
         self._held.push(lambda error, *_: _close(buffer, failed=error is not None))
         return buffer

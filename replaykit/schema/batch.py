@@ -5,7 +5,7 @@ import functools
 import operator
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Union
+from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar, Union
 
 import numpy as np
 
@@ -87,17 +87,17 @@ def map_batch(
 
     `shortcut` does the work of `function` for a field that is a plain array.
     """
-    kind: Tree = type(batch)
+    kind: type = type(batch)
     (get, make), plain, array = _fields(kind), shortcut or function, np.ndarray
     return make(*[plain(x) if type(x) is array else map_leaves(function, x) for x in get(batch)])
 
 
 @functools.cache
-def _fields(kind: Any) -> tuple[Callable[[Any], tuple[Any, ...]], Callable[..., Any]]:
+def _fields(kind: type[A]) -> tuple[Callable[[A], tuple[Tree, ...]], Callable[..., A]]:
     """A function from a batch to its fields, and one from those fields to a batch."""
     names = list(kind.__dataclass_fields__)
 
-    def by_name(*values: Any) -> Any:
+    def by_name(*values: Tree) -> A:
         return kind(**dict(zip(names, values, strict=True)))
 
     return operator.attrgetter(*names), kind if [*kind.__match_args__] == names else by_name
@@ -204,7 +204,7 @@ def concatenate(batches: Iterable[A]) -> A:
     if isinstance(batches, Arrays) or not isinstance(batches, Iterable):
         raise ValueError(f"batches must be a list of batches, got {type(batches).__name__}")
     parts = list(batches)
-    kinds: set[Any] = {type(part) for part in parts}
+    kinds: set[type] = {type(part) for part in parts}
     if len(kinds) != 1 or not isinstance(parts[0], Arrays):
         names = sorted(kind.__name__ for kind in kinds)
         raise ValueError(f"concatenate needs one or more batches of one kind, got {names}")
@@ -214,7 +214,7 @@ def concatenate(batches: Iterable[A]) -> A:
     return make(*map(join_rows, names, columns))
 
 
-def _with_rows(batch: Any) -> Any:
+def _with_rows(batch: A) -> A:
     if not isinstance(batch, Batch) or np.ndim(batch.weight):
         return batch
     return map_batch(lambda x: x[None] if hasattr(x, "ndim") else x if x is None else [x], batch)

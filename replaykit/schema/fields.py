@@ -5,7 +5,7 @@ import operator
 import reprlib
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import overload
 
 import numpy as np
 from gymnasium import spaces
@@ -25,7 +25,7 @@ class Field:
         if depth > MAX_NESTING:
             raise ValueError(f"{name} nests spaces more than {MAX_NESTING} deep")
         self.name, self.space = name, space
-        self._children: dict[Any, Field] | None = None
+        self._children: dict[str | int, Field] | None = None
         if isinstance(space, spaces.Dict | spaces.Tuple):
             parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space)
             self._children = {k: Field(f"{name}[{k!r}]", part, depth + 1) for k, part in parts}
@@ -37,7 +37,7 @@ class Field:
     def is_nested(self) -> bool:
         return self._children is not None
 
-    def part(self, key: Any) -> tuple["Field", int]:
+    def part(self, key: object) -> tuple["Field", int]:
         """The part of a Dict or Tuple under `key`, and how many leaves come before its own."""
         before = 0
         for name, child in (self._children or {}).items():
@@ -47,7 +47,7 @@ class Field:
         known = f"its keys are {list(self._children)}" if self._children else "it has no keys"
         raise ValueError(f"{self.name} has no part {_show(key)}: {known}")
 
-    def signature(self) -> Any:
+    def signature(self) -> tuple[object, object]:
         """Equal for two fields whose values are stored alike, whatever their bounds."""
         if self._children is not None:
             parts = {key: child.signature() for key, child in self._children.items()}
@@ -57,7 +57,7 @@ class Field:
             return leaf.dtype, leaf.shape
         return type(self.space), [part.signature() for part in leaf.parts]
 
-    def flatten(self, value: Any, batched: bool = False) -> list[Any]:
+    def flatten(self, value: Tree, batched: bool = False) -> list[Tree]:
         """The parts of `value`, one for each leaf, not yet checked."""
         if self._children is None:
             return [value]
@@ -73,13 +73,13 @@ class Field:
             raise ValueError(f"{self.name} must be a dict with the keys {list(keys)}, got {got}")
         return [x for key in keys for x in self._children[key].flatten(value[key], batched)]
 
-    def _is_rows(self, batch: Any) -> bool:
+    def _is_rows(self, batch: object) -> bool:
         """Whether `batch` has one dict or tuple a row, rather than one batch a part."""
         if isinstance(self.space, spaces.Dict):
             return isinstance(batch, list | tuple)
         return isinstance(batch, list) and all(v is None or isinstance(v, tuple) for v in batch)
 
-    def builder(self, indices: Iterator[int]) -> Callable[[Sequence[Any]], Any]:
+    def builder(self, indices: Iterator[int]) -> Callable[[Sequence[Tree]], Tree]:
         """A function that nests the values found at `indices`, one for each leaf."""
         if self._children is None:
             return operator.itemgetter(next(indices))
@@ -90,7 +90,7 @@ class Field:
             return lambda values: {key: part(values) for key, part in parts.items()}
         return lambda values: tuple(part(values) for part in parts.values())
 
-    def nest(self, values: Sequence[Any]) -> Any:
+    def nest(self, values: Sequence[Tree]) -> Tree:
         if self._children is None:
             return values[0]
         return self.builder(iter(range(len(values))))(values)
@@ -101,7 +101,7 @@ class BlobLeaf:
 
     def __init__(self, name: str, space: spaces.Space, depth: int) -> None:
         self.name, self.space = name, space
-        inner: dict[str, Any] = {}
+        inner: dict[str, spaces.Space] = {}
         if isinstance(space, spaces.Sequence):
             inner = {"[...]": space.feature_space}
         elif isinstance(space, spaces.OneOf):
@@ -113,7 +113,13 @@ class BlobLeaf:
                 inner |= {".edges": space.edge_space, ".edge_links": links}
         self.parts = [Field(name + label, part, depth + 1) for label, part in inner.items()]
 
-    def check(self, value: Any, rows: int | None = None) -> Any:
+    @overload
+    def check(self, value: Tree, rows: None = None) -> bytes: ...
+
+    @overload
+    def check(self, value: Tree, rows: int) -> list[bytes]: ...
+
+    def check(self, value: Tree, rows: int | None = None) -> bytes | list[bytes]:
         """The bytes of `value`, or a list of them for a batch of `rows`."""
         if rows is not None:
             if _length(value) != rows:
@@ -121,7 +127,7 @@ class BlobLeaf:
             return [self.check(row) for row in value]
         return b"".join(self._encode(value))
 
-    def _encode(self, value: Any) -> Iterator[bytes]:
+    def _encode(self, value: Tree) -> Iterator[bytes]:
         space = self.space
         if isinstance(space, spaces.Text) and isinstance(value, str):
             yield value.encode("utf-8", "surrogatepass")
@@ -144,7 +150,7 @@ class BlobLeaf:
         else:
             raise ValueError(f"{self.name} must be a {type(space).__name__} value: {_show(value)}")
 
-    def decode(self, blob: bytes) -> Any:
+    def decode(self, blob: bytes) -> Tree:
         space, source = self.space, io.BytesIO(blob)
         if isinstance(space, spaces.Text):
             return blob.decode("utf-8", "surrogatepass")
@@ -181,7 +187,7 @@ def any_text() -> spaces.Text:
     return spaces.Text(2**31 - 1, min_length=0)
 
 
-def _leaf(name: str, space: Any, depth: int) -> Leaf:
+def _leaf(name: str, space: object, depth: int) -> Leaf:
     if isinstance(space, spaces.Box):
         return ArrayLeaf(name, space.dtype, space.shape)
     if isinstance(space, spaces.MultiBinary):
@@ -196,16 +202,16 @@ def _leaf(name: str, space: Any, depth: int) -> Leaf:
     raise ValueError(f"{name} needs one of Gymnasium's spaces, got {_show(space)}")
 
 
-def _length(value: Any) -> int | None:
+def _length(value: Tree) -> int | None:
     has_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
     return len(value) if has_rows else None
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     return reprlib.repr(value)
 
 
-def _encode_one(field: Field, value: Any) -> Iterator[bytes]:
+def _encode_one(field: Field, value: Tree) -> Iterator[bytes]:
     yield b"\0"  # so that a count of values is never more than their bytes
     for leaf, part in zip(field.leaves, field.flatten(value), strict=True):
         checked = leaf.check(part)
@@ -214,7 +220,7 @@ def _encode_one(field: Field, value: Any) -> Iterator[bytes]:
         )
 
 
-def _encode_rows(field: Field, value: Any) -> Iterator[bytes]:
+def _encode_rows(field: Field, value: Tree) -> Iterator[bytes]:
     for leaf, part in zip(field.leaves, field.flatten(value, batched=True), strict=True):
         count = _length(part)
         if count is None:
@@ -238,7 +244,7 @@ def _read_size(source: io.BytesIO, limit: int = 2**32) -> int:
     return integer("a stored size", _SIZE.unpack(_read(source, _SIZE.size))[0], 0, limit)
 
 
-def _decode_leaf(leaf: Leaf, source: io.BytesIO, rows: int | None) -> Any:
+def _decode_leaf(leaf: Leaf, source: io.BytesIO, rows: int | None) -> Tree:
     if isinstance(leaf, ArrayLeaf):
         data = bytearray(_read(source, leaf.nbytes * (1 if rows is None else rows)))
         shape = leaf.shape if rows is None else (rows, *leaf.shape)
@@ -249,10 +255,10 @@ def _decode_leaf(leaf: Leaf, source: io.BytesIO, rows: int | None) -> Any:
     return tuple(_decode_leaf(leaf, source, None) for _ in range(rows))
 
 
-def _decode_one(field: Field, source: io.BytesIO) -> Any:
+def _decode_one(field: Field, source: io.BytesIO) -> Tree:
     _read(source, 1)
     return field.nest([_decode_leaf(leaf, source, None) for leaf in field.leaves])
 
 
-def _decode_rows(field: Field, source: io.BytesIO) -> Any:
+def _decode_rows(field: Field, source: io.BytesIO) -> Tree:
     return field.nest([_decode_leaf(leaf, source, _read_size(source)) for leaf in field.leaves])

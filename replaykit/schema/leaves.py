@@ -5,34 +5,40 @@ import numbers
 import reprlib
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
+
+from replaykit.schema.tree import Tree
+
+_Bound = int | np.integer | np.ndarray
 
 _INTEGERS = frozenset({int, np.int64, np.int32})
 _FEW = 48  # up to this many numbers, plain Python checks them faster than NumPy does
 
 
-def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+def integer(name: str, value: object, low: int, high: float = math.inf) -> int:
     """An argument that must be a whole number in [low, high]; 1e6 counts as one."""
     if isinstance(value, np.ndarray) or hasattr(value, "detach"):
         value = as_array(name, value)[()]
-    whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
-    if isinstance(value, bool) or not whole or not low <= value <= high:
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
-        raise ValueError(f"{name} must be an integer {bounds}, got {reprlib.repr(value)}")
-    return int(value)
+    if (
+        (isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer()))
+        and not isinstance(value, bool)
+        and low <= (whole := int(value)) <= high
+    ):
+        return whole
+    bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
+    raise ValueError(f"{name} must be an integer {bounds}, got {reprlib.repr(value)}")
 
 
-def number(name: str, value: Any, low: float, high: float) -> float:
+def number(name: str, value: object, low: float, high: float) -> float:
     """An argument that must be a real number in [low, high]."""
     if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
         raise ValueError(f"{name} must be a number from {low} to {high}, got {reprlib.repr(value)}")
     return float(value)
 
 
-def as_array(name: str, value: Any) -> np.ndarray:
+def as_array(name: str, value: object) -> np.ndarray:
     """Real numbers from an array, a list, a scalar or a tensor on any device."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return value
@@ -68,7 +74,7 @@ def check_id_type(name: str, is_integer: bool, itemsize: int, end: int) -> None:
         )
 
 
-def _without_tensors(value: Any) -> Any:
+def _without_tensors(value: object) -> object:
     if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
         kinds = {(x.device, x.dtype, x.shape) if hasattr(x, "detach") else None for x in value}
         if len(kinds) > 1:
@@ -86,9 +92,9 @@ class ArrayLeaf:
     def __init__(
         self,
         name: str,
-        dtype: Any,
+        dtype: DTypeLike,
         shape: tuple[int, ...],
-        bounds: tuple[Any, Any] | None = None,
+        bounds: tuple[_Bound, _Bound] | None = None,
         finite: bool = False,
     ) -> None:
         self.name, self.shape, self.bounds, self.finite = name, shape, bounds, finite
@@ -103,7 +109,7 @@ class ArrayLeaf:
         elif bounds is not None and not shape:
             self._range = int(bounds[0]), int(bounds[1])
 
-    def check(self, value: Any, rows: int | None = None) -> np.ndarray:
+    def check(self, value: Tree, rows: int | None = None) -> np.ndarray:
         """`value` in this dtype, with a leading axis of `rows` if that is given."""
         array = value
         if type(value) is not np.ndarray or value.dtype != self.dtype:
@@ -120,27 +126,27 @@ class ArrayLeaf:
         if array.dtype != self.dtype:
             array = self._cast(array)
         if self.bounds is not None:
-            low, high = self.bounds
-            self._refuse(array, (array < low) | (array > high), f"is outside {low} to {high}")
+            least, most = self.bounds
+            self._refuse(array, (array < least) | (array > most), f"is outside {least} to {most}")
         if self.finite:
             self._refuse(array, ~np.isfinite(array), "is not finite")
         return array
 
-    def writer(self, target: np.ndarray, rows: int | None = None) -> Callable[[Any], None]:
+    def writer(self, target: np.ndarray, rows: int | None = None) -> Callable[[Tree], None]:
         """A function that checks one value, or `rows`, into `target`; quick for the usual types."""
         dtype, shape, check = self.dtype, target.shape, self.check
         (low, high), ndarray = self._range or (1, 0), np.ndarray
 
-        def write_array(value: Any) -> None:
+        def write_array(value: Tree) -> None:
             usual = type(value) is ndarray and value.dtype == dtype and value.shape == shape
             target[...] = value if usual else check(value, rows)
 
-        def write_discrete(value: Any) -> None:
+        def write_discrete(value: Tree) -> None:
             target[...] = (
                 value if type(value) in _INTEGERS and low <= value <= high else check(value)
             )
 
-        def write_discretes(value: Any) -> None:
+        def write_discretes(value: Tree) -> None:
             if type(value) is ndarray and value.shape == shape:
                 for item in value.tolist():
                     if type(item) is not int or not low <= item <= high:

@@ -2,13 +2,13 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from replaykit.schema.fields import MAX_NESTING, Field, any_text
 from replaykit.schema.leaves import ArrayLeaf, as_array
+from replaykit.schema.tree import Tree
 
 MAX_STEP_BYTES = 2**26
 MAX_LEAVES = 1024
@@ -22,7 +22,7 @@ class Schema:
     """`leaves` lists those of `obs`, `next_obs`, `action` and the extras, in that order."""
 
     def __init__(
-        self, observation_space: spaces.Space, action_space: spaces.Space, extras: dict[str, Any]
+        self, observation_space: spaces.Space, action_space: spaces.Space, extras: dict[str, Tree]
     ) -> None:
         self.obs = Field("obs", observation_space)
         self.next_obs = Field("next_obs", observation_space)
@@ -58,7 +58,7 @@ class Schema:
             self._parts[name, path] = range(start, start + len(field.leaves)), field
         return self._parts[name, path]
 
-    def with_defaults(self, extras: Any, rows: int | None = None) -> dict[str, Any]:
+    def with_defaults(self, extras: object, rows: int | None = None) -> dict[str, Tree]:
         """`extras` with every declared name, for one step or for `rows` of them."""
         given = {} if extras is None else extras
         if not isinstance(given, Mapping):
@@ -78,7 +78,7 @@ def _check_size(culprit: str, nbytes: int) -> None:
         raise ValueError(f"a step takes {nbytes:,} bytes; the limit is {MAX_STEP_BYTES:,}{advice}")
 
 
-def _repeated(default: Any, rows: int | None) -> Any:
+def _repeated(default: np.ndarray | str, rows: int | None) -> np.ndarray | str | list[str]:
     if rows is None:
         return default
     if isinstance(default, str):
@@ -86,7 +86,7 @@ def _repeated(default: Any, rows: int | None) -> Any:
     return np.broadcast_to(default, (rows, *default.shape))
 
 
-def extra_defaults(extras: Any) -> dict[str, Any]:
+def extra_defaults(extras: object) -> dict[str, Tree]:
     """Private, read-only copies of the declared defaults: arrays and strings."""
     if extras is None:
         return {}
@@ -103,7 +103,7 @@ def extra_defaults(extras: Any) -> dict[str, Any]:
     return defaults
 
 
-def infer_space(name: str, value: Any, batched: bool = False) -> spaces.Space:
+def infer_space(name: str, value: Tree, batched: bool = False) -> spaces.Space:
     """The widest space with the structure, shapes and dtypes of `value`, or of its first row."""
     sizes: list[int] = []
 
@@ -119,12 +119,12 @@ def infer_space(name: str, value: Any, batched: bool = False) -> spaces.Space:
 
 
 def _infer(
-    name: str, value: Any, batched: bool, depth: int, box: Callable[[np.ndarray], spaces.Space]
+    name: str, value: Tree, batched: bool, depth: int, box: Callable[[np.ndarray], spaces.Space]
 ) -> spaces.Space:
     if depth > MAX_NESTING:
         raise ValueError(f"{name} nests values more than {MAX_NESTING} deep")
 
-    def inner(key: Any, part: Any) -> spaces.Space:
+    def inner(key: object, part: Tree) -> spaces.Space:
         return _infer(f"{name}[{key!r}]", part, batched, depth + 1, box)
 
     if isinstance(value, Mapping):
@@ -145,14 +145,14 @@ def _infer(
 
 
 def _widest_box(array: np.ndarray) -> spaces.Space:
-    dtype: Any = array.dtype.newbyteorder("=")
+    dtype: np.dtype = array.dtype.newbyteorder("=")
     low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
     if dtype.kind in "iu":
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     return spaces.Box(low, high, array.shape, dtype.type)
 
 
-def _is_tuple_of_batches(value: Any) -> bool:
+def _is_tuple_of_batches(value: object) -> bool:
     """Gymnasium batches a Tuple as a tuple of batches, and Text or a Graph as a tuple of rows."""
     return isinstance(value, tuple) and not any(
         np.isscalar(part) or isinstance(part, spaces.GraphInstance) for part in value

@@ -5,13 +5,14 @@ import os
 import pickle
 import stat
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO
 
 from replaykit._files import StrPath
 from replaykit._outputs import new_file
 from replaykit.snapshot.errors import FormatError
 from replaykit.snapshot.plain import unpack_bytes
 from replaykit.snapshot.unpickler import TreeUnpickler
+from replaykit.snapshot.versions import State
 
 # Every file ever written names one of these, so neither function may move.
 ROOT = ("replaykit.buffers.base", "restore")
@@ -26,23 +27,23 @@ _MAX_DEPTH = 64
 class Lazy:
     """Pickles as a list, making each element only when its turn comes."""
 
-    def __init__(self, elements: Callable[[], Iterator[Any]]) -> None:
+    def __init__(self, elements: Callable[[], Iterator[object]]) -> None:
         self._elements = elements
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return self._elements()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (), None, iter(self)
 
 
 class _Call:
     """Pickles as a call of `function`."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._reduced = function, arguments
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._reduced
 
 
@@ -50,12 +51,12 @@ class _Hashing:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.hash = file, hashlib.sha256()
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes | memoryview) -> int:
         self.hash.update(data)
         return self._file.write(data)
 
 
-def write(path: StrPath, restore: Callable[[Any], Any], state: dict[str, Any]) -> None:
+def write(path: StrPath, restore: Callable[[State], object], state: State) -> None:
     with new_file(path, overwrite=True) as temporary, open(temporary, "wb") as file:
         hashing = _Hashing(file)
         pickler = pickle.Pickler(hashing, protocol=5)
@@ -71,7 +72,7 @@ def is_buffer_file(path: StrPath) -> bool:
     return start[:1] == pickle.PROTO and any(m.encode() in start for m, _ in (ROOT, SB3_ROOT))
 
 
-def read(path: StrPath) -> Any:
+def read(path: StrPath) -> object:
     """The state in a file whose checksum holds. Nothing that the file names is run."""
     with _open(path) as file:
         size = file.seek(0, os.SEEK_END)
@@ -86,8 +87,8 @@ def read(path: StrPath) -> Any:
         elif SB3_ROOT[0].encode() not in (start := file.read(64)):
             raise FormatError(_why_unsealed(start))
         file.seek(0)
-        found: list[Any] = []
-        allowed: dict[tuple[str, str], Any] = {
+        found: list[object] = []
+        allowed: dict[tuple[str, str], Callable[..., object] | None] = {
             ("builtins", "list"): lambda: [],
             ROOT: found.append if sealed else None,
             SB3_ROOT: lambda envelope: found.append(unseal(envelope)["buffer"]),
@@ -98,18 +99,18 @@ def read(path: StrPath) -> Any:
         return found[0]
 
 
-def seal(contents: dict[str, Any]) -> dict[str, Any]:
+def seal(contents: State) -> State:
     """Plain `contents` with their checksum, for a file that someone else's `pickle.dump` writes."""
     return {"contents": contents, "sha256": _digest(contents)}
 
 
-def unseal(envelope: dict[str, Any]) -> dict[str, Any]:
+def unseal(envelope: State) -> State:
     if _digest(envelope["contents"]) != envelope["sha256"]:
         raise FormatError("it is damaged: the checksum does not match")
     return envelope["contents"]
 
 
-def for_protocol(state: Any, protocol: int) -> Any:
+def for_protocol(state: object, protocol: int) -> object:
     """`state` for any pickle protocol: only the fifth writes memory without a copy."""
     if protocol >= 5:
         return state
@@ -145,10 +146,10 @@ def _why_unsealed(start: bytes) -> str:
     return "it is not a replaykit buffer (replaykit convert reads other libraries' files)"
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     digest = hashlib.sha256()
 
-    def feed(value: Any, depth: int) -> None:
+    def feed(value: object, depth: int) -> None:
         if depth > _MAX_DEPTH:
             raise FormatError(f"it nests data more than {_MAX_DEPTH} deep")
         if isinstance(value, dict | list):

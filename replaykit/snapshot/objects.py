@@ -7,8 +7,8 @@ import io
 import math
 import pickle
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from gymnasium.spaces import GraphInstance
@@ -17,10 +17,14 @@ from replaykit.snapshot.errors import FormatError
 from replaykit.snapshot.plain import expect, pack_bytes, unpack_bytes
 from replaykit.snapshot.unpickler import SafeUnpickler
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    import torch
+    from _typeshed import WriteableBuffer
+
+T = TypeVar("T", bound=Callable[..., object])
 
 _BATCH = 64  # items in each pickle
-_KNOWN: dict[tuple[str, str], Any] = {}
+_KNOWN: dict[tuple[str, str], object] = {}
 # Importing these registers their storable classes. A file can cause no other import of ours.
 _RECORD_MODULES = "replaykit.graphs.records", "replaykit.selfplay.experience"
 
@@ -31,7 +35,7 @@ def storable(definition: T) -> T:
     return definition
 
 
-def _name_of(definition: Any) -> tuple[str, str]:
+def _name_of(definition: Callable[..., object]) -> tuple[str, str]:
     return definition.__module__, definition.__qualname__
 
 
@@ -40,10 +44,11 @@ for _plain in (complex, collections.OrderedDict, collections.deque, GraphInstanc
 
 
 @storable
-def _array(description: Any, shape: tuple[int, ...], data: Any) -> np.ndarray:
+def _array(description: Any, shape: tuple[int, ...], data: object) -> np.ndarray:
     dtype = np.lib.format.descr_to_dtype(description)
     if dtype.kind == "O":
-        array = np.fromiter(expect("an object array", data, list), object, len(data))
+        items = expect("an object array", data, list)
+        array = np.fromiter(items, object, len(items))
     elif dtype.hasobject or dtype.itemsize == 0:
         raise FormatError("an array has a dtype that replaykit does not load")
     else:
@@ -52,12 +57,12 @@ def _array(description: Any, shape: tuple[int, ...], data: Any) -> np.ndarray:
 
 
 @storable
-def _scalar(description: Any, data: bytes) -> Any:
+def _scalar(description: Any, data: bytes) -> object:
     return _array(description, (), data)[()]
 
 
 @storable
-def _tensor(name: str, shape: tuple[int, ...], data: Any) -> Any:
+def _tensor(name: str, shape: tuple[int, ...], data: object) -> "torch.Tensor":
     import torch
 
     dtype = expect("a tensor's dtype", vars(torch).get(name), torch.dtype)
@@ -68,7 +73,7 @@ def _tensor(name: str, shape: tuple[int, ...], data: Any) -> Any:
 
 
 class _ItemPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> tuple[Callable[..., object], tuple[object, ...]]:
         if type(value) is np.memmap:
             value = np.asarray(value)
         if type(value) is np.ndarray and value.dtype == object:
@@ -94,7 +99,7 @@ class _ItemPickler(pickle.Pickler):
 
 
 class _ItemUnpickler(SafeUnpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if module in _RECORD_MODULES:
             importlib.import_module(module)
         return _KNOWN.get((module, name)) or super().find_class(module, name)
@@ -115,7 +120,7 @@ class _Chunks(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, target: Any) -> int:
+    def readinto(self, target: "WriteableBuffer") -> int:
         while not (size := self._current.readinto(target)):
             if (chunk := next(self._chunks, None)) is None:
                 break
@@ -123,7 +128,7 @@ class _Chunks(io.RawIOBase):
         return size
 
 
-def dump_items(items: Sequence[Any]) -> Iterator[bytes]:
+def dump_items(items: Sequence[object]) -> Iterator[bytes]:
     """Consecutive pickles of lists, with one memo, so that what items share stays shared."""
     sink = io.BytesIO()
     pickler = _ItemPickler(sink, protocol=5)
@@ -137,11 +142,11 @@ def dump_items(items: Sequence[Any]) -> Iterator[bytes]:
         sink.truncate()
 
 
-def load_items(stored: Iterable[bytes], allow: Iterable[Any] | None) -> list[Any]:
+def load_items(stored: Iterable[bytes], allow: Iterable[type] | None) -> list[object]:
     """The items again. With `allow` None the data is trusted, as `pickle.load` trusts it."""
     chunks = [expect("the items", chunk, bytes) for chunk in stored]
     source = io.BufferedReader(_Chunks(chunks))
-    unpickler: Any = pickle.Unpickler(source)
+    unpickler: pickle.Unpickler | SafeUnpickler = pickle.Unpickler(source)
     if allow is not None:
         allowed = {_name_of(definition): definition for definition in allow}
         unpickler = _ItemUnpickler(source, sum(map(len, chunks)), allowed)

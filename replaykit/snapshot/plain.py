@@ -4,17 +4,22 @@ import base64
 import json
 import math
 import pickle
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike, DTypeLike
 
 from replaykit.schema.fields import MAX_NESTING
 from replaykit.schema.leaves import integer
 from replaykit.schema.steps import MAX_LEAVES, MAX_STEP_BYTES
+from replaykit.snapshot.versions import State
+
+T = TypeVar("T")
 
 
-def expect(name: str, value: Any, kind: Any) -> Any:
+def expect(name: str, value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise ValueError(f"{name} has the wrong type, {type(value).__name__}")
     return value
@@ -26,7 +31,7 @@ def pack_bytes(array: np.ndarray) -> pickle.PickleBuffer:
     return pickle.PickleBuffer(flat)
 
 
-def unpack_bytes(name: str, data: Any, dtype: Any = np.uint8) -> np.ndarray:
+def unpack_bytes(name: str, data: Any, dtype: DTypeLike = np.uint8) -> np.ndarray:
     """A flat array over stored bytes, with no copy. Out of band, they come in any buffer type."""
     try:
         if "O" in memoryview(data).format:  # an object array would give away its addresses
@@ -36,10 +41,10 @@ def unpack_bytes(name: str, data: Any, dtype: Any = np.uint8) -> np.ndarray:
         raise ValueError(f"{name} has the wrong type, {type(data).__name__}") from None
 
 
-def pack_metadata(metadata: Any) -> str:
+def pack_metadata(metadata: Mapping[str, object]) -> str:
     """JSON text, in which NumPy values and tensors have become numbers and lists."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         if not hasattr(value, "tolist") or type(listed := value.tolist()) is type(value):
             raise TypeError(f"it holds a {type(value).__name__}")
         return listed
@@ -50,7 +55,7 @@ def pack_metadata(metadata: Any) -> str:
         raise ValueError(f"metadata must be JSON data: {error}") from None
 
 
-def dump_json(state: Any) -> str:
+def dump_json(state: object) -> str:
     """Plain data as JSON text, in which bytes stand as {"base64": ...}."""
     return json.dumps(state, default=lambda data: {"base64": base64.b64encode(data).decode()})
 
@@ -58,13 +63,13 @@ def dump_json(state: Any) -> str:
 def load_json(text: str) -> Any:
     """The inverse of `dump_json`."""
 
-    def with_bytes(value: dict[str, Any]) -> Any:
+    def with_bytes(value: State) -> bytes | State:
         return base64.b64decode(value["base64"]) if value.keys() == {"base64"} else value
 
     return json.loads(text, object_hook=with_bytes)
 
 
-def pack_array(array: Any) -> dict[str, Any]:
+def pack_array(array: ArrayLike) -> State:
     array = np.asarray(array)
     # Bounds are mostly one value repeated, and as large as an observation.
     uniform = array.size > 1 and array.tobytes() == array.flat[0].tobytes() * array.size
@@ -79,7 +84,7 @@ class Unpacker:
         self._bytes = 2 * MAX_STEP_BYTES + 2**20  # a Box has two bounds
         self._parts = MAX_LEAVES * MAX_NESTING
 
-    def array(self, state: Any) -> np.ndarray:
+    def array(self, state: State) -> np.ndarray:
         name = expect("a dtype", state["dtype"], str)
         if len(name) > 4 or (dtype := np.dtype(name)).kind not in "biuf":
             raise ValueError("an array does not hold numbers")
@@ -91,7 +96,7 @@ class Unpacker:
         flat = unpack_bytes("an array", state["data"], dtype)
         return np.full(shape, flat[0]) if flat.size == 1 else flat.reshape(shape).copy()
 
-    def space(self, state: Any, depth: int = 0) -> spaces.Space:
+    def space(self, state: State, depth: int = 0) -> spaces.Space:
         self._parts -= 1
         if depth > MAX_NESTING or self._parts < 0:
             raise ValueError("a space has too many parts, or nests them too deeply")
@@ -126,11 +131,11 @@ class Unpacker:
         raise ValueError("a space is of an unknown kind")
 
 
-def pack_space(space: Any) -> dict[str, Any]:
-    def nested(kind: str, parts: Any, **more: Any) -> dict[str, Any]:
+def pack_space(space: spaces.Space) -> State:
+    def nested(kind: str, parts: Iterable[spaces.Space | None], **more: object) -> State:
         return {"kind": kind, "parts": [pack_space(p) for p in parts if p is not None], **more}
 
-    def arrays(kind: str, **values: Any) -> dict[str, Any]:
+    def arrays(kind: str, **values: ArrayLike) -> State:
         return {"kind": kind, **{name: pack_array(value) for name, value in values.items()}}
 
     match space:
@@ -161,10 +166,12 @@ def pack_space(space: Any) -> dict[str, Any]:
             return nested("OneOf", space.spaces)
         case spaces.Sequence():
             return nested("Sequence", [space.feature_space], stack=bool(space.stack))
-    return nested("Graph", [space.node_space, space.edge_space])
+        case spaces.Graph():
+            return nested("Graph", [space.node_space, space.edge_space])
+    raise ValueError(f"a {type(space).__name__} is not one of Gymnasium's spaces")
 
 
-def _key(key: Any) -> str | int:
+def _key(key: object) -> str | int:
     if isinstance(key, str) and len(key) <= 1024:
         return "".join(key)  # a subclass of str would put its class in the file
     if isinstance(key, int | np.integer):

@@ -10,13 +10,14 @@ import struct
 import types
 from collections.abc import Callable, Mapping
 from pickle import _Unpickler  # the unpickler that is written in Python has no public name
-from typing import IO, Any, ClassVar
+from typing import IO, Any, ClassVar, NoReturn
 
 from replaykit.snapshot.errors import FormatError
 
-Allowed = Mapping[tuple[str, str], Any]
+Allowed = Mapping[tuple[str, str], object]
+Opcode = Callable[["SafeUnpickler"], None]
 
-_Base: Any = _Unpickler
+_Base: Any = _Unpickler  # its stubs leave out the stack and the handlers
 _MAX_KEY_PARTS = 10_000
 _MAX_KEY_DEPTH = 32
 
@@ -39,7 +40,7 @@ class _Bounded:
         return line
 
 
-def _check_keys(keys: list[Any]) -> None:
+def _check_keys(keys: list[object]) -> None:
     """Hashing a tuple recurses in C with no limit, and visits a shared part every time."""
     for key in keys:
         level, parts = [key], 0
@@ -52,44 +53,44 @@ def _check_keys(keys: list[Any]) -> None:
             raise FormatError("a dict key or set member is too large or too deeply nested")
 
 
-def _guarded(opcode: bytes, guard: Callable[[Any], None]) -> tuple[int, Callable[[Any], None]]:
+def _guarded(opcode: bytes, guard: Opcode) -> tuple[int, Opcode]:
     run = _Base.dispatch[opcode[0]]
 
-    def load(self: Any) -> None:
+    def load(self: "SafeUnpickler") -> None:
         guard(self)
         run(self)
 
     return opcode[0], load
 
 
-def _check_target(target: Any) -> None:
+def _check_target(target: object) -> None:
     if isinstance(target, type | types.FunctionType | types.BuiltinFunctionType):
         raise FormatError("the data tries to change a class or a function")
 
 
-def _check_item_target(target: Any, keys: list[Any]) -> None:
+def _check_item_target(target: object, keys: list[object]) -> None:
     if not isinstance(target, dict):
         raise FormatError(f"the data sets items on a {type(target).__name__}")
     _check_keys(keys)
 
 
-def _check_call(self: Any) -> None:
+def _check_call(self: "SafeUnpickler") -> None:
     if self.stack[-2] is collections.OrderedDict and self.stack[-1]:
         self.stack[-1] = (pairs := [tuple(pair) for pair in self.stack[-1][0]],)
         _check_keys([pair[0] for pair in pairs])
 
 
-def _load_bytearray(self: Any) -> None:
+def _load_bytearray(self: "SafeUnpickler") -> None:
     (size,) = struct.unpack("<Q", self.read(8))
     self.append(bytearray(self.read(size)))
 
 
-def _refuse(self: Any) -> None:
+def _refuse(self: "SafeUnpickler") -> None:
     raise FormatError("the data uses a pickle feature that replaykit does not read")
 
 
-class _Dispatch(dict[int, Callable[[Any], None]]):
-    def __missing__(self, opcode: int) -> Any:
+class _Dispatch(dict[int, Opcode]):
+    def __missing__(self, opcode: int) -> NoReturn:
         raise FormatError(f"it is not a pickle (byte {opcode:#04x} is no opcode)")
 
 
@@ -113,12 +114,14 @@ class SafeUnpickler(_Base):
     )
     dispatch.update(dict.fromkeys(pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _refuse))
 
-    def __init__(self, file: IO[bytes], size: int, allowed: Allowed, **options: Any) -> None:
+    def __init__(
+        self, file: IO[bytes], size: int, allowed: Allowed, encoding: str = "ASCII"
+    ) -> None:
         self.source = _Bounded(file, size)
         self.allowed = allowed
-        super().__init__(self.source, **options)
+        super().__init__(self.source, encoding=encoding)
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) not in self.allowed:
             self.refuse(f"{module}.{name}"[:200])
         return self.allowed[module, name]
@@ -126,19 +129,19 @@ class SafeUnpickler(_Base):
     def refuse(self, name: str) -> None:
         raise FormatError(f"it names {name}, which replaykit does not load")
 
-    def _instantiate(self, klass: Any, args: Any) -> None:
+    def _instantiate(self, klass: object, args: object) -> None:
         # The old INST and OBJ opcodes would call a class without passing `_check_call`.
         _refuse(self)
 
 
-def _check_shared(value: Any) -> None:
+def _check_shared(value: object) -> None:
     small = isinstance(value, str | bytes) and len(value) <= 1024
     if not small and not callable(value):
         raise FormatError("the data refers twice to one part")
 
 
-def _unshared(opcode: bytes) -> tuple[int, Callable[[Any], None]]:
-    def load(self: Any) -> None:
+def _unshared(opcode: bytes) -> tuple[int, Opcode]:
+    def load(self: "SafeUnpickler") -> None:
         _Base.dispatch[opcode[0]](self)
         _check_shared(self.stack[-1])
 

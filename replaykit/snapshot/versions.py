@@ -6,7 +6,7 @@ from typing import Any
 
 from replaykit.snapshot.errors import FormatError
 
-State = dict[str, Any]
+State = dict[str, Any]  # plain data of a file, which its reader checks entry by entry
 Migration = Callable[[State], State]
 
 
@@ -37,10 +37,10 @@ class Format:
         """`state` with the current version, ready to write."""
         return {"version": self.version, **state}
 
-    def upgrade(self, state: Any) -> State:
+    def upgrade(self, state: object) -> State:
         """A state that was read, as the current version has it. `FormatError` if it is newer."""
         version = state.get("version") if isinstance(state, dict) else None
-        if type(version) is not int or version < 1:
+        if not isinstance(state, dict) or type(version) is not int or version < 1:
             raise FormatError(f"it is damaged, or is not a saved {self.name}: it has no version")
         if version > self.version:
             raise FormatError(

@@ -2,13 +2,14 @@
 
 import reprlib
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from replaykit._jit.memory import PAD
 from replaykit.schema import ArrayLeaf, BlobLeaf, Schema, integer
 from replaykit.schema.pictures import is_compressed
+from replaykit.snapshot.versions import State
 from replaykit.storage import rows as r
 from replaykit.storage.codecs import CODECS, Codec, stacks
 from replaykit.storage.codecs.dense import pictures
@@ -98,7 +99,7 @@ class Plan:
         self.worst_step = 3 * (self.obs_bytes + headers) + self.largest_record
         self.table, self.layouts = self._tables()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         """Build the plan afresh.
 
         A pickled rollout holds its plan, whose tables must be those of this version.

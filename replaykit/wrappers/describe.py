@@ -24,13 +24,13 @@ _WATCHERS = {
 }
 
 
-def describe(metadata: dict[str, Any], env: gym.Env | VectorEnv) -> None:
+def describe(metadata: dict[str, object], env: gym.Env | VectorEnv) -> None:
     """Note in a buffer's `metadata` all that `env` tells of itself."""
     note(metadata, env_id(env), action_names(env), env_spec(env))
 
 
 def note(
-    metadata: dict[str, Any], name: str | None, actions: Sequence[str] | None, spec: str | None
+    metadata: dict[str, object], name: str | None, actions: Sequence[str] | None, spec: str | None
 ) -> None:
     """Fill in where a buffer's steps come from. What `metadata` says already stands."""
     if name is not None:

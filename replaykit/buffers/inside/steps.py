@@ -1,9 +1,10 @@
 """Steps on their way into or out of a buffer, a few megabytes at a time."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
+
+from replaykit.schema.tree import Tree
 
 
 @dataclasses.dataclass
@@ -15,22 +16,22 @@ class Steps:
     that no flag announced, for the viewer to warn of.
     """
 
-    obs: Any
-    action: Any
-    reward: Any
-    next_obs: Any
-    terminated: Any
-    truncated: Any = False
-    extras: dict[str, Any] | None = None
-    stream: Any = 0
-    restart: Any = False
+    obs: Tree
+    action: Tree
+    reward: np.ndarray
+    next_obs: Tree
+    terminated: np.ndarray
+    truncated: Tree = False
+    extras: dict[str, Tree] | None = None
+    stream: Tree = 0
+    restart: Tree = False
     priority: np.ndarray | None = None
-    jump: Any = False
+    jump: Tree = False
 
     def __len__(self) -> int:
         return len(self.reward)
 
     @property
-    def values(self) -> tuple[Any, ...]:
+    def values(self) -> tuple[Tree, ...]:
         """The first six arguments of `add` and `extend`."""
         return self.obs, self.action, self.reward, self.next_obs, self.terminated, self.truncated

@@ -1,6 +1,6 @@
 """A store as plain data, and back with every offset checked before a kernel sees it."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from replaykit._jit.memory import PAD
 from replaykit.schema import ArrayLeaf, Schema, integer
 from replaykit.snapshot.errors import FormatError
 from replaykit.snapshot.plain import expect, pack_bytes, unpack_bytes
+from replaykit.snapshot.versions import State
 from replaykit.storage import rows as r
 from replaykit.storage import soundness
 from replaykit.storage.audit import SOUND, audit
@@ -19,7 +20,7 @@ from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store
 
 
-def pack_store(store: Store, detached: bool) -> dict[str, Any]:
+def pack_store(store: Store, detached: bool) -> State:
     ring = store.ring
     rows = store.saved_rows()
     store.log.trim(ring.first)
@@ -38,7 +39,7 @@ def pack_store(store: Store, detached: bool) -> dict[str, Any]:
     }
 
 
-def unpack_store(state: Any, schema: Schema, stored: Ring, ring: Ring, codec: Codec) -> Store:
+def unpack_store(state: State, schema: Schema, stored: Ring, ring: Ring, codec: Codec) -> Store:
     plan = unpack_plan(state, schema, codec)
     rows = unpack_bytes("the rows", state["rows"])
     if rows.size != len(stored) * plan.row_bytes:
@@ -64,11 +65,13 @@ def unpack_store(state: Any, schema: Schema, stored: Ring, ring: Ring, codec: Co
     return store
 
 
-def unpack_plan(state: Any, schema: Schema, codec: Codec) -> Plan:
+def unpack_plan(state: State, schema: Schema, codec: Codec) -> Plan:
     return Plan(schema, _stackings(state["stackings"], schema), codec)
 
 
-def _stackings(saved: Any, schema: Schema) -> list[list[stacks.Stacking]]:
+def _stackings(
+    saved: Iterable[Iterable[tuple[object, object]]], schema: Schema
+) -> list[list[stacks.Stacking]]:
     """Rows number their layouts, so the list comes from the file, not from today's candidates."""
     result = []
     for options, leaf in zip(saved, schema.obs.leaves, strict=True):
@@ -91,7 +94,7 @@ def _stackings(saved: Any, schema: Schema) -> list[list[stacks.Stacking]]:
     return result
 
 
-def _log(state: Any, plan: Plan) -> Log:
+def _log(state: State, plan: Plan) -> Log:
     shift = integer("the block size", state["block_shift"], plan.smallest_shift, MAX_SHIFT)
     blocks = [unpack_bytes("a block", block) for block in expect("the log", state["blocks"], list)]
     last = (MAX_POSITION >> shift) - len(blocks)
@@ -100,7 +103,7 @@ def _log(state: Any, plan: Plan) -> Log:
     return Log(shift, integer("the first block", state["first_block"], 0, last), blocks)
 
 
-def _blobs(state: Any, plan: Plan, stored: Ring, first: int) -> dict[int, tuple[bytes, ...]]:
+def _blobs(state: State, plan: Plan, stored: Ring, first: int) -> dict[int, tuple[bytes, ...]]:
     data = expect("the variable-size values", state["blobs"], bytes)
     sizes = unpack_bytes("their sizes", state["blob_sizes"], np.int64)
     if sizes.size != len(stored) * len(plan.blobs) or sum(map(abs, sizes.tolist())) != len(data):

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +16,6 @@ from replaykit.buffers.inside.reader import Reader
 from replaykit.buffers.inside.spec import Spec
 from replaykit.buffers.inside.steps import Steps
 from replaykit.schema import Schema
-from replaykit.schema.tree import Tree
 
 if TYPE_CHECKING:
     from replaykit.buffers.transitions import ReplayBuffer
@@ -30,7 +29,7 @@ def make(
     *,
     like: "ReplayBuffer | None" = None,
     prioritized: bool = False,
-    **options: Tree,
+    **options: Any,
 ) -> "ReplayBuffer":
     """An empty buffer. `options` are further arguments of its class, such as `seed` or `alpha`.
 

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -54,7 +53,7 @@ def add_namespace(dataset_id: str) -> None:
         minari.namespace.create_namespace(namespace)
 
 
-def _kept(buffer: ReplayBuffer) -> dict[str, Any]:
+def _kept(buffer: ReplayBuffer) -> dict[str, object]:
     saved = buffer.metadata.get("minari")
     saved = saved if isinstance(saved, dict) else {}
     kept = {key: saved[key] for key, kind in KEPT.items() if isinstance(saved.get(key), kind)}

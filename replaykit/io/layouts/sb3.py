@@ -18,7 +18,7 @@ from replaykit.io.notes import counted
 from replaykit.io.source import Source, empty_reader
 from replaykit.schema import integer
 from replaykit.schema.steps import MAX_LEAVES, MAX_STEP_BYTES
-from replaykit.schema.tree import leaves
+from replaykit.schema.tree import Tree, leaves
 
 BUFFERS = "ReplayBuffer", "NStepReplayBuffer", "DictReplayBuffer", "HerReplayBuffer"
 
@@ -44,7 +44,7 @@ class _Saved:
         self.spaces = [_space(name, _get(state, name), budget) for name in _SPACES]
         self._arrays: dict[str, PickledArray] = {}
 
-    def read(self, name: str, rows: range, space: Any = _NUMBER) -> Any:
+    def read(self, name: str, rows: range, space: spaces.Space = _NUMBER) -> Tree:
         """One of the buffer's arrays, at `rows` counted from the oldest."""
         return self._read(name, _get(self.state, name), space, rows.start, len(rows))
 
@@ -61,7 +61,7 @@ class _Saved:
             stream=np.tile(np.arange(self.envs), len(rows)),
         )  # fmt: skip
 
-    def _read(self, name: str, value: Any, space: Any, start: int, count: int) -> Any:
+    def _read(self, name: str, value: object, space: spaces.Space, start: int, count: int) -> Tree:
         if isinstance(space, spaces.Dict):
             if not isinstance(value, dict) or value.keys() != space.spaces.keys():
                 raise ValueError(f"{name} lacks the keys of its space")
@@ -70,13 +70,14 @@ class _Saved:
             }
         # Kept, because an array that is not in C order is put in order at its first read.
         array = self._arrays[name] = self._arrays.get(name) or pickled_array(name, value)
+        shape = space.shape or ()
         if array.shape[:2] != (self.size, self.envs) or (
-            math.prod(array.shape[2:]) != math.prod(space.shape)
+            math.prod(array.shape[2:]) != math.prod(shape)
         ):
-            expected = self.size, self.envs, *space.shape
+            expected = self.size, self.envs, *shape
             raise ValueError(f"{name} has shape {array.shape}, expected {expected}")
         rows = _ring_rows(array, (self.first + start) % self.size, count)
-        return rows.reshape(count * self.envs, *space.shape)
+        return rows.reshape(count * self.envs, *shape)
 
 
 _SPACES = "observation_space", "action_space"
@@ -155,19 +156,19 @@ def _ring_rows(array: PickledArray, start: int, count: int) -> np.ndarray:
     return rows if before == count else np.concatenate([rows, array.rows(0, count - before)])
 
 
-def _state(name: str, value: Any) -> dict[str, Any]:
+def _state(name: str, value: object) -> dict[str, object]:
     if not isinstance(value, Foreign) or not isinstance(value.state, dict):
         raise ValueError(f"{name} is a {kind_of(value)} without attributes")
     return value.state
 
 
-def _get(state: dict[str, Any], name: str) -> Any:
+def _get(state: dict[str, object], name: str) -> object:
     if name not in state:
         raise ValueError(f"the saved buffer lacks {name}")
     return state[name]
 
 
-def _plain(state: dict[str, Any], name: str) -> Any:
+def _plain(state: dict[str, object], name: str) -> Any:
     """A number, which may be NumPy's."""
     value = _get(state, name)
     if kind_of(value) == "scalar":
@@ -177,7 +178,7 @@ def _plain(state: dict[str, Any], name: str) -> Any:
     return value
 
 
-def _space(name: str, value: Any, budget: list[int], nested: bool = False) -> Any:
+def _space(name: str, value: object, budget: list[int], nested: bool = False) -> spaces.Space:
     if not isinstance(value, Foreign):
         raise ValueError(f"{name} is a {kind_of(value)}, which SB3 does not store there")
     state = _state(name, value)

@@ -4,7 +4,7 @@ Reading a batch from each and joining them would copy every frame a second time.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,7 +14,14 @@ from replaykit.schema.tree import Tree
 from replaykit.storage.plan import Plan, aligned
 from replaykit.storage.read import gather as g
 from replaykit.storage.read.decode import BOTH, SKIP
-from replaykit.storage.read.reader import Reader
+from replaykit.storage.read.reader import Reader, Source
+
+
+class ReadStore(Source, Protocol):
+    """A store, as far as filling a part of a batch needs it."""
+
+    plan: Plan
+    reader: Reader
 
 
 @dataclasses.dataclass(slots=True)
@@ -55,7 +62,7 @@ class JointReader(Reader):
         later = range(self._later_from, self._later_from + len(self._extra_leaves))
         self._later_extras = plan.schema.extras.builder(iter(later))
 
-    def route(self, store: Any) -> Route | None:
+    def route(self, store: ReadStore) -> Route | None:
         """Where the leaves of `store` go.
 
         For a buffer with the same spaces. None if it stores them in a way that does not fit.
@@ -92,7 +99,7 @@ class JointReader(Reader):
 
 
 def fill_rows(
-    store: Any,
+    store: Any,  # a ReadStore, which the caller knows is not None without testing it
     route: Route,
     output: Output,
     rows: np.ndarray,

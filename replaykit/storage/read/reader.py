@@ -3,14 +3,17 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from replaykit._atomic import lazy
+from replaykit._jit import Function
 from replaykit._jit.memory import PAD
 from replaykit.schema.batch import Batch
+from replaykit.schema.tree import Tree
 from replaykit.storage.blobs import Blobs
 from replaykit.storage.log.blocks import Log
 from replaykit.storage.plan import Plan, aligned
@@ -23,7 +26,8 @@ from replaykit.storage.rows import Rows
 
 # What a list of values starts with. The leaves follow, at `Reader.positions`.
 ID, PROBABILITY, WEIGHT, REWARD, DISCOUNT, TERMINATED, TRUNCATED = range(7)
-_FIXED: list[tuple[Any, tuple[int, ...], int]] = [
+_View = tuple[DTypeLike, tuple[int, ...], int]  # a column's dtype, shape and start
+_FIXED: list[_View] = [
     (np.int64, (), g.ID),
     (np.float64, (), g.PROBABILITY),
     (np.float32, (), g.WEIGHT),
@@ -58,7 +62,9 @@ class Reader:
     does not keep its frames.
     """
 
-    def __init__(self, plan: Plan, guard: Callable[[Any], Any] = lambda kernel: kernel) -> None:
+    def __init__(
+        self, plan: Plan, guard: Callable[[Function], Function] = lambda kernel: kernel
+    ) -> None:
         """`guard` wraps the kernels that read values which another process may be editing."""
         self._plan, self._guard = plan, guard
         small = [side * plan.width + i for i in plan.flat for side in (0, 1)] + plan.columns
@@ -95,11 +101,17 @@ class Reader:
             return g.FROM_ROW, plan.columns_at + plan.offsets[index]
         return index // plan.width, plan.offsets[index % plan.width]
 
-    def _in_batch_order(self) -> Callable[[list[Any]], Any]:
+    def _in_batch_order(self) -> Callable[[list[Tree]], tuple[Tree, ...]]:
         """A function from a list of values to the fields of a batch, all but its extras."""
         pick = operator.itemgetter
         rest = map(pick, (TERMINATED, TRUNCATED, DISCOUNT, ID, PROBABILITY, WEIGHT))
-        parts: list[Any] = [self.obs, self.action, pick(REWARD), self.next_obs, *rest]
+        parts: list[Callable[[Sequence[Tree]], Tree]] = [
+            self.obs,
+            self.action,
+            pick(REWARD),
+            self.next_obs,
+            *rest,
+        ]
         if self._plan.schema.obs.is_nested or self._plan.schema.action.is_nested:
             return lambda values: tuple(part(values) for part in parts)
         places = range(len(_FIXED) + len(self.positions))
@@ -126,7 +138,7 @@ class Reader:
         work = self._plan.work_bytes if "work" in vars(self) else 0
         return work + sum(pool.nbytes for pool in self._pools)
 
-    def allocate(self, count: int, reuse: bool) -> tuple[np.ndarray, list[Any]]:
+    def allocate(self, count: int, reuse: bool) -> tuple[np.ndarray, list[Tree]]:
         last, size, split = self._shape
         if count != last:
             size = (count + 15 & -16) * self._item_bytes
@@ -139,7 +151,7 @@ class Reader:
         self,
         source: Source,
         block: np.ndarray,
-        values: list[Any],
+        values: list[Tree],
         n_step: int,
         gamma: float,
         reuse: bool,
@@ -170,7 +182,7 @@ class Reader:
             next_extras = plan.schema.extras.nest(later)
         return Batch(*self._batch_fields(values), self.extras(values), next_extras)  # type: ignore[call-arg]
 
-    def leaf(self, source: Source, index: int, ids: np.ndarray, reuse: bool = False) -> Any:
+    def leaf(self, source: Source, index: int, ids: np.ndarray, reuse: bool = False) -> Tree:
         plan = self._plan
         if source.blobs and index in plan.blobs:
             unpack = plan.blobs[index].decode
@@ -227,7 +239,9 @@ def _for_kernel(ids: np.ndarray) -> np.ndarray:
     return ids if is_ready else np.require(ids, np.int64, ("C", "W"))
 
 
-def _splitter(views: list[Any], count: int, size: int) -> Callable[[np.ndarray], Any]:
+def _splitter(
+    views: list[_View], count: int, size: int
+) -> Callable[[np.ndarray], Iterable[np.ndarray]]:
     """A function from a block to its columns."""
     padded = count + 15 & -16
     columns = [((count, *shape), dtype, start * padded) for dtype, shape, start in views]

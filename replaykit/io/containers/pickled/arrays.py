@@ -3,14 +3,16 @@
 import dataclasses
 import math
 import re
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from replaykit.io.containers.pickled.unpickler import Extent, Foreign, kind_of
 
 _NUMBERS = re.compile("b1|[iu][1248]|f[248]")
 _MAX_AXES = 32
+
+Data = bytes | str | Extent  # a string holds bytes as Latin-1
 
 ARRAY_KINDS = frozenset({"_reconstruct", "_frombuffer", "scalar"})
 
@@ -21,10 +23,10 @@ class PickledArray:
 
     dtype: np.dtype
     shape: tuple[int, ...]
-    data: bytes | str | Extent
+    data: Data
     axes: tuple[int, ...] | None = None
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         flat = self._flat(0, len(self.data))
         if self.axes is None:
             return flat.reshape(self.shape)
@@ -43,7 +45,7 @@ class PickledArray:
         return np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, self.dtype)
 
 
-def pickled_array(name: str, value: Any) -> PickledArray:
+def pickled_array(name: str, value: object) -> PickledArray:
     match kind_of(value), value:
         case "scalar", Foreign(args=(dtype, data)):
             return _checked(name, dtype, (), data, "C")
@@ -57,7 +59,7 @@ def pickled_array(name: str, value: Any) -> PickledArray:
     raise ValueError(f"{name} must be an array, not {found}")
 
 
-def _checked(name: str, dtype: Any, shape: Any, data: Any, order: str) -> PickledArray:
+def _checked(name: str, dtype: object, shape: object, data: object, order: str) -> PickledArray:
     dtype, data, shape = _dtype(name, dtype), checked_bytes(name, data), checked_shape(name, shape)
     if len(data) != dtype.itemsize * math.prod(shape):
         raise ValueError(f"{name} has {len(data):,} bytes, which is not {dtype} of shape {shape}")
@@ -65,13 +67,13 @@ def _checked(name: str, dtype: Any, shape: Any, data: Any, order: str) -> Pickle
     return PickledArray(dtype, shape, data, axes)
 
 
-def _transposed(name: str, stored: PickledArray, axes: tuple[Any, ...]) -> PickledArray:
+def _transposed(name: str, stored: PickledArray, axes: tuple[int, ...]) -> PickledArray:
     if any(type(axis) is not int for axis in axes) or sorted(axes) != [*range(len(stored.shape))]:
         raise ValueError(f"{name} has a damaged order of axes")
     return PickledArray(stored.dtype, tuple(stored.shape[i] for i in axes), stored.data, axes)
 
 
-def _dtype(name: str, value: Any) -> np.dtype:
+def _dtype(name: str, value: object) -> np.dtype:
     match kind_of(value), value:
         case "dtype", Foreign(args=(str() as code, *_), state=(_, str() as order, None, None, *_)):
             if _NUMBERS.fullmatch(code) and order in ("<", ">", "|", "="):
@@ -81,7 +83,7 @@ def _dtype(name: str, value: Any) -> np.dtype:
     raise ValueError(f"{name} is not an array of real numbers")
 
 
-def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
+def checked_shape(name: str, shape: object) -> tuple[int, ...]:
     if not (
         isinstance(shape, tuple)
         and len(shape) <= _MAX_AXES
@@ -91,12 +93,12 @@ def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
     return shape
 
 
-def checked_bytes(name: str, value: Any) -> Any:
+def checked_bytes(name: str, value: object) -> Data:
     match kind_of(value), value:
         case "encode", Foreign(args=(str() as text, "latin1")):
             return text
         case "bytes", Foreign(args=()):
             return b""
-        case _, bytes() | str() | Extent():
-            return value
+        case _, bytes() | str() | Extent() as data:
+            return data
     raise ValueError(f"{name} has no bytes")

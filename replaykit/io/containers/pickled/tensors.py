@@ -1,19 +1,19 @@
 """torch's pickled tensors as arrays, without torch.
 
 A tensor is an offset, a shape and strides within a storage, which is a run of bytes.
-`torch.load(weights_only=True)` would not serve: it refuses a deque or a named tuple, and cannot
-read the tensors in a file of `pickle.dump`.
+`torch.load(weights_only=True)` would not serve: it refuses a deque, a named tuple or a NumPy array,
+and cannot read the tensors in a file of `pickle.dump`.
 """
 
 import io
 import math
 import struct
 import zipfile
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
-from replaykit.io.containers.pickled.arrays import PickledArray, checked_bytes, checked_shape
+from replaykit.io.containers.pickled.arrays import Data, PickledArray, checked_bytes, checked_shape
 from replaykit.io.containers.pickled.unpickler import (
     STORAGES,
     Extent,
@@ -30,8 +30,8 @@ _HEADER_BYTES = 1024  # more than the five small pickles in front of a storage's
 _ZIP_HEADER = struct.Struct("<26xHH")  # the lengths of a member's name and of its extra field
 
 
-def pickled_tensor(name: str, value: Any) -> PickledArray:
-    if kind_of(value) == "_rebuild_parameter" and value.args:
+def pickled_tensor(name: str, value: object) -> PickledArray:
+    if isinstance(value, Foreign) and value.kind == "_rebuild_parameter" and value.args:
         value = value.args[0]
     match kind_of(value), value:
         case "_rebuild_tensor_v2", Foreign(args=(storage, int() as offset, shape, strides, _, _)):
@@ -46,7 +46,12 @@ def pickled_tensor(name: str, value: Any) -> PickledArray:
 
 
 def _view(
-    name: str, dtype: np.dtype, data: Any, offset: int, shape: Any, strides: Any
+    name: str,
+    dtype: np.dtype,
+    data: Data,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
 ) -> PickledArray:
     if len(strides) != len(shape):
         raise ValueError(f"{name} has damaged strides")
@@ -67,24 +72,24 @@ def _view(
     return PickledArray(dtype, shape, gathered.tobytes())
 
 
-def _part(data: Any, first: int, end: int) -> Any:
+def _part(data: Data, first: int, end: int) -> Data:
     if isinstance(data, Extent):
         return Extent(data.file, data.start + first, end - first)
     return data[first:end]
 
 
-def _storage(name: str, value: Any) -> tuple[str, Any]:
+def _storage(name: str, value: object) -> tuple[str, Data]:
     """The storage's class, and its bytes."""
-    if kind_of(value) == "_load_from_bytes" and len(value.args) == 1:
+    if isinstance(value, Foreign) and value.kind == "_load_from_bytes" and len(value.args) == 1:
         value = _embedded(name, checked_bytes(name, value.args[0]))
     match value:
         case (type() as kind, bytes() | str() | Extent() as data):
-            if getattr(kind, "kind", None) in STORAGES:
-                return kind.kind, data  # type: ignore[attr-defined]
+            if issubclass(kind, Foreign) and kind.kind in STORAGES:
+                return kind.kind, data
     raise ValueError(f"{name} is not a plain tensor of real numbers")
 
 
-def _embedded(name: str, data: Any) -> tuple[Any, Any]:
+def _embedded(name: str, data: Data) -> tuple[object, Data]:
     """`pickle.dump` puts a whole file of torch's older format in the place of each storage."""
     start = data[:_HEADER_BYTES]
     start = start.encode("latin1") if isinstance(start, str) else start
@@ -95,7 +100,7 @@ def _embedded(name: str, data: Any) -> tuple[Any, Any]:
     raise ValueError(f"{name} is a damaged tensor")
 
 
-def unpickle_saved(file: IO[bytes], archive: zipfile.ZipFile, main: str) -> Any:
+def unpickle_saved(file: IO[bytes], archive: zipfile.ZipFile, main: str) -> object:
     """The object in a file of `torch.save`: a zip of one pickle, `main`, and of the storages."""
     folder = main.removesuffix("data.pkl")
     size = file.seek(0, io.SEEK_END)
@@ -108,7 +113,7 @@ def unpickle_saved(file: IO[bytes], archive: zipfile.ZipFile, main: str) -> Any:
         header = _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size)))
         return Extent(file, entry.header_offset + header, entry.file_size)
 
-    def storage(reference: Any) -> tuple[Any, Extent]:
+    def storage(reference: object) -> tuple[object, Extent]:
         match reference:
             case ("storage", kind, str() as key, *_):
                 return kind, extent(f"data/{key}")

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import IO, Any, ClassVar
 
 from replaykit.snapshot.errors import FormatError
-from replaykit.snapshot.unpickler import SafeUnpickler
+from replaykit.snapshot.unpickler import Opcode, SafeUnpickler
 
 _MIN_EXTENT = 1024
 _MAX_ARGUMENTS = 8
@@ -40,30 +40,30 @@ class Foreign:
 
     __slots__ = "args", "items", "state"
     kind: ClassVar[str]
-    args: tuple[Any, ...]
-    items: list[Any] | None
-    state: Any
+    args: tuple[object, ...]
+    items: list[object] | None
+    state: object
 
-    def __new__(cls, *args: Any) -> "Foreign":
+    def __new__(cls, *args: object) -> "Foreign":
         if len(args) > _MAX_ARGUMENTS:
             raise FormatError(f"the data gives {cls.kind} too many arguments")
         self = super().__new__(cls)
         self.args, self.items, self.state = args, None, None
         return self
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
-    def append(self, item: Any) -> None:
+    def append(self, item: object) -> None:
         self.extend([item])
 
-    def extend(self, items: list[Any]) -> None:
+    def extend(self, items: list[object]) -> None:
         if self.items is None:
             self.items = []
         self.items += items
 
 
-class _Unknown(tuple[Any, ...]):
+class _Unknown(tuple[object, ...]):
     """Stands for a name that is not on the allow-list.
 
     A pickle makes a named tuple with `__new__` alone, which gives its values, and an ordinary
@@ -71,15 +71,15 @@ class _Unknown(tuple[Any, ...]):
     """
 
     origin: ClassVar[str]
-    attributes: dict[Any, Any] | None = None
+    attributes: dict[object, object] | None = None
 
-    def __new__(cls, *values: Any) -> "_Unknown":
+    def __new__(cls, *values: object) -> "_Unknown":
         return super().__new__(cls, values)
 
-    def _refuse(self, *_: Any) -> None:
+    def _refuse(self, *_: object) -> None:
         raise _refusal(self.origin)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         match state:
             case dict():
                 self.attributes = state
@@ -100,13 +100,13 @@ def _refusal(name: str) -> FormatError:
     )
 
 
-def kind_of(value: Any) -> str:
+def kind_of(value: object) -> str:
     if isinstance(value, _Unknown) and value.attributes is not None:
         return value.origin
     return value.kind if isinstance(value, Foreign) else type(value).__name__
 
 
-def as_dict(value: Any) -> dict[Any, Any] | None:
+def as_dict(value: object) -> dict[object, object] | None:
     """A dict itself, the attributes of an object of some unknown class, or None."""
     if isinstance(value, _Unknown):
         return value.attributes
@@ -162,7 +162,7 @@ _NAMES = {
 }
 
 
-def _instance(kind: Any, base: Any, state: Any) -> Any:
+def _instance(kind: Any, base: object, state: object) -> object:
     """Stands for `copyreg._reconstructor`, by which protocols 0 and 1 make an object."""
     if _Unknown in getattr(kind, "__bases__", ()):
         if not isinstance(state, tuple | None):
@@ -173,7 +173,7 @@ def _instance(kind: Any, base: Any, state: Any) -> Any:
     return kind()
 
 
-_ALLOWED: dict[tuple[str, str], Any] = {
+_ALLOWED: dict[tuple[str, str], object] = {
     (module, name): type(name, (Foreign,), {"kind": name, "__slots__": ()})
     for module, names in _NAMES.items()
     for name in names.split()
@@ -184,8 +184,8 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 }
 
 
-def _payload(opcode: bytes, length: str) -> tuple[int, Callable[[Any], None]]:
-    def load(self: Any) -> None:
+def _payload(opcode: bytes, length: str) -> tuple[int, Opcode]:
+    def load(self: SafeUnpickler) -> None:
         (size,) = struct.unpack(length, self.read(struct.calcsize(length)))
         self.append(self.read(size) if size < _MIN_EXTENT else self.skip(size))
 
@@ -235,7 +235,7 @@ class _Unpickler(SafeUnpickler):
             self.source.left -= size
         return extent
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) in _ALLOWED:
             return _ALLOWED[module, name]
         origin = f"{module}.{name}"[:200]
@@ -245,7 +245,7 @@ class _Unpickler(SafeUnpickler):
             self._unknown[origin] = type("tuple", (_Unknown,), {"origin": origin})
         return self._unknown[origin]
 
-    def next(self, resolve: Callable[[Any], Any] | None) -> Any:
+    def next(self, resolve: Callable[[object], object] | None) -> object:
         if resolve:
             self.persistent_load = resolve
         try:
@@ -254,7 +254,7 @@ class _Unpickler(SafeUnpickler):
             raise FormatError("the data is cut short") from None
 
 
-def unpickle(file: IO[bytes], resolve: Callable[[Any], Any] | None = None) -> Any:
+def unpickle(file: IO[bytes], resolve: Callable[[object], object] | None = None) -> object:
     """The one object in `file`, which must stay open while its arrays are read.
 
     `resolve` is asked for what the pickle refers to but does not hold.
@@ -265,7 +265,7 @@ def unpickle(file: IO[bytes], resolve: Callable[[Any], Any] | None = None) -> An
     return value
 
 
-def unpickle_many(data: bytes, count: int) -> tuple[list[Any], int]:
+def unpickle_many(data: bytes, count: int) -> tuple[list[object], int]:
     """The first `count` pickles in `data`, with references left as they are, and where they end."""
     file = io.BytesIO(data)
     values = [_Unpickler(file, file.tell()).next(lambda found: found) for _ in range(count)]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from replaykit.io.containers.arrays import Array, Arrays, by_key, named_arrays
 from replaykit.io.containers.pickled.arrays import ARRAY_KINDS, pickled_array
@@ -43,7 +44,7 @@ class Stack:
     shape: tuple[int, ...]
     parts: list[Tree]
 
-    def __array__(self, dtype: Tree = None, copy: Tree = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return self.rows(0, len(self.parts))
 
     def array(self) -> Array:
@@ -130,7 +131,7 @@ class Values:
             raise FormatError("it repeats its parts to more than 1 GiB and 64 times its size")
 
 
-def _inside(place: Callable[[int], str], key: Tree) -> Callable[[int], str]:
+def _inside(place: Callable[[int], str], key: object) -> Callable[[int], str]:
     return lambda index: f"{key!r} in {place(index)}"
 
 
