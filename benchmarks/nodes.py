@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import tyro
@@ -22,6 +22,7 @@ from benchmarks import namespaces
 from benchmarks.measure import print_table
 from benchmarks.namespaces import ADDRESS, Worker, seconds_until
 
+Part = Literal["placement", "buffer", "train"]
 Check = tuple[str, str, bool]  # a promise, what was seen, and whether it held
 _EPISODE = 10
 
@@ -37,6 +38,19 @@ def _is_exact(batch: rk.Batch) -> bool:
     return bool(((batch.reward == length) & (batch.next_obs == batch.obs + length)).all())
 
 
+def placement(worker: Worker, _: Path) -> Iterator[Check]:
+    """Several buffers in a row, since chance alone spreads the shards of every other one."""
+    from replaykit.distributed import ShardedReplayBuffer, connect
+
+    counts = []
+    with connect(ADDRESS):
+        for _turn in range(6):
+            with ShardedReplayBuffer(2, spaces.Discrete(2), spaces.Discrete(2), shards=2):
+                counts.append(worker.actors("Shard"))
+            seconds_until(lambda: not worker.actors("Shard"))
+    yield "Each node gets one of two shards", f"in {counts.count(1)} of 6", set(counts) == {1}
+
+
 def buffer(worker: Worker, folder: Path) -> Iterator[Check]:
     """A sharded buffer in one's own program."""
     from replaykit.distributed import ShardedReplayBuffer, connect
@@ -44,8 +58,6 @@ def buffer(worker: Worker, folder: Path) -> Iterator[Check]:
     kinds = spaces.Discrete(10**6), spaces.Discrete(2)
     options = {"shards": 2, "prioritized": True, "n_step": 3, "gamma": 1, "checkpoint_dir": folder}
     with connect(ADDRESS), ShardedReplayBuffer(10**5, *kinds, **options) as replay:
-        count = worker.actors("Shard")
-        yield "Shards spread over the nodes", f"{count} of 2 on the worker", count == 1
         writer = replay.writer()
         _write(writer, 0, 1000)
         replay.checkpoint()
@@ -133,13 +145,14 @@ def train(worker: Worker, run: Path, steps: int = 30_000) -> Iterator[Check]:
     yield "It learns (random play scores 22)", f"{score:.0f}", score > 80
 
 
-def main(parts: tuple[Literal["buffer", "train"], ...] = ("buffer", "train")) -> None:
+def main(parts: tuple[Part, ...] = get_args(Part)) -> None:
+    runs = {"placement": placement, "buffer": buffer, "train": train}
     namespaces.enter("benchmarks.nodes")
     checks: list[Check] = []
     with namespaces.cluster() as worker:
         for part in parts:
             with tempfile.TemporaryDirectory() as folder:
-                for check in {"buffer": buffer, "train": train}[part](worker, Path(folder)):
+                for check in runs[part](worker, Path(folder)):
                     print(*check, sep=": ", file=sys.stderr)
                     checks.append(check)
         tries = namespaces.tries_to_leave()

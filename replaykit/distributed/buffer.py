@@ -41,7 +41,8 @@ from replaykit.schema.tree import Tree
 
 MAX_SHARDS = 1024
 
-_ACTOR = {"num_cpus": 0, "max_restarts": -1}
+# Ray puts an actor that asks for no resource at all on a random node, whatever node it prefers.
+_ACTOR = {"num_cpus": 0, "memory": 2**20, "max_restarts": -1}
 
 
 class ShardedReplayBuffer(Replay):
@@ -102,7 +103,7 @@ class ShardedReplayBuffer(Replay):
         self._random, seeds = Seeded(seed), np.random.default_rng(seed)
         self._claim = contextlib.ExitStack()
         self._folder = None if checkpoint_dir is None else self._take(checkpoint_dir)
-        # Ray's own "SPREAD" may put them all on one node. A shard whose node dies goes to another.
+        # Ray's own "SPREAD" is only a best effort. A shard whose node dies goes to another.
         nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
         places = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes]
         self._shards: list[Any] = [
