@@ -164,6 +164,7 @@ class InFolder(Scenario):
                 old.close()
         self.twin.check_all(rk.load(self.folder))
         self.reload(), self.follow()
+        old.core.store._sizes_due = 0  # the next writer has cut off room that it had reserved
         old.save(self.path)
         self.met["takeovers"] += 1
 

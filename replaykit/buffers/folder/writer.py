@@ -22,6 +22,7 @@ from replaykit.buffers.folder.reopening import go_on
 from replaykit.buffers.inside.backing import Backing
 from replaykit.buffers.inside.core import Core
 from replaykit.buffers.inside.transition_core import TransitionCore
+from replaykit.snapshot.errors import FormatError
 from replaykit.snapshot.versions import State
 from replaykit.storage.mapped import history
 from replaykit.storage.mapped.edits import PUBLISHED, SIGNALS, Signals
@@ -121,8 +122,14 @@ class FolderWriter(Backing):
         self.flush(core)
 
     def hold(self, lock: threading.RLock) -> threading.RLock:
-        if self._store:
-            self._store.check_sizes()
+        try:
+            if store := self._store:
+                store.check_sizes()
+        except FormatError:
+            if self.is_writing or self._stopped.is_set() or self._pid != os.getpid():
+                raise
+            # As in `_stop`, where the next write will end up: it was the next writer's doing.
+            self._store, self._has_failed, self.wants_notice = None, True, True
         return lock
 
     def new_store(self, plan: Plan, ring: Ring) -> FolderStore:
