@@ -95,3 +95,4 @@ nav:
   - Project:
       - architecture.md
       - CONTRIBUTING.md
+      - CHANGELOG.md
