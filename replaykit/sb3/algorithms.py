@@ -70,7 +70,9 @@ class _Prioritized(OffPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         # Left out, so that a stock algorithm can load the file and train with its own buffer.
-        is_default = self.replay_buffer_class is PrioritizedReplayBuffer
+        # That would not take our buffer's options, so with any of those the class stays.
+        ours = self.replay_buffer_kwargs.keys() - {"handle_timeout_termination"}
+        is_default = self.replay_buffer_class is PrioritizedReplayBuffer and not ours
         return super()._excluded_save_params() + ["replay_buffer_class"] * is_default
 
     def _optimizers(self) -> list[torch.optim.Optimizer]:

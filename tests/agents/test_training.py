@@ -100,6 +100,19 @@ def test_tensorboard_gets_the_metrics(tmp_path):
     assert events.Scalars("loss")[-1].step == 64
 
 
+def test_tensorboard_forgets_what_came_after_the_checkpoint(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    from replaykit.agents.runs.events import Events
+
+    first = Events(tmp_path, 0)
+    for step in (10, 20, 30):
+        first.write(step, {"loss": 1})
+    Events(tmp_path, 20).write(25, {"loss": np.float32(2)})
+    found = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
+    assert [(x.step, x.value) for x in found] == [(10, 1), (20, 1), (25, 2)]
+
+
 def test_train_and_score_reports_and_can_be_stopped():
     seen = []
     score = train_and_score(config("dqn"), callback=lambda now: seen.append(now) or now.steps < 50)

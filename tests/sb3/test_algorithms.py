@@ -195,6 +195,14 @@ def test_going_on_from_a_stock_model(tmp_path):
     assert len(set(model.replay_buffer.buffer.priorities(np.arange(112)))) > 1
 
 
+def test_a_stock_algorithm_plays_a_model_that_has_buffer_options(tmp_path):
+    model = small(PrioritizedDQN, replay_buffer_kwargs={"codec": "dense", "eps": 0.1})
+    model.save(tmp_path / "model")
+    obs = np.random.default_rng(0).normal(size=(20, 4))
+    actions = [x.predict(obs, deterministic=True)[0] for x in (model, DQN.load(tmp_path / "model"))]
+    assert np.array_equal(*actions)
+
+
 def best_score(model, env_id, steps, enough):
     """Train until a check on ten greedy episodes, made every 1,000 steps, reaches `enough`."""
     scores = []

@@ -14,7 +14,7 @@ from replaykit._files import StrPath, atomic_path, read_text
 from replaykit.agents.runs.progress import Progress
 
 if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
+    from replaykit.agents.runs.events import Events
 
 METRICS, EVALUATIONS = "metrics.csv", "evaluations.csv"
 _METRICS = (
@@ -95,22 +95,22 @@ class Records:
             raise ValueError(f"metrics.csv has a column {taken.pop()} already: rename it in stats")
         row |= {name: value for name, value in now.stats.items() if name != "eval_return"}
         self.metrics.append(row)
-        for name, value in row.items():
-            if self._board and value is not None and name != "steps":
-                self._board.add_scalar(name, value, now.steps)
+        if self._board:
+            known = {name: x for name, x in row.items() if x is not None and name != "steps"}
+            self._board.write(now.steps, known)
 
     def write_evaluation(self, steps: int, seconds: float, returns: list[float], cut: int) -> None:
         mean, spread = float(np.mean(returns)), float(np.std(returns))
         cells = steps, seconds, len(returns), mean, spread, cut
         self.evaluations.append(dict(zip(_EVALUATIONS, cells, strict=True)))
         if self._board:
-            self._board.add_scalar("eval_return", mean, steps)
+            self._board.write(steps, {"eval_return": mean})
 
     def close(self) -> None:
         for table in self._tables():
             table.close()
         if self._board:
-            self._board.close()
+            self._board.flush()
 
     def _tables(self) -> list[Table]:
         evaluated = self.evaluations.rows or self.evaluations.path.exists()
@@ -175,9 +175,9 @@ def _cell(value: object) -> object:
     return value
 
 
-def _tensorboard(folder: Path, resume_at: int) -> "SummaryWriter | None":
+def _tensorboard(folder: Path, resume_at: int) -> "Events | None":
     try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
+        from replaykit.agents.runs.events import Events
+    except ImportError:  # TensorBoard is optional
         return None
-    return SummaryWriter(str(folder), purge_step=resume_at + 1, flush_secs=10)
+    return Events(folder, resume_at)
