@@ -1,9 +1,11 @@
 """What windows cost beside a plain batch, and how long a learner waits for `batches`."""
 
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Iterator
 
+import numba
 import torch
 import tyro
 
@@ -22,11 +24,15 @@ def windows(buffer: rk.ReplayBuffer, size: int) -> list[float]:
     return [plain, own, own / plain]
 
 
-def learner(seconds: float) -> Callable[[], object]:
-    """A step that multiplies matrices in torch for about this long."""
-    matrix = torch.rand(128, 128)
-    repeats = max(round(1e6 * seconds / race({"": lambda: matrix @ matrix}, 5)[""]), 1)
-    return lambda: [matrix @ matrix for _ in range(repeats)]
+def learner(buffer: rk.ReplayBuffer, size: int) -> Callable[[], object]:
+    """A step that multiplies matrices in torch for as long as one core takes to draw a batch."""
+    matrix, cores = torch.rand(128, 128), numba.config.NUMBA_NUM_THREADS
+    numba.config.NUMBA_NUM_THREADS = 1
+    calls = {"batch": lambda: buffer.sample(size), "product": lambda: matrix @ matrix}
+    batch, product = race(calls, 7).values()
+    numba.config.NUMBA_NUM_THREADS = cores
+    parts = torch.rand(round(128 * batch / product), 128).split(128)
+    return lambda: [part @ matrix for part in parts]
 
 
 def waiting(batches: Iterator[rk.Batch], step: Callable[[], object], turns: int) -> float:
@@ -43,17 +49,23 @@ def waiting(batches: Iterator[rk.Batch], step: Callable[[], object], turns: int)
 
 def main(games: tuple[str, ...] = ("ms_pacman", "pong", "krull"), steps: int = 100_000) -> None:
     torch.set_num_threads(1)
-    costs, waits = [], []
+    costs, cases = [], []
     for game in games:
         buffer = filled(recordings.atari(game), steps)
         costs += [[game, size, *windows(buffer, size)] for size in (32, 64, 256)]
-        for size in 64, 256:
-            step = learner(1e-6 * race({"": lambda b=buffer, n=size: b.sample(n)})[""])
-            shares = (waiting(buffer.batches(size, prefetch=n), step, 500) for n in (0, 2))
-            waits.append([game, size, *(100 * share for share in shares)])
+        cases += [(game, size, buffer, [], []) for size in (32, 64, 256)]
+    for _ in range(9):  # in turns, since a machine's speed drifts
+        for _, size, buffer, plain, ahead in cases:
+            step = learner(buffer, size)
+            plain.append(100 * waiting(buffer.batches(size, prefetch=0), step, 200))
+            ahead.append(100 * waiting(buffer.batches(size), step, 500))
+    waits = [
+        [game, size, statistics.median(plain), statistics.median(ahead), max(ahead)]
+        for game, size, _, plain, ahead in cases
+    ]
     header = ["", "Batch", "Plain, us", "Windows, us", "Ratio"]
     print_table("Two observations and 16 actions; the target is a ratio of 1.5", header, costs)
-    header = ["", "Batch", "prefetch=0", "prefetch=2"]
+    header = ["", "Batch", "prefetch=0", "prefetch=2", "Worst of 9"]
     print_table("Waiting, in % of a learner's time; the target is 20", header, waits)
 
 

@@ -49,6 +49,7 @@ def calls(rk: Any, data: Recording, capacity: int) -> tuple[dict[str, Callable[[
     steps, priorities = itertools.cycle(data.steps()), np.random.default_rng(0).random(256) + 0.01
     shared, as_one = rk.Mixture([plain, plain], [1, 1]), rk.Mixture([plain, plain])
     ranked = rk.Mixture([plain, prioritized], [1, 1])
+    both_ranked = rk.Mixture([prioritized, prioritized], [1, 1])
     return {
         "add": lambda: plain.add(*next(steps)),
         "sample 32": lambda: plain.sample(32),
@@ -61,7 +62,8 @@ def calls(rk: Any, data: Recording, capacity: int) -> tuple[dict[str, Callable[[
         "mixture with shares 32": lambda: shared.sample(32),
         "mixture with shares 256": lambda: shared.sample(256),
         "mixture as one 256": lambda: as_one.sample(256),
-        "prioritized mixture 256": lambda: ranked.update_priorities(
+        "prioritized mixture 256": lambda: both_ranked.sample(256),
+        "prioritized mixture 256, and update": lambda: ranked.update_priorities(
             ranked.sample(256).id, priorities
         ),
         "sequences 16 x 16": lambda: plain.sample_sequences(16, 16),

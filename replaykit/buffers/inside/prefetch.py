@@ -1,11 +1,11 @@
 """Drawing batches ahead in a thread."""
 
-import collections
+import atexit
 import contextvars
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -46,16 +46,37 @@ class Prefetched(Iterator[T]):
 
 
 def _drawn_ahead(draw: Callable[[], T], ahead: int) -> Iterator[T]:
+    # Futures would do, but their Python costs a small batch a tenth of its time.
+    wanted: SimpleQueue[None] = SimpleQueue()
+    results: SimpleQueue[T | BaseException] = SimpleQueue()
     left, pid = threading.Event(), os.getpid()
-    thread = ThreadPoolExecutor(1, "replaykit-batches", _LEFT.set, (left,))
-    try:
-        coming = collections.deque(thread.submit(draw) for _ in range(ahead))
-        while True:
-            result = coming.popleft().result()
-            coming.append(thread.submit(draw))
-            yield result
-    finally:
+
+    def work() -> None:
+        _LEFT.set(left)
+        try:
+            while wanted.get() is None and not left.is_set():
+                results.put(draw())
+        except BaseException as error:
+            results.put(error)
+
+    def stop() -> None:
+        atexit.unregister(stop)
         if pid == os.getpid():  # a forked child has no such thread
             left.set()
+            wanted.put(None)
             # A garbage collection may run this in that thread, which cannot wait for itself.
-            thread.shutdown(wait=not is_abandoned(), cancel_futures=True)
+            if thread.is_alive() and not is_abandoned():
+                thread.join()
+
+    thread = threading.Thread(target=work, name="replaykit-batches", daemon=True)
+    atexit.register(stop)
+    try:
+        thread.start()
+        for _ in range(ahead):
+            wanted.put(None)
+        while not isinstance(result := results.get(), BaseException):
+            wanted.put(None)
+            yield result
+        raise result
+    finally:
+        stop()
