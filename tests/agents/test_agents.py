@@ -189,7 +189,7 @@ def test_a_long_recorded_episode_is_never_decoded_whole():
     tracemalloc.start()
     try:
         copy = own_buffer(
-            DQNConfig(clip_rewards=True).of_buffer(), (space, spaces.Discrete(2)), recorded, {}
+            DQNConfig(clip_rewards=True).of_buffer(), (space, spaces.Discrete(2)), recorded, None
         )
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -124,6 +124,8 @@ def test_a_cluster_keeps_the_contract_of_a_replay():
         with buffer.writer(parcel_size=8) as writer:
             steps = contract.Steps([writer], 200, 990_000).ranked()
         assert min(buffer.shard_sizes) > 0
+        (whole,) = buffer.epoch(200)
+        steps.shards = dict(zip(whole.action.tolist(), whole.id >> 44, strict=True))
         case = contract.Case(buffer, steps, frozenset({"ShardedReplayBuffer"}))
         for wrappers in (), *((name,) for name in contract.WRAPPERS), ("Hindsight", "shares"):
             buffer.n_step, buffer.gamma = 1, 0.5

@@ -49,6 +49,7 @@ class Steps:
 
     def __init__(self, targets, capacity, serial, count=45):
         self.twin, self.priorities = Twin(capacity), None
+        self.shards = {}  # by action, in a cluster
         rng = np.random.default_rng(serial)
         screens = [Screen(rng, size=(12, 12), depth=2) for _ in range(2)]
         places = [0, 500]
@@ -193,6 +194,8 @@ class Contract:
         if across:
             stream = step.obs["achieved_goal"][0] % 1000 >= 500
             run = [x for x in ring.steps if (x.obs["achieved_goal"][0] % 1000 >= 500) == stream]
+            shard = self.rings[action].shards.get
+            run = [x for x in run if shard(x.action) == shard(action)]
         else:
             run = [x for x in ring.steps if x.episode == step.episode]
         return run, [x.id for x in run].index(step.id)

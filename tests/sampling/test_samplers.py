@@ -29,10 +29,11 @@ def make(request):
         options = {"alpha": 1, "eps": 0, "seed": 0} | options
         if request.param == "objects":
             buffer = rk.PrioritizedObjectBuffer(capacity, **options)
-            buffer.put = lambda priority=None: buffer.add("x", priority=priority)
+            item = ("x",)
         else:
             buffer = rk.PrioritizedReplayBuffer(capacity, **options)
-            buffer.put = lambda priority=None: buffer.add(0, 0, 0, 0, False, priority=priority)
+            item = 0, 0, 0, 0, False
+        vars(buffer)["put"] = lambda priority=None: buffer.add(*item, priority=priority)
         for priority in priorities:
             buffer.put(priority)
         return buffer

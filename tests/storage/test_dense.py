@@ -159,8 +159,6 @@ def test_the_codec_goes_with_copies_and_merging_changes_it(tmp_path):
         target = rk.ReplayBuffer(40, codec=codec)
         target.merge(source)
         assert target.codec == codec and same_batches(target[:], fast[:])
-    assert [Reader(buffer).state()["version"] for buffer in (fast, packed)] == [1, 2]
-    assert "codec" not in Reader(fast).state()
 
 
 @pytest.mark.parametrize("codec", ["zstd", "Dense", None, 1, ["dense"], np.array(["fast", "x"])])

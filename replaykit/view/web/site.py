@@ -71,10 +71,10 @@ class Site:
         with self._turn:
             is_poll, name = question == "overview", buffer
             try:
-                if is_poll:
+                if refresh := is_poll or question == "checks":
                     self.members = self._list()
                 name = self._choose(buffer)
-                answers = self._open(name, refresh=is_poll or question == "checks")
+                answers = self._open(name, refresh)
             except _PROBLEMS as error:
                 overview = self._header(name) | {"problem": str(error), "epoch": None}
                 if is_poll:
