@@ -383,12 +383,7 @@ class Agent:
         modules = [module.to(self.device) for module in self._parts.of_kind(nn.Module)]
         optimizers = self._parts.of_kind(torch.optim.Optimizer)
         self._learner.take(modules, optimizers, self._parts.of_kind(LRScheduler))
-        self._handed = self._optimizers()
-
-    def _optimizers(self) -> list[tuple[torch.optim.Optimizer, int]]:
-        """Those from `setup`, with the number of their groups, to tell when one has changed."""
-        held = map(vars(self).get, self._parts.names)
-        return [(x, len(x.param_groups)) for x in held if isinstance(x, torch.optim.Optimizer)]
+        self._parts.note_optimizers()
 
     def _play_round(self, rounds: Rounds) -> None:
         usual, self.rng = self.rng, self._training_rng
@@ -409,7 +404,7 @@ class Agent:
         """Yield `batch` as tensors, with the modules and the optimizers ready to learn from it."""
         learner, batch = self._learner, batch.to(self.device)
         learner.reconfigure(self.config)
-        if self._optimizers() != self._handed:  # as when an algorithm resets its network
+        if self._parts.has_other_optimizers():  # as when an algorithm resets its network
             self._hand_to_learner()
         learner.calibrate(batch.obs)  # type: ignore[attr-defined]
         learner.set_rate(rate)

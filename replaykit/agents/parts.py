@@ -60,6 +60,14 @@ class Parts:
         found = {id(x): x for x in self._found(later=False).values() if isinstance(x, kind)}
         return list(found.values())
 
+    def note_optimizers(self) -> None:
+        """Remember the optimizers as they are, for `has_other_optimizers`."""
+        self._noted = self._optimizers()
+
+    def has_other_optimizers(self) -> bool:
+        """Whether one has since been replaced, or been given another group of weights."""
+        return self._optimizers() != self._noted
+
     def state(self) -> State:
         """All that a checkpoint needs, in types that torch reads without running code."""
         parts = {path: self._state_of(path, part) for path, part in self._found().items()}
@@ -82,6 +90,10 @@ class Parts:
             if place in owners and (place or name in self.names):
                 held = vars(owners[place])
                 held[name] = unpacked(value, held.get(name), device)
+
+    def _optimizers(self) -> list[tuple[Optimizer, int]]:
+        held = map(vars(self.owner).get, self.names)
+        return [(x, len(x.param_groups)) for x in held if isinstance(x, Optimizer)]
 
     def _is_plain(self, value: object, around: tuple[object, ...]) -> bool:
         """Whether `value` holds nothing that cannot be saved. It notes the classes of helpers."""

@@ -52,6 +52,12 @@ def own_state(agent):
     return [x.get("state", x) for x in states], agent.average, agent.seen, rate
 
 
+def test_a_checkpoint_holds_each_part_once_under_the_name_that_setup_gave_it():
+    parts = Curious("CartPole-v1")._parts.state()["parts"]
+    own = {"model", "model_optimizer", "scheduler", "average"}
+    assert parts.keys() == {"network", "target", "optimizer"} | own
+
+
 def test_a_killed_run_comes_back_with_its_setting_module_and_optimizer(monkeypatch):
     own = "--bonus 2.5 --patience None --mode far --scales 0.1 3 --no-shy"
     command = f"train {NAME} {SMALL} {own} --steps 1e6 --checkpoint-minutes 0.002 --out a"
