@@ -1,4 +1,4 @@
-"""Train DQN on Pong for five minutes, then show what the run left behind."""
+"""Train DQN on Pong for about five minutes, then show what the run left behind."""
 
 import argparse
 import shlex
@@ -9,22 +9,25 @@ from pathlib import Path
 from replaykit.cli import main as replaykit
 
 GAME = "PongNoFrameskip-v4"  # no sticky actions
-RECIPE = f"train dqn --env {GAME} --preset quick --network residual --layer-norm"
+# In Pong a point follows soon after the stroke that wins it, so a short horizon learns fastest.
+RECIPE = (
+    f"train dqn --env {GAME} --preset quick --network residual --layer-norm "
+    "--quantiles 16 --n-step 10 --gamma 0.97"
+)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", default="5")
+    parser.add_argument("--steps", type=int, default=200_000)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("demo-%m%d-%H%M%S")))
     options = parser.parse_args()
     out = options.out
     buffer, strip = out / "buffer.pkl", out / "strip.png"
 
-    print(
-        f"DQN learns Pong for {options.minutes} minutes. A game scores from -21 to 21.", flush=True
-    )
+    print(f"DQN learns Pong in {options.steps:,} steps. A game scores from -21 to 21.", flush=True)
     for command in (
-        [*RECIPE.split(), "--minutes", options.minutes, "--out", out],
+        [*RECIPE.split(), "--steps", options.steps, "--seed", options.seed, "--out", out],
         ["show", buffer, "--index", "-1", "--out", strip],
         ["eval", out, "--episodes", "5"],
     ):
@@ -34,7 +37,7 @@ def main() -> int:
     program = shlex.quote(_program())
     print(
         f"\nLearning curve  {out / 'curve.png'}\nDebug strip     {strip}\n"
-        f"Saved buffer    {buffer}\n\nThe full run, and its score over 30 games:\n"
+        f"Saved buffer    {buffer}\n\nA run of 600,000 steps, and its score over 30 games:\n"
         f"  {program} {RECIPE} --out runs/pong\n"
         f"  {program} eval runs/pong --episodes 30"
     )

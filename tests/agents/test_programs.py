@@ -101,7 +101,7 @@ def test_prioritized_replay_learns_cliffwalk_sooner():
 
 
 def test_the_demo_says_where_its_files_are(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["demo.py", "--minutes", "0.01", "--out", str(tmp_path)])
+    monkeypatch.setattr(sys, "argv", ["demo.py", "--steps", "320", "--out", str(tmp_path)])
     assert program("agents/demo.py")["main"]() == 0
     said = capsys.readouterr().out
     for name in ("curve.png", "strip.png", "buffer.pkl"):
