@@ -9,16 +9,15 @@ from pathlib import Path
 from replaykit.cli import main as replaykit
 
 GAME = "PongNoFrameskip-v4"  # no sticky actions
-# In Pong a point follows soon after the stroke that wins it, so a short horizon learns fastest.
 RECIPE = (
     f"train dqn --env {GAME} --preset quick --network residual --layer-norm "
-    "--quantiles 16 --n-step 10 --gamma 0.97"
+    "--quantiles 16 --munchausen --alpha 0.2"
 )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200_000)
+    parser.add_argument("--steps", type=int, default=240_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("demo-%m%d-%H%M%S")))
     options = parser.parse_args()
