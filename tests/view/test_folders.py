@@ -148,15 +148,13 @@ def test_a_deleted_or_damaged_buffer_leaves_the_others(page, tmp_path):
     with opened_path(page, tmp_path):
         expect(page.locator("#size")).to_have_text("4")
         shutil.rmtree(tmp_path / "b")
-        poll(page)
-        expect(page.locator("#size")).to_have_text("6")
+        polls_until(page, "#size", "^6$")  # a question on its way may first report the deletion
         page.select_option("#buffers", "a")
         expect(page.locator("#problem")).to_contain_text("manifest.json")
         page.select_option("#buffers", "d")
         expect(page.locator("#size")).to_have_text("7")
         shutil.rmtree(tmp_path / "d")
-        poll(page)
-        expect(page.locator("#problem")).to_contain_text("no buffer 'd'")
+        polls_until(page, "#problem", "no buffer 'd'")
         for stale in ("#player", "#size", "#verdict"):
             expect(page.locator(stale)).to_be_hidden()
         page.select_option("#buffers", "c")
