@@ -5,14 +5,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 
-import numba
 import torch
 import tyro
 
 import replaykit as rk
 from benchmarks import recordings
 from benchmarks.editing import filled
-from benchmarks.measure import print_table, race
+from benchmarks.measure import on_cores, print_table, race
 
 CHUNKS = {"obs": [-1, 0], "action": range(16)}
 
@@ -26,11 +25,9 @@ def windows(buffer: rk.ReplayBuffer, size: int) -> list[float]:
 
 def learner(buffer: rk.ReplayBuffer, size: int) -> Callable[[], object]:
     """A step that multiplies matrices in torch for as long as one core takes to draw a batch."""
-    matrix, cores = torch.rand(128, 128), numba.config.NUMBA_NUM_THREADS
-    numba.config.NUMBA_NUM_THREADS = 1
+    matrix = torch.rand(128, 128)
     calls = {"batch": lambda: buffer.sample(size), "product": lambda: matrix @ matrix}
-    batch, product = race(calls, 7).values()
-    numba.config.NUMBA_NUM_THREADS = cores
+    batch, product = on_cores(1, race, calls, 7).values()
     parts = torch.rand(round(128 * batch / product), 128).split(128)
     return lambda: [part @ matrix for part in parts]
 
