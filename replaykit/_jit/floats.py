@@ -125,6 +125,20 @@ def store_band(code: Code, span: Value, corner: Value, stride: Value, band: Valu
         code.builder.store(code.builder.extract_value(band, index), pointer, align=4)
 
 
+@operation(_BAND, SPAN, INT, INT, _BAND)
+def slide_band(code: Code, span: Value, corner: Value, stride: Value, band: Value) -> Value:
+    """Store the first column of the band at `corner`, and return the band one pixel further on."""
+    b, moved = code.builder, band
+    ahead = list(_pointers(code, span, b.add(corner, I64(CHANNELS)), stride))
+    for index, pointer in enumerate(_pointers(code, span, corner, stride)):
+        if index % 3 == 0:
+            b.store(b.extract_value(band, index), pointer, align=4)
+        is_new = index % 3 == 2
+        pixel = b.load(ahead[index], align=4) if is_new else b.extract_value(band, index + 1)
+        moved = b.insert_value(moved, pixel, index)
+    return moved
+
+
 @operation(_BAND, _BAND, types.float32, _BAND)
 def add_scaled(code: Code, total: Value, factor: Value, band: Value) -> Value:
     """`total + factor * band`."""

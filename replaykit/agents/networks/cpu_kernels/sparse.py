@@ -128,17 +128,18 @@ def _planes(counts: tuple[int, ...], rows: int, columns: int, depth: int = CHANN
 
 def _scratch(pictures: Pictures) -> Group:
     """Planes for a centred picture, its first convolution and three of half that size, and the
-    `places` that `correlate` needs."""
+    `lit` and `places` of any of them."""
     _, rows, columns, depth = pictures[0].shape
     halves = _planes((3,), rows // 2, columns // 2)
     places = np.empty((max(depth, CHANNELS), 1 + rows * columns), np.uint32)
-    return _planes((), rows, columns, depth), _planes((), rows, columns), *halves, places
+    lit = np.empty((-(-depth // CHANNELS), (rows + 2) * (columns + 2)), np.uint32)
+    return _planes((), rows, columns, depth), _planes((), rows, columns), *halves, lit, places
 
 
 _PLANE, _PLANES = types.float32[:, :, ::1], types.float32[:, :, :, ::1]
 _PICTURES = types.Tuple((types.uint8[:, :, :, ::1], _PLANES, types.float32))
 _TAPS, _BIASES = types.UniTuple(_PLANES, 3), types.float32[:, ::1]
-_SCRATCH = types.Tuple((*[_PLANE] * 5, types.uint32[:, ::1]))
+_SCRATCH = types.Tuple((*[_PLANE] * 5, *[types.uint32[:, ::1]] * 2))
 # For each picture: the inputs of the block's two convolutions, and the choices of the two pools.
 _KEPT = types.Tuple((_PLANES, _PLANES, types.uint32[:, :, :, ::1], types.uint32[:, :, :, ::1]))
 
@@ -152,20 +153,20 @@ def _forward(
     kept: Group,
     out: np.ndarray,
 ) -> None:
-    (pixels, background, scale), (centred, wide, block, inner, _, _) = pictures, scratch
+    (pixels, background, scale), (centred, wide, block, inner, _, lit, _) = pictures, scratch
+    planes.fill(block, zeros())  # its border is never used, but an odd number there could be slow
     for index in range(len(out)):
         one, two, first_pool, last_pool = _of_picture(kept, index % len(kept[0]))
         planes.centre(pixels[index], background[0], scale, centred)
         planes.fill(wide, load(span_of(biases[0]), 0))
-        planes.convolve(centred, taps[0], wide)
-        planes.fill(block, zeros())
+        _convolve(centred, lit, taps[0], wide)
         planes.pool(wide, block, first_pool)
         planes.gate(block, block, one)
         planes.fill(inner, load(span_of(biases[1]), 0))
-        planes.convolve(one, taps[1], inner)
+        _convolve(one, lit, taps[1], inner)
         planes.gate(inner, inner, two)
         planes.shift(block, load(span_of(biases[2]), 0))
-        planes.convolve(two, taps[2], block)
+        _convolve(two, lit, taps[2], block)
         planes.pool(block, out[index], last_pool)
 
 
@@ -180,17 +181,27 @@ def _backward(
     biases: np.ndarray,
 ) -> None:
     """`_forward` from its end, where each plane of `scratch` now holds a gradient."""
-    (pixels, background, scale), (centred, wide, block, inner, before, places) = pictures, scratch
+    (pixels, background, scale), (centred, wide, block, inner, before) = pictures, scratch[:5]
+    lit, places = scratch[5:]
+    planes.fill(wide, zeros())
     for index in range(len(given)):
         one, two, first_pool, last_pool = _of_picture(kept, index)
+        planes.fill(block, zeros())
         planes.unpool(given[index], last_pool, block)
-        _through(block, two, taps[2], inner, sums[2], biases[2], places)
-        _through(inner, one, taps[1], before, sums[1], biases[1], places)
+        _through(block, two, taps[2], inner, sums[2], biases[2], lit, places)
+        _through(inner, one, taps[1], before, sums[1], biases[1], lit, places)
         planes.accumulate(before, block)
         planes.sum_into(block, biases[0])
         planes.unpool(block, first_pool, wide)
         planes.centre(pixels[index], background[0], scale, centred)
-        planes.correlate(centred, wide, sums[0], places)
+        planes.find_lit(centred, lit)
+        planes.correlate(centred, lit, wide, sums[0], places)
+
+
+@helper
+def _convolve(plane: np.ndarray, lit: np.ndarray, taps: np.ndarray, out: np.ndarray) -> None:
+    planes.find_lit(plane, lit)
+    planes.convolve(plane, lit, taps, out)
 
 
 @helper
@@ -201,13 +212,15 @@ def _through(
     out: np.ndarray,
     sums: np.ndarray,
     bias: np.ndarray,
+    lit: np.ndarray,
     places: np.ndarray,
 ) -> None:
     """Take `gradient` back through a convolution and the ReLU before it, which gave `inputs`."""
     planes.sum_into(gradient, bias)
-    planes.correlate(gradient, inputs, sums, places)
+    planes.find_lit(gradient, lit)
+    planes.correlate(gradient, lit, inputs, sums, places)
     planes.fill(out, zeros())
-    planes.convolve(gradient, taps, out)
+    planes.convolve(gradient, lit, taps, out)
     planes.gate(out, inputs, out)
 
 
