@@ -12,7 +12,9 @@ def pictures(*shape):
     return torch.from_numpy(np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8))
 
 
-@pytest.mark.parametrize("shape", [(3, 4, 84, 84), (1, 1, 42, 36), (2, 3, 37, 41)])
+@pytest.mark.parametrize(
+    "shape", [(3, 4, 84, 84), (1, 1, 42, 36), (2, 3, 37, 41), (2, 3, 39, 32), (1, 2, 8, 28)]
+)
 def test_shrink_matches_its_naive_twin(shape):
     for images in (pictures(*shape), torch.full(shape, 255, dtype=torch.uint8)):
         assert torch.equal(shrink(images), shrink_with_torch(images))
