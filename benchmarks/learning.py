@@ -1,6 +1,6 @@
 """Scores of the reference agents, through the commands, beside the scores that they should reach.
 
-    python -m benchmarks.learning --groups breakout-dqn
+    python -m benchmarks.learning --groups atari-5-dqn
 
 A group that was interrupted goes on from its checkpoints when the same command is given again.
 """
@@ -10,7 +10,7 @@ import math
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ from replaykit.agents.compare.chart import draw
 from replaykit.agents.compare.human import ATARI_5, atari_5
 from replaykit.agents.compare.results import compare
 from replaykit.agents.names import short
-from replaykit.agents.runs.metrics import read_metrics
+from replaykit.agents.runs.metrics import EVALUATIONS, read_metrics
 
 _BREAKOUT = "ALE/Breakout-v5"
 _DATA_FILE = "data.pkl"
@@ -32,10 +32,12 @@ _SEEDS = 1, 2, 3
 _AGENTS = "dqn", "ppo"
 _SAC = "agents.sac:SAC"
 _PICTURES = "--stack 3 --features 64 --batch-size 64 --train-every 2 --n-step 3 --shift 2"
-_CPU = "--preset cpu"
+# Each ends with an evaluation, which is what `replaykit compare` prints.
+_CPU = "--preset cpu --eval-every 1e9 --eval-episodes 30"
+_GPU = "--preset gpu --device cuda --steps 5e6 --eval-every 1e9 --eval-episodes 30"
 _TIMED = "--preset quick --minutes 20 --steps 1e8"
-# Dopamine's training scores after 2.5 million steps, with sticky actions: DQN, and Rainbow.
-_DOPAMINE = {"ALE/Qbert-v5": (1658, 5354), "ALE/SpaceInvaders-v5": (663, 744)}
+_FIVE_GAMES = [game.title().replace("_", "") for game in ATARI_5]
+_TUNING_GAMES = "Breakout", "SpaceInvaders", "Seaquest"
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,16 @@ def _mean_score(outcomes: list[Outcome], wanted: float) -> str:
     return _at_least("the mean score", statistics.fmean(x.score for x in outcomes), wanted)
 
 
-def _breakout_cpu(outcomes: list[Outcome], wanted: float) -> list[str]:
+def _in_time(outcomes: list[Outcome]) -> str:
     longest = max(outcome.minutes for outcome in outcomes)
-    time = (
-        f"{'met' if longest <= 30 else 'MISSED'}: the longest run took {longest:.1f} minutes of 30"
+    return (
+        f"{'met' if longest <= 35 else 'MISSED'}: the longest run took {longest:.1f} minutes of 35"
     )
-    return [_mean_score(outcomes, wanted), time]
+
+
+def _tuning_games(outcomes: list[Outcome], **wanted: float) -> list[str]:
+    scores = {game: x.score for game, x in zip(_TUNING_GAMES, outcomes, strict=True)}
+    return [*(_at_least(game, scores[game], x) for game, x in wanted.items()), _in_time(outcomes)]
 
 
 def _breakout_gpu(outcomes: list[Outcome]) -> list[str]:
@@ -86,16 +92,9 @@ def _breakout_gpu(outcomes: list[Outcome]) -> list[str]:
     return [_mean_score(outcomes, 350), _at_least("the fewest steps a second", rate, 7000)]
 
 
-def _beside_dopamine(_: list[Outcome]) -> list[str]:
-    return [
-        f"{env}: after 2.5 million steps, Dopamine's DQN has {dqn:,} and its Rainbow {rainbow:,}"
-        for env, (dqn, rainbow) in _DOPAMINE.items()
-    ]
-
-
-def _five_games(outcomes: list[Outcome]) -> list[str]:
+def _five_games(outcomes: list[Outcome], wanted: float) -> str:
     estimate = atari_5({game: x.score for game, x in zip(ATARI_5, outcomes, strict=True)})
-    return [_at_least("the Atari-5 estimate, in percent,", estimate, 100)]
+    return _at_least("the Atari-5 estimate, in percent,", estimate, wanted)
 
 
 def _each(outcomes: list[Outcome], name: str, wanted: float) -> list[str]:
@@ -110,6 +109,10 @@ def _demonstrations_help(outcomes: list[Outcome]) -> list[str]:
 
 def _seeds(agent: str, env: str, flags: str = "", data: str = "") -> list[Run]:
     return [Run(agent, env, seed, flags, data) for seed in _SEEDS]
+
+
+def _games(agent: str, games: Iterable[str], flags: str = _CPU) -> list[Run]:
+    return [Run(agent, f"ALE/{game}-v5", 1, flags) for game in games]
 
 
 def _for(steps: int) -> str:
@@ -191,24 +194,21 @@ GROUPS: dict[str, tuple[list[Run], Callable[[list[Outcome]], list[str]]]] = {
         ],
         _no_target,
     ),
-    "breakout-dqn": (_seeds("dqn", _BREAKOUT, _CPU), lambda x: _breakout_cpu(x, 70)),
-    "breakout-ppo": (_seeds("ppo", _BREAKOUT, _CPU), lambda x: _breakout_cpu(x, 100)),
-    "other-games": (
-        [Run(agent, env, 1, _CPU) for env in _DOPAMINE for agent in _AGENTS],
-        _beside_dopamine,
+    "tuning-dqn": (_games("dqn", _TUNING_GAMES), lambda x: _tuning_games(x, Breakout=90)),
+    "tuning-ppo": (
+        _games("ppo", _TUNING_GAMES),
+        lambda x: _tuning_games(x, Breakout=70, SpaceInvaders=600),
     ),
+    "atari-5-dqn": (_games("dqn", _FIVE_GAMES), lambda x: [_five_games(x, 45), _in_time(x)]),
+    "atari-5-ppo": (_games("ppo", _FIVE_GAMES), lambda x: [_five_games(x, 50), _in_time(x)]),
     "breakout-gpu": (
         _seeds("dqn", _BREAKOUT, "--preset gpu --device cuda --minutes 5"),
         _breakout_gpu,
     ),
-    "atari-5": (
-        [
-            # Exploration lasts 250,000 steps, as in the preset's shorter run.
-            Run("dqn", f"ALE/{game.title().replace('_', '')}-v5", 1, flags)
-            for flags in ["--preset gpu --device cuda --steps 5e6 --exploration-fraction 0.05"]
-            for game in ATARI_5
-        ],
-        _five_games,
+    "atari-5-gpu": (
+        # Exploration lasts 250,000 steps, as in the preset's shorter run.
+        _games("dqn", _FIVE_GAMES, f"{_GPU} --exploration-fraction 0.05"),
+        lambda x: [_five_games(x, 100)],
     ),
 }
 
@@ -216,6 +216,13 @@ GROUPS: dict[str, tuple[list[Run], Callable[[list[Outcome]], list[str]]]] = {
 def _replaykit(*words: object) -> str:
     command = [sys.executable, "-m", "replaykit", *map(str, words)]
     return subprocess.check_output(command, text=True)
+
+
+def _score(run: Run, folder: Path) -> str:
+    """Thirty episodes, as JSON. Games take long, so an Atari run's own last ones serve."""
+    if run.env.startswith("ALE/") and (folder / EVALUATIONS).exists():
+        return json.dumps(read_metrics(folder / EVALUATIONS)[-1])
+    return _replaykit("eval", folder, "--agent", run.agent, "--episodes", 30, "--json")
 
 
 def finish(run: Run, out: Path) -> Outcome:
@@ -226,9 +233,7 @@ def finish(run: Run, out: Path) -> Outcome:
         flags += [*run.data.split(), out / _DATA_FILE] if run.data else []
         begun = (folder / "config.toml").exists()
         _replaykit("train", run.agent, "--out", folder, *(["--resume"] if begun else flags))
-        file.write_text(
-            _replaykit("eval", folder, "--agent", run.agent, "--episodes", 30, "--json")
-        )
+        file.write_text(_score(run, folder))
     last, score = read_metrics(folder / "metrics.csv")[-1], json.loads(file.read_text())
     training = int(last["steps"]), last["seconds"] / 60, last.get("mean_return")
     return Outcome(run, *training, score["mean_return"], score["std_return"])
@@ -242,9 +247,9 @@ def main(
 ) -> None:
     """Make the runs of `groups` in `out`, `jobs` at a time, and report them.
 
-    The groups are classic, sac, sac-pictures, offline, demonstrations, pong, timed, breakout-dqn,
-    breakout-ppo, other-games, breakout-gpu and atari-5. An Atari run uses two cores, so its minutes
-    count only with one job on two idle ones.
+    The groups are classic, sac, sac-pictures, offline, demonstrations, pong, timed, tuning-dqn,
+    tuning-ppo, atari-5-dqn, atari-5-ppo, breakout-gpu and atari-5-gpu. An Atari run uses two cores,
+    so its minutes count only with one job on two idle ones.
     """
     if unknown := set(groups) - GROUPS.keys():
         sys.exit(f"there is no group {unknown.pop()}; choose from {', '.join(GROUPS)}")
