@@ -1,4 +1,4 @@
-"""Train DQN on Pong for about six minutes, then show what the run left behind."""
+"""Train DQN on Pong for about five minutes, then show what the run left behind."""
 
 import argparse
 import shlex

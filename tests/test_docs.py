@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.atari_chart import first_table
 from replaykit import cli
+from replaykit.agents.compare.human import ATARI_5, atari_5
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -55,6 +57,13 @@ def test_the_reference_describes_all_that_the_public_packages_export(site):
         html = (site / "api" / f"{page.stem}.html").read_text("utf-8")
         described = {x for path in re.findall(r'<h2 id="([\w.]+)"', html) for x in path.split(".")}
         assert exported - described == set(), page.name
+
+
+def test_each_estimate_of_atari_5_follows_from_the_scores_beside_it():
+    rows = first_table()
+    assert len(rows) > 1
+    for name, (*scores, estimate) in rows.items():
+        assert round(atari_5(dict(zip(ATARI_5, scores, strict=True)))) == estimate, name
 
 
 def test_the_readme_lists_every_page():
