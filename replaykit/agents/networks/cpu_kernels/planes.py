@@ -168,9 +168,9 @@ def _by_channel(plane: np.ndarray, lit: np.ndarray, places: np.ndarray) -> None:
             for place in range(i * plane.shape[1] + 1, (i + 1) * plane.shape[1] - 1):
                 bits = np.int64(lit[group, np.uint64(place)])
                 while bits:
-                    c, bits = np.uint64(group * CHANNELS + lowest_bit(bits)), bits & (bits - 1)
-                    count = places[c, 0] + np.uint32(1)
-                    places[c, 0], places[c, count] = count, place
+                    row, bits = np.uint64(group * CHANNELS + lowest_bit(bits)), bits & (bits - 1)
+                    count = places[row, 0] + np.uint32(1)
+                    places[row, 0], places[row, count] = count, place
 
 
 @inline
