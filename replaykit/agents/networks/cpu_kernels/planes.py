@@ -47,25 +47,24 @@ def find_lit(plane: np.ndarray, lit: np.ndarray) -> None:
 def convolve(plane: np.ndarray, lit: np.ndarray, taps: np.ndarray, out: np.ndarray) -> None:
     """For each lit value of `plane`, add it times its taps to its window of `out`."""
     totals, stride, width = span_of(out), out.shape[1] * CHANNELS, plane.shape[1]
-    for group in range(_groups(plane)):
-        first = group * CHANNELS
-        # From the bottom up, so that the sums have the same order whatever the size of a band.
-        for top in range(3 - floats.band_rows(), -1, -1):
-            weights = at(span_of(taps), 4 * (3 * first + top) * _ROW)
-            for i in range(1, plane.shape[0] - 1):
-                corner = _at(out, i - 1 + top, 0)
-                total = floats.load_band(totals, corner, stride)
-                for j in range(1, width - 1):
-                    if j > 1:
-                        total = floats.slide_band(totals, corner, stride, total)
-                        corner += CHANNELS
-                    bits = np.int64(lit[group, np.uint64(i * width + j)])
+    # From the bottom up, so that the sums have the same order whatever the size of a band.
+    for top in range(3 - floats.band_rows(), -1, -1):
+        for i in range(1, plane.shape[0] - 1):
+            corner = _at(out, i - 1 + top, 0)
+            total = floats.load_band(totals, corner, stride)
+            for j in range(1, width - 1):
+                if j > 1:
+                    total = floats.slide_band(totals, corner, stride, total)
+                    corner += CHANNELS
+                for group in range(_groups(plane)):
+                    bits, first = np.int64(lit[group, np.uint64(i * width + j)]), group * CHANNELS
+                    weights = at(span_of(taps), 4 * (3 * first + top) * _ROW)
                     values = at(span_of(plane), 4 * (_at(plane, i, j) + first))
                     while bits:
                         c, bits = lowest_bit(bits), bits & (bits - 1)
                         band = floats.load_band(weights, 3 * c * _ROW, _ROW)
                         total = floats.add_scaled(total, np.float32(read_f32(values, 4 * c)), band)
-                floats.store_band(totals, corner, stride, total)
+            floats.store_band(totals, corner, stride, total)
 
 
 @helper

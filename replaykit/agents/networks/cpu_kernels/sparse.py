@@ -154,7 +154,7 @@ def _forward(
     out: np.ndarray,
 ) -> None:
     (pixels, background, scale), (centred, wide, block, inner, _, lit, _) = pictures, scratch
-    planes.fill(block, zeros())  # its border is never used, but an odd number there could be slow
+    planes.fill(block, zeros())  # for its border, which is added to and never used
     for index in range(len(out)):
         one, two, first_pool, last_pool = _of_picture(kept, index % len(kept[0]))
         planes.centre(pixels[index], background[0], scale, centred)
