@@ -5,8 +5,10 @@ python -m benchmarks.atari_chart
 
 from pathlib import Path
 
+from ale_py.registration import rom_id_to_name
 from matplotlib.figure import Figure
 
+from benchmarks.bars import draw_bars
 from replaykit.agents.compare.human import ATARI_5, atari_5, human_normalised
 
 _DOCS = Path(__file__).parents[1] / "docs"
@@ -31,19 +33,13 @@ def main() -> None:
     panels = {"Atari-5": [atari_5(row) or 0.0 for row in scores.values()]}
     for game in ATARI_5:
         percents = [human_normalised(game, row[game]) for row in scores.values()]
-        panels[game.title().replace("_", "")] = percents
-    names = list(scores)
-    colours = ["#1f6feb" if name.startswith("replaykit") else "#aab2bd" for name in names]
-    figure = Figure(figsize=(11, 0.9 + 0.27 * len(names)), layout="constrained")
+        panels[rom_id_to_name(game)] = percents
+    figure = Figure(figsize=(11, 0.9 + 0.27 * len(scores)), layout="constrained")
     figure.suptitle("Percent of the way from random play to a human's score", fontsize=11)
     places = figure.subplots(1, len(panels), sharey=True)
     for axes, (title, values) in zip(places, panels.items(), strict=True):
-        bars = axes.barh(names, [max(x, 0) for x in values], color=colours)
-        axes.bar_label(bars, [f"{x:.0f}" for x in values], padding=3, fontsize=9)
-        axes.set(xlim=(0, 1.3 * max(values)), ylim=(len(names) - 0.5, -0.5), xticks=[])
-        axes.set_title(title, loc="left", fontsize=10)
-        axes.tick_params(length=0)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
+        lengths = {name: max(x, 0) for name, x in zip(scores, values, strict=True)}
+        draw_bars(axes, title, lengths, [f"{x:.0f}" for x in values], room=1.3)
     figure.savefig(_DOCS / "images/atari-5.png", dpi=130)
 
 

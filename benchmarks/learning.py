@@ -17,6 +17,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import tyro
+from ale_py.registration import rom_id_to_name
 
 import replaykit as rk
 from benchmarks.measure import print_table
@@ -36,7 +37,7 @@ _PICTURES = "--stack 3 --features 64 --batch-size 64 --train-every 2 --n-step 3 
 _CPU = "--preset cpu --eval-every 1e9 --eval-episodes 30"
 _GPU = "--preset gpu --device cuda --steps 5e6 --eval-every 1e9 --eval-episodes 30"
 _TIMED = "--preset quick --minutes 20 --steps 1e8"
-_FIVE_GAMES = [game.title().replace("_", "") for game in ATARI_5]
+_FIVE_GAMES = [rom_id_to_name(game) for game in ATARI_5]
 _TUNING_GAMES = "Breakout", "SpaceInvaders", "Seaquest"
 
 
