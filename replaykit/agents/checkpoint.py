@@ -44,11 +44,12 @@ _OF_DQN_SINCE_VERSION_1: Settings = {
     "demo_share": 0.25,
     "resident": None,
 }
+_OF_EACH_SINCE_VERSION_1 = {"dqn": _OF_DQN_SINCE_VERSION_1, "ppo": {"layer_norm": False}}
 
 
 def completed(settings: Settings, algorithm: str) -> Settings:
     """The settings of a version 1 run, with those that were added to replaykit after it."""
-    return _SINCE_VERSION_1 | (_OF_DQN_SINCE_VERSION_1 if algorithm == "dqn" else {}) | settings
+    return _SINCE_VERSION_1 | _OF_EACH_SINCE_VERSION_1.get(algorithm, {}) | settings
 
 
 def _with_parts(state: State) -> State:

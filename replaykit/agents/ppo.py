@@ -50,13 +50,15 @@ _QUICK: Settings = {
 _CPU = _QUICK | {
     "steps": 2_000_000,
     "num_envs": 32,
-    "horizon": 32,
     "network": "residual",
-    "gamma": 0.97,
-    "gae_lambda": 0.8,
-    "learning_rate": 5e-4,
-    "entropy_weight": 0.02,
-    "value_weight": 50.0,
+    "hidden": (256,),
+    "layer_norm": True,
+    "horizon": 128,
+    "epochs": 2,
+    "gamma": 0.99,
+    "gae_lambda": 0.9,
+    "scale_rewards": True,  # so that one value_weight suits games of many and of few rewards
+    "value_weight": 5.0,
     "eval_epsilon": 0.001,
 }
 _PAPER = NATURE | {
@@ -77,6 +79,7 @@ _GPU = _PAPER | {
     "horizon": 64,
     "epochs": 3,
     "batch_size": 512,
+    "scale_rewards": True,
     "eval_epsilon": 0.001,
 }
 
@@ -107,6 +110,8 @@ class PPOConfig(AgentConfig):
     """The weight of the critic's mean squared error in the loss."""
     scale_rewards: bool = False
     """Learn from rewards divided by the running spread of discounted returns."""
+    layer_norm: bool = setting(False, fixed=True)
+    """Normalise the outputs of the CNN's linear layer and of the hidden layers."""
     buffer_size: int = setting(0, 0, 2**31 - 1)
     """Record the last so many transitions into a replay buffer; 0 records nothing."""
 

@@ -1,5 +1,5 @@
-"""The name under which saved Stable-Baselines3 models find an agent's encoder. It never moves."""
+"""The names under which saved Stable-Baselines3 models find an agent's layers. They never move."""
 
-from replaykit.agents.swap.weights import AgentFeatures
+from replaykit.agents.swap.weights import AgentFeatures, NormalisedPolicy
 
-__all__ = ["AgentFeatures"]
+__all__ = ["AgentFeatures", "NormalisedPolicy"]

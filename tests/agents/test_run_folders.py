@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from replaykit.agents import DQN, DQNConfig, load_agent, train
+from replaykit.agents import DQN, PPO, DQNConfig, PPOConfig, load_agent, train
 from replaykit.agents.runs.config_file import read_settings, write_config
 from replaykit.agents.runs.metrics import read_metrics
 from replaykit.buffers import load
@@ -54,6 +54,12 @@ def test_a_preset_adds_nothing_to_an_old_runs_config():
     Path("old/config.toml").write_text(text)
     config = DQNConfig.for_env("ALE/Pong-v5", preset="cpu", **read_settings("old/config.toml", DQN))
     assert not (config.quantiles or config.munchausen or config.layer_norm or config.eval_epsilon)
+
+
+def test_a_preset_adds_nothing_to_an_old_ppo_config():
+    settings = read_settings(HERE / "runs-v2/ppo/config.toml", PPO) | {"env": "ALE/Pong-v5"}
+    config = PPOConfig.for_env("ALE/Pong-v5", preset="cpu", **settings)
+    assert not config.layer_norm
 
 
 def test_the_protocol_is_written_out_and_follows_a_new_id():

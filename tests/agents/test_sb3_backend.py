@@ -20,6 +20,7 @@ from tests.sb3.conftest import one_thread  # noqa: F401
         ("dqn", "--learning-starts 16"),
         ("dqn", "--learning-starts 16 --prioritized"),
         ("ppo", "--horizon 8 --epochs 1 --buffer-size 500"),
+        ("ppo", "--horizon 8 --epochs 1 --buffer-size 500 --layer-norm"),
     ],
 )
 def test_train_resume_and_eval(algorithm, flags, tmp_path, monkeypatch, capsys):

@@ -26,6 +26,7 @@ MIXED = spaces.Dict(
     [("view", LAST), ("room", THREE), ("bits", spaces.MultiBinary(2)), ("ram", BYTES)]
 )
 STRONG = {"quantiles": 4, "munchausen": True, "layer_norm": True, "features": 8}
+NORMALISED = {"layer_norm": True, "features": 8}
 NATURE = {"network": "nature", "center_pixels": False, "precision": "float32", "features": 8}
 
 
@@ -68,6 +69,9 @@ def assert_same_outputs(agent, model):
         (PPO, TINY, spaces.MultiDiscrete([2, 4]), {}, "AgentFeatures"),
         (PPO, LAST, spaces.MultiBinary(2), {**NATURE, "scale_rewards": True}, "NatureCNN"),
         (PPO, spaces.Dict(a=FIRST, b=THREE), THREE, NATURE, "CombinedExtractor"),
+        (PPO, VECTOR, spaces.Box(-1, 1, (2,)), {"layer_norm": True}, "AgentFeatures"),
+        (PPO, MIXED, THREE, NORMALISED | {"hidden": (8, 6)}, "AgentFeatures"),
+        (PPO, FIRST, THREE, NORMALISED | {"network": "residual", "hidden": ()}, "AgentFeatures"),
     ],
 )
 def test_to_sb3_and_back(kind, observations, actions, settings, extractor, tmp_path):
@@ -85,6 +89,8 @@ def test_to_sb3_and_back(kind, observations, actions, settings, extractor, tmp_p
     loaded = getattr(sb3, kind.__name__).load(tmp_path / "model")
     back = kind.from_sb3(loaded, Sampled(observations, actions))
     assert_same_outputs(back, model)
+    for name in settings.keys() & {"layer_norm", "hidden"}:
+        assert getattr(back.config, name) == settings[name]
     updates = back.updates
     assert back.learn(32).updates > updates > agent.updates
 

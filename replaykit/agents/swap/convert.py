@@ -185,9 +185,8 @@ def _build(agent: DQN | PPO, env: gym.Env | VecEnv | None) -> BaseAlgorithm:
         "seed": derive_seed(config.seed, agent.num_timesteps),
         "device": agent.device,
     }
-    policy = "MultiInputPolicy" if isinstance(space, gym.spaces.Dict) else "MlpPolicy"
     try:
-        model = kind(policy, env, **options, _init_setup_model=False)
+        model = kind(weights.policy_class(agent), env, **options, _init_setup_model=False)
     except AssertionError as error:
         raise ValueError(f"SB3 refuses this agent: {error}") from None
     if env is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import (
     BaseFeaturesExtractor,
@@ -27,6 +27,7 @@ from replaykit.agents.networks.encoders import (
 )
 from replaykit.agents.networks.layers import Architecture, hidden_layers
 from replaykit.agents.networks.models import ActorCritic, QNetwork
+from replaykit.agents.settings import Settings
 from replaykit.schema.tree import Tree, leaves_in, space_leaves
 
 if TYPE_CHECKING:
@@ -34,8 +35,8 @@ if TYPE_CHECKING:
     from replaykit.agents.ppo import PPO
 
 _ENCODER_SETTINGS = ("network", "features", "center_pixels", "precision")
-# SB3's hidden layers cannot be normalised, so with `layer_norm` the extractor holds those too.
-_NORMALISED_SETTINGS = ("layer_norm", "streams", "hidden", "activation")
+# SB3's hidden layers cannot be normalised, so with `layer_norm` a DQN's extractor holds those too.
+_HIDDEN_SETTINGS = ("streams", "hidden", "activation")
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
 
 
@@ -76,6 +77,19 @@ class AgentFeatures(BaseFeaturesExtractor):
         return undone(obs, space)
 
 
+class NormalisedPolicy(ActorCriticPolicy):
+    """SB3's actor and critic, with the normalised hidden layers of a PPO that has `layer_norm`."""
+
+    __module__ = AgentFeatures.__module__
+    features_extractor: AgentFeatures
+
+    def _build_mlp_extractor(self) -> None:
+        super()._build_mlp_extractor()
+        config = Architecture(**self.features_extractor.settings | _layer_settings(self))
+        self.mlp_extractor.policy_net, _ = hidden_layers(self.features_dim, config)
+        self.mlp_extractor.value_net, _ = hidden_layers(self.features_dim, config)
+
+
 def _unprocessed(x: torch.Tensor, space: gym.Space) -> torch.Tensor:
     """The space's own values and dtype, from SB3's floats and one-hot rows."""
     if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
@@ -85,15 +99,24 @@ def _unprocessed(x: torch.Tensor, space: gym.Space) -> torch.Tensor:
     return x.to(torch.from_numpy(np.empty(0, space.dtype)).dtype)
 
 
+def policy_class(agent: DQN | PPO) -> str | type[BasePolicy]:
+    """The `policy` of the agent's model."""
+    if agent.config.layer_norm and isinstance(agent.network, ActorCritic):
+        return NormalisedPolicy
+    is_dict = isinstance(agent.observation_space, gym.spaces.Dict)
+    return "MultiInputPolicy" if is_dict else "MlpPolicy"
+
+
 def policy_arguments(agent: DQN | PPO, channels_first: bool) -> dict[str, object]:
     """`policy_kwargs` for the agent's network, from SB3's own parts wherever they will do."""
     config, space = agent.config.architecture(), agent.observation_space
     normalised = config.layer_norm
+    holds_hidden = normalised and isinstance(agent.network, QNetwork)
     standard = map(_is_standard, agent.network.encoder.parts, space_leaves(space))
     kind: type
     options: dict[str, object]
     if normalised or agent.own_encoder or not (channels_first and all(standard)):
-        names = _ENCODER_SETTINGS + (_NORMALISED_SETTINGS if normalised else ())
+        names = _ENCODER_SETTINGS + ("layer_norm",) * normalised + _HIDDEN_SETTINGS * holds_hidden
         settings = {name: getattr(config, name) for name in names}
         kind, options = AgentFeatures, {"agent_space": space, "settings": settings}
         options |= {"own": agent.own_encoder} if agent.own_encoder else {}
@@ -107,7 +130,7 @@ def policy_arguments(agent: DQN | PPO, channels_first: bool) -> dict[str, object
         "features_extractor_class": kind,
         "features_extractor_kwargs": options,
         "normalize_images": kind is not AgentFeatures,
-        "net_arch": [] if normalised else list(config.hidden),
+        "net_arch": [] if holds_hidden else list(config.hidden),
         "activation_fn": _ACTIVATIONS[config.activation],
         "optimizer_kwargs": {"eps": agent.config.adam_eps},
     }
@@ -115,19 +138,11 @@ def policy_arguments(agent: DQN | PPO, channels_first: bool) -> dict[str, object
 
 def network_settings(policy: Any) -> dict[str, object]:
     """The settings that give an agent the policy's network. `ValueError` if none do."""
-    extractor, widths = extractors(policy)[0], policy.net_arch
-    if isinstance(widths, dict):
-        if widths.get("pi", []) != widths.get("vf", []):
-            raise ValueError(f"an agent's actor and critic have equal layers, unlike {widths}")
-        widths = widths.get("pi", [])
-    names = {kind: name for name, kind in _ACTIVATIONS.items()}
-    if policy.activation_fn not in names:
-        raise ValueError(f"an agent's activation is ReLU or Tanh, not {policy.activation_fn}")
+    extractor, settings = extractors(policy)[0], _layer_settings(policy)
     if getattr(policy, "use_sde", False):
         raise ValueError("an agent has no state-dependent exploration (use_sde)")
     if not getattr(policy, "share_features_extractor", True) and list(extractor.parameters()):
         raise ValueError("an agent's actor and critic share one CNN (share_features_extractor)")
-    settings = {"hidden": widths, "activation": names[policy.activation_fn]}
     return settings | _encoder_settings(extractor)
 
 
@@ -168,6 +183,18 @@ def _is_standard(part: nn.Module, space: gym.Space) -> bool:
     plain = bool(part.calibrated and part.scale == 1 / 255 and not part.background.any())
     alike = part.kind == "nature" and part.precision.setting == "float32"
     return plain and alike and is_image_space(space)
+
+
+def _layer_settings(policy: Any) -> Settings:
+    widths = policy.net_arch
+    if isinstance(widths, dict):
+        if widths.get("pi", []) != widths.get("vf", []):
+            raise ValueError(f"an agent's actor and critic have equal layers, unlike {widths}")
+        widths = widths.get("pi", [])
+    names = {kind: name for name, kind in _ACTIVATIONS.items()}
+    if policy.activation_fn not in names:
+        raise ValueError(f"an agent's activation is ReLU or Tanh, not {policy.activation_fn}")
+    return {"hidden": widths, "activation": names[policy.activation_fn]}
 
 
 def _encoder_settings(extractor: nn.Module) -> dict[str, object]:
