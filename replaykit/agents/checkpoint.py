@@ -31,6 +31,7 @@ _SINCE_VERSION_1: Settings = {
     "eval_every": 0,
     "eval_episodes": 10,
     "eval_epsilon": 0.0,
+    "layer_norm": False,
 }
 _OF_DQN_SINCE_VERSION_1: Settings = {
     "buffer_in_folder": False,
@@ -38,18 +39,16 @@ _OF_DQN_SINCE_VERSION_1: Settings = {
     "quantiles": 0,
     "munchausen": False,
     "temperature": 0.03,
-    "layer_norm": False,
     "final_beta": 1.0,
     "offline": False,
     "demo_share": 0.25,
     "resident": None,
 }
-_OF_EACH_SINCE_VERSION_1 = {"dqn": _OF_DQN_SINCE_VERSION_1, "ppo": {"layer_norm": False}}
 
 
 def completed(settings: Settings, algorithm: str) -> Settings:
     """The settings of a version 1 run, with those that were added to replaykit after it."""
-    return _SINCE_VERSION_1 | _OF_EACH_SINCE_VERSION_1.get(algorithm, {}) | settings
+    return _SINCE_VERSION_1 | (_OF_DQN_SINCE_VERSION_1 if algorithm == "dqn" else {}) | settings
 
 
 def _with_parts(state: State) -> State:

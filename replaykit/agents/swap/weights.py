@@ -116,8 +116,9 @@ def policy_arguments(agent: DQN | PPO, channels_first: bool) -> dict[str, object
     kind: type
     options: dict[str, object]
     if normalised or agent.own_encoder or not (channels_first and all(standard)):
-        names = _ENCODER_SETTINGS + ("layer_norm",) * normalised + _HIDDEN_SETTINGS * holds_hidden
+        names = _ENCODER_SETTINGS + (_HIDDEN_SETTINGS if holds_hidden else ())
         settings = {name: getattr(config, name) for name in names}
+        settings |= {"layer_norm": True} if normalised else {}
         kind, options = AgentFeatures, {"agent_space": space, "settings": settings}
         options |= {"own": agent.own_encoder} if agent.own_encoder else {}
     elif isinstance(space, gym.spaces.Dict):
