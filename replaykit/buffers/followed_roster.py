@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replaykit.buffers.folder import listing
-from replaykit.buffers.folder.follow import PERIOD, UNREADABLE
+from replaykit.buffers.folder.follow import PERIOD, Follower
 from replaykit.buffers.followed_one import FollowedBuffer, Settings, follow_one
 from replaykit.buffers.sources.mixture import check_shares
 from replaykit.sampling.generator import Seeded
@@ -119,12 +119,7 @@ class Roster:
 
     def _drop_those_that_left(self) -> None:
         for number, buffer in self.present.buffers.items():
-            follower = buffer.follower
-            try:
-                follower.look()
-            except UNREADABLE:
-                if not (follower.has_left or listing.is_in_flux(follower.path)):
-                    raise
+            if not _stays(buffer.follower):
                 others = {k: other for k, other in self.present.buffers.items() if k != number}
                 self.present = dataclasses.replace(self.present, buffers=others)
 
@@ -143,11 +138,22 @@ class Roster:
 
 def _follow_member(folder: Path, settings: Settings) -> FollowedBuffer | None:
     """A reader of the folder; None if that is gone, or is on its way out or in."""
-    try:
-        buffer = follow_one(folder, settings)
-    except UNREADABLE:
-        if listing.is_in_flux(folder):
-            return None
-        raise
-    buffer.follower.is_member = True
+    buffer = listing.unless_in_flux(folder, lambda: follow_one(folder, settings))
+    if buffer is not None:
+        buffer.follower.is_member = True
     return buffer
+
+
+def _stays(follower: Follower) -> bool:
+    """Whether a member has caught up with its folder; False if it has left, or is on its way."""
+
+    def catch_up() -> bool:
+        try:
+            follower.look()
+        except listing.UNREADABLE:
+            if follower.has_left:
+                return False
+            raise
+        return True
+
+    return bool(listing.unless_in_flux(follower.path, catch_up))

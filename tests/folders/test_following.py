@@ -113,6 +113,20 @@ def test_a_member_that_is_slowly_deleted_or_copied_in_is_no_error(parent, monkey
     thread.join()
 
 
+@pytest.mark.parametrize("is_known", [False, True])
+def test_a_copy_that_ends_just_after_a_failed_read_is_no_error(is_known, parent, monkeypatch):
+    def once_the_copy_has_ended(folder):
+        if aside.exists():
+            aside.rename(last)
+        return contents(folder)
+
+    early, contents = rk.follow(parent), listing._contents
+    last = parent / "b" / "manifest.json"
+    aside = last.rename(parent.parent / "aside")
+    monkeypatch.setattr(listing, "_contents", once_the_copy_has_ended)
+    assert rewards(early if is_known else rk.follow(parent)) == [0, 1, 10, 11, 20, 21]
+
+
 def test_idle_members_have_no_file_read_or_open(parent, monkeypatch):
     before = len(os.listdir("/dev/fd"))
     replay = rk.follow(parent)

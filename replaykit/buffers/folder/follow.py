@@ -12,6 +12,7 @@ import numpy as np
 from replaykit._directory import Directory
 from replaykit.buffers.folder import manifest
 from replaykit.buffers.folder import open as opening
+from replaykit.buffers.folder.listing import UNREADABLE
 from replaykit.buffers.folder.priorities import SavedPriorities
 from replaykit.buffers.inside.backing import Backing, Unsupported
 from replaykit.buffers.inside.core import Core
@@ -25,7 +26,6 @@ from replaykit.storage.ring import Ring
 from replaykit.storage.store import Store
 
 PERIOD = 0.25  # seconds between looks for what no counter announces
-UNREADABLE = FormatError, FileNotFoundError
 
 
 class Follower(Backing):

@@ -3,18 +3,23 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from replaykit import _lock
 from replaykit._directory import Directory
 from replaykit._outputs import WRITER_LOCK
 from replaykit.buffers.folder import manifest
+from replaykit.snapshot.errors import FormatError
 from replaykit.storage.mapped import history
 from replaykit.storage.mapped.edits import SIGNALS
 from replaykit.storage.mapped.segments import segments_among
 
+T = TypeVar("T")
+_Contents = dict[str, tuple[int, float]]
+
+UNREADABLE = FormatError, FileNotFoundError
 _SETTLED = 1.0  # seconds without a change, after which a folder is taken to stay as it is
 
 
@@ -68,21 +73,33 @@ def writer_status(folder: Path) -> WriterStatus:
     return WriterStatus("writing" if _lock.is_held(directory, WRITER_LOCK) else "died", seen)
 
 
-def is_in_flux(folder: Path) -> bool:
-    """Whether a folder that cannot be read is just being deleted, or copied into its place.
+def unless_in_flux(folder: Path, read: Callable[[], T]) -> T | None:
+    """`read()`; None if that fails on a folder that is being deleted, or copied into its place.
 
-    If it has changed lately, this waits up to a second for the next change.
+    After a failure in a folder that has changed lately, this waits up to a second for more change.
     """
+    with contextlib.suppress(*UNREADABLE):
+        return read()
+    # A copy may have ended just now, so only a failure that follows this look counts.
     before = _contents(folder)
+    try:
+        return read()
+    except UNREADABLE:
+        if _stands_still(folder, before):
+            raise
+    return None
+
+
+def _stands_still(folder: Path, before: _Contents) -> bool:
     changed = max((changed for _, changed in before.values()), default=0)
     deadline = time.monotonic() + min(changed + _SETTLED - time.time(), _SETTLED)
     while _are_of_a_buffer([*(now := _contents(folder))]):
         if now != before and writer_status(folder).state != "writing":
             break
         if time.monotonic() > deadline:
-            return False
+            return True
         time.sleep(0.01)
-    return True
+    return False
 
 
 def _are_of_a_buffer(names: list[str]) -> bool:
@@ -97,7 +114,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _contents(folder: Path) -> dict[str, tuple[int, float]]:
+def _contents(folder: Path) -> _Contents:
     """The size and the time of the last change, of the folder and of each file in it."""
     directory, contents = Directory(folder), {}
     with contextlib.suppress(OSError):
