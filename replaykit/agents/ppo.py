@@ -108,7 +108,7 @@ class PPOConfig(AgentConfig):
     """The weight of the policy's entropy, as a bonus in the loss."""
     value_weight: float = setting(0.5, 0)
     """The weight of the critic's mean squared error in the loss."""
-    scale_rewards: bool = False
+    scale_rewards: bool = setting(False, fixed=True)
     """Learn from rewards divided by the running spread of discounted returns."""
     layer_norm: bool = setting(False, fixed=True)
     """Normalise the outputs of the CNN's linear layer and of the hidden layers."""

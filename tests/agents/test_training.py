@@ -78,6 +78,13 @@ def test_a_death_at_any_rename_leaves_a_matching_pair(tmp_path, monkeypatch, dea
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.parametrize("name", ["clip_rewards", "scale_rewards", "terminal_on_life_loss"])
+def test_a_run_keeps_the_rewards_that_its_critic_has_learned(name, tmp_path):
+    train(config("ppo", steps=20, **{name: False}), tmp_path)
+    with pytest.raises(ValueError, match=f"{name} cannot change"):
+        train(config("ppo", steps=40, **{name: True}), tmp_path, resume=True)
+
+
 def test_a_run_is_never_overwritten_or_resumed_as_another(tmp_path):
     train(config("dqn", steps=20), tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
