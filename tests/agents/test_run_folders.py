@@ -56,10 +56,16 @@ def test_a_preset_adds_nothing_to_an_old_runs_config():
     assert not (config.quantiles or config.munchausen or config.layer_norm or config.eval_epsilon)
 
 
-def test_a_preset_adds_nothing_to_an_old_ppo_config():
-    settings = read_settings(HERE / "runs-v2/ppo/config.toml", PPO) | {"env": "ALE/Pong-v5"}
-    config = PPOConfig.for_env("ALE/Pong-v5", preset="cpu", **settings)
+@pytest.mark.parametrize("sample", ["runs-v1/ppo", "runs-v2/ppo"])
+def test_a_preset_adds_nothing_to_an_old_ppo_config_or_its_copy(sample):
+    original = HERE / sample / "config.toml"
+    settings = read_settings(original, PPO)
+    assert read_settings(shutil.copy(original, "best.toml"), PPO) == settings
+    config = PPOConfig.for_env("ALE/Pong-v5", preset="cpu", **settings | {"env": "ALE/Pong-v5"})
     assert not config.layer_norm
+
+    Path("part.toml").write_text('algorithm = "ppo"\ngamma = 0.9')
+    assert read_settings("part.toml", PPO) == {"gamma": 0.9}
 
 
 def test_the_protocol_is_written_out_and_follows_a_new_id():

@@ -25,6 +25,12 @@ CONFIG = "config.toml"
 
 _MAX_CHARACTERS = 1 << 16
 _OF_THE_ID = ("sticky_actions", "max_frames")
+# A file of version 1 does not name its version, but has all of these.
+_OF_VERSION_1 = {
+    *("algorithm", "steps", "minutes", "num_envs", "stack", "gamma", "clip_rewards", "precision"),
+    *("learning_rate", "final_learning_fraction", "adam_eps", "max_grad_norm", "batch_size"),
+    *("network", "features", "center_pixels", "hidden", "activation", "checkpoint_minutes"),
+}
 
 
 def _complete(table: State) -> State:
@@ -72,10 +78,9 @@ def read_config(path: StrPath) -> ConfigFile:
     file = expanded(path)
     try:
         table = read_table(file)
-        if "version" not in table and "algorithm" in table and _lies_in_a_run(file):
-            table["version"] = 1
-        if of_a_run := "version" in table:
-            table = _FORMAT.upgrade(table)
+        of_a_run = "version" in table or ("algorithm" in table and _lies_in_a_run(file))
+        if of_a_run or table.keys() >= _OF_VERSION_1:  # or the copy of such a file
+            table = _FORMAT.upgrade({"version": 1} | table)
         algorithm, data = table.get("algorithm"), table.get("data", {})
         unset = table.get("unset", [] if of_a_run else None)
         if not (isinstance(algorithm, str | None) and isinstance(unset, list | None)):
