@@ -66,6 +66,14 @@ def test_the_atari_5_estimate(capsys):
     assert atari_5({"qbert": 1}) is None
 
 
+def test_methods_that_played_other_games_have_other_names(capsys):
+    for game, score in FIVE.items():
+        fake_run(f"runs/{game}", score, f"ALE/{game}-v5", n_step=1 if game == "Qbert" else 5)
+    fake_run("runs/pole", 9, "CartPole-v1", gamma=0.5)
+    found = [(x["label"], x["games"], x["atari_5"]) for x in compared(capsys, "runs")["atari"]]
+    assert found == [("DQN n_step=5", 4, None), ("DQN n_step=1", 1, None)]
+
+
 def test_the_57_games_have_ales_names():
     from ale_py import roms
 

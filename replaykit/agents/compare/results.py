@@ -125,10 +125,9 @@ def compare(paths: Iterable[Path]) -> tuple[list[Result], list[str]]:
     notes = [f"{run.path} is left out: no episode has ended in it" for run in empty]
     runs = [run for run in runs if any(run.curves.values())]
     notes += [f"{run.path} has not finished" for run in runs if not run.finished]
-    tasks = _grouped(runs, lambda run: run.task)
-    telling, algorithms = _telling_settings(tasks), {run.algorithm for run in runs}
+    telling, algorithms = _telling_settings(runs), {run.algorithm for run in runs}
     results = []
-    for same_task in tasks:
+    for same_task in _grouped(runs, lambda run: run.task):
         # One measure for all the methods on a task, because training scores include exploration.
         shared = _complete_sources(same_task)
         labels: list[str] = []
@@ -234,17 +233,19 @@ def _game(env_id: str, env_kwargs: dict[str, object]) -> str | None:
     return options["game"] if usual and options.get("game") in RANDOM_AND_HUMAN else None
 
 
-def _telling_settings(tasks: list[list[Run]]) -> dict[str, list[str]]:
-    """For each algorithm, the settings in which its runs on one task differ."""
+def _telling_settings(runs: list[Run]) -> dict[str, list[str]]:
+    """For each algorithm, the settings in which its runs on one task differ.
+
+    The Atari games count as one task, since their summaries stand side by side.
+    """
     telling: dict[str, list[str]] = defaultdict(list)
-    for runs in tasks:
-        for same in _grouped(runs, lambda run: run.algorithm):
-            found = telling[same[0].algorithm]
-            for name in same[0].method:
-                # A label always names a user's encoder and the data, so these would add nothing.
-                values = {repr(run.method.get(name)) for run in same} - {"'own'"}
-                if len(values) > 1 and name not in (*found, "encoder", "offline"):
-                    found.append(name)
+    for same in _grouped(runs, lambda run: (run.algorithm, None if run.game else run.task)):
+        found = telling[same[0].algorithm]
+        for name in same[0].method:
+            # A label always names a user's encoder and the data, so these would add nothing.
+            values = {repr(run.method.get(name)) for run in same} - {"'own'"}
+            if len(values) > 1 and name not in (*found, "encoder", "offline"):
+                found.append(name)
     return telling
 
 
