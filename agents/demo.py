@@ -22,6 +22,8 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("demo-%m%d-%H%M%S")))
     options = parser.parse_args()
     out = options.out
+    if (out / "config.toml").exists():  # train would suggest flags that the demo does not have
+        parser.error(f"{out} already holds a run: pass another --out")
     buffer, strip = out / "buffer.pkl", out / "strip.png"
 
     print(f"DQN learns Pong in {options.steps:,} steps. A game scores from -21 to 21.", flush=True)

@@ -5,6 +5,7 @@ python -m benchmarks.atari_chart
 
 from pathlib import Path
 
+import tyro
 from ale_py.registration import rom_id_to_name
 from matplotlib.figure import Figure
 
@@ -44,4 +45,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

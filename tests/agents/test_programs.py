@@ -108,3 +108,6 @@ def test_the_demo_says_where_its_files_are(tmp_path, monkeypatch, capsys):
         assert (tmp_path / name).exists()
         assert str(tmp_path / name) in said
     assert "train dqn --env PongNoFrameskip-v4" in said
+    with pytest.raises(SystemExit):
+        program("agents/demo.py")["main"]()
+    assert "pass another --out" in capsys.readouterr().err
