@@ -11,13 +11,14 @@ from replaykit.cli import main as replaykit
 GAME = "PongNoFrameskip-v4"  # no sticky actions
 RECIPE = (
     f"train dqn --env {GAME} --preset quick --network residual --layer-norm "
-    "--quantiles 16 --munchausen --alpha 0.2"
+    "--quantiles 16 --munchausen --alpha 0.2 --gamma 0.99 --temperature 0.01 "
+    "--batch-size 32 --train-every 8 --learning-rate 5e-4 --target-every 100"
 )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=240_000)
+    parser.add_argument("--steps", type=int, default=320_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("demo-%m%d-%H%M%S")))
     options = parser.parse_args()
